@@ -1,0 +1,14 @@
+"""How to read a label file whose columns or encoding are not the usual ones."""
+
+from aptos.base.schema import Section
+
+
+class Columns(Section):
+    id_column: str | None = None
+    """Header of the ids, if it is none of the usual names."""
+    grade_column: str | None = None
+    """Header of the grades, likewise."""
+    group_column: str | None = None
+    """Header of a column, such as the patient, whose equal values must stay in one fold."""
+    encoding: str = "utf-8"
+    """Text encoding of the file."""

@@ -1,0 +1,103 @@
+"""The crops: from a photograph to the square that a network sees. Training and prediction share them.
+
+All images here are (H, W, 3) uint8 RGB. The geometry is the 2019 project's, worked at the output size.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from aptos.base.preprocessing import Framing
+from aptos.data_loader.images import Photograph
+from aptos.data_loader.retina import locate
+
+# Part of the cache key: raise it whenever a crop gives other pixels than before.
+CROPS_VERSION = 1
+BLACK, GREY = 0, 128
+
+
+def _resize(image: np.ndarray, width: int, height: int) -> np.ndarray:
+    shrinking = width <= image.shape[1]
+    return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
+
+
+def _fit(image: np.ndarray, size: int) -> np.ndarray:
+    """Scale so that the longer side is `size`."""
+    height, width = image.shape[:2]
+    longer = max(height, width)
+    return _resize(image, max(1, width * size // longer), max(1, height * size // longer))
+
+
+def _sharpen(image: np.ndarray, sigma: float) -> np.ndarray:
+    """Ben Graham's filter: what differs from the local mean colour, amplified, on grey."""
+    return cv2.addWeighted(image, 4, cv2.GaussianBlur(image, (0, 0), sigma), -4, GREY)
+
+
+def _disc(image: np.ndarray, share: float, background: int) -> np.ndarray:
+    """Keep a central disc whose diameter is `share` of the longer side."""
+    height, width = image.shape[:2]
+    mask = np.zeros((height, width), np.uint8)
+    cv2.circle(mask, (width // 2, height // 2), int(share * max(height, width) / 2), (255,), cv2.FILLED)
+    return cv2.copyTo(image, mask, np.full_like(image, background))
+
+
+def _square(image: np.ndarray, share: float) -> np.ndarray:
+    """The central square whose side is `share` of the longer side, or all of the shorter one."""
+    height, width = image.shape[:2]
+    side = max(1, min(int(share * max(height, width)), height, width))
+    top, left = (height - side) // 2, (width - side) // 2
+    return image[top : top + side, left : left + side]
+
+
+def _ben(retina: np.ndarray, size: int) -> np.ndarray:
+    return _disc(_sharpen(_fit(retina, size), sigma=size * 8 / 512), 0.90, GREY)
+
+
+def _circle(retina: np.ndarray, size: int) -> np.ndarray:
+    return _disc(_fit(retina, size), 0.95, BLACK)
+
+
+def _tight(retina: np.ndarray, size: int) -> np.ndarray:
+    return _resize(_square(retina, 0.87), size, size)
+
+
+def _ben_tight(retina: np.ndarray, size: int) -> np.ndarray:
+    width = size * 3 // 2  # enough that the square is not enlarged afterwards
+    disc = _disc(_sharpen(_fit(retina, width), sigma=width / 60), 0.92, GREY)
+    return _resize(_square(disc, 0.85), size, size)
+
+
+@dataclass(frozen=True)
+class Crop:
+    cut: Callable[[np.ndarray, int], np.ndarray]  # gives an image whose longer side is the size
+    background: int = BLACK  # fills what padding and rotation uncover
+    whole_frame: bool = False  # `cut` gets the photograph, not the retina's box
+
+
+CROPS = {
+    "none": Crop(_fit, whole_frame=True),
+    "ben": Crop(_ben, GREY),
+    "circle": Crop(_circle),
+    "tight": Crop(_tight),
+    "ben_tight": Crop(_ben_tight, GREY),
+}
+
+
+def crop_photograph(
+    photograph: Photograph, framing: Framing, *, cropped: bool = False, decode: int = 0
+) -> np.ndarray:
+    """The (size, size, 3) uint8 RGB input of a network.
+
+    `cropped` says that the file already holds this crop, as the 2019 `.npy` files do, and is only resized.
+    Callers that want several sizes pass the largest as `decode`, and the photograph is decoded once.
+    """
+    size, crop = framing.img_size, CROPS[framing.crop]
+    image, box = locate(photograph, max(size, decode))
+    image = _fit(image, size) if cropped else crop.cut(image if crop.whole_frame else image[box], size)
+    if framing.fit == "stretch":
+        return cv2.resize(image, (size, size))
+    rows, columns = size - image.shape[0], size - image.shape[1]
+    borders = (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
+    return cv2.copyMakeBorder(image, *borders, cv2.BORDER_CONSTANT, value=(crop.background,) * 3)

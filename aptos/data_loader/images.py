@@ -1,0 +1,168 @@
+"""The one image reader: finding photographs by id, and decoding no more of them than is needed."""
+
+import hashlib
+import io
+import os
+import unicodedata
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from aptos.utils.errors import AptosError
+from aptos.utils.files import PathLike
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".npy")
+MAX_BYTES = 200_000_000
+MAX_PIXELS = 178_000_000  # just under what Pillow agrees to open
+MIN_SIDE = 16
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
+_JPEG_FLAGS = {2: cv2.IMREAD_REDUCED_COLOR_2, 4: cv2.IMREAD_REDUCED_COLOR_4, 8: cv2.IMREAD_REDUCED_COLOR_8}
+
+
+class PhotographError(AptosError):
+    """One photograph cannot be used. `status` is the word for the scores file, `reason` the whole cause."""
+
+    def __init__(self, where: object, status: str = "unreadable", reason: str = "") -> None:
+        self.status, self.reason = status, reason
+        super().__init__(f"{where}: {reason}" if reason else where)
+
+
+def without_suffix(name: str) -> str:
+    """`a.png` and `a` are one id; the dot in `1.2.840` is no suffix."""
+    stem, dot, suffix = name.rpartition(".")
+    return unicodedata.normalize("NFC", stem if stem and dot + suffix.lower() in SUFFIXES else name)
+
+
+class ImageFolder:
+    """The photographs in a folder and its sub-folders, or a single one, by id.
+
+    An id is looked up among the files that were found and never made into a path, so it cannot lead outside.
+    """
+
+    def __init__(self, root: PathLike) -> None:
+        self.root = Path(root)
+        if not self.root.exists():
+            raise AptosError(f"{root}: no such folder or photograph. Check the path.")
+        self._paths: dict[str, list[str]] = defaultdict(list)
+        for path in [str(root)] if self.root.is_file() else self._walk():
+            self._paths[without_suffix(Path(path).name).casefold()].append(path)
+        if not self._paths:
+            raise AptosError(f"{root}: holds no photographs ({', '.join(SUFFIXES)}). Check the path.")
+
+    def _walk(self) -> list[str]:
+        paths, visited = [], set()
+        for folder, folders, names in os.walk(self.root, followlinks=True):
+            visited.add(os.path.realpath(folder))
+            folders[:] = [
+                name
+                for name in sorted(folders)
+                if not name.startswith(".") and os.path.realpath(Path(folder, name)) not in visited
+            ]
+            paths += [
+                f"{folder}{os.sep}{name}"
+                for name in sorted(names)
+                if name.lower().endswith(SUFFIXES) and not name.startswith(".")
+            ]
+        return paths
+
+    @property
+    def ids(self) -> list[str]:
+        return sorted({without_suffix(Path(path).name) for paths in self._paths.values() for path in paths})
+
+    def find(self, id_code: str) -> Path:
+        """The one file with this id. Suffix and letter case count only where they tell two files apart."""
+        stem = without_suffix(id_code)
+        paths = [Path(path) for path in self._paths.get(stem.casefold(), [])]
+        paths = (
+            [path for path in paths if path.name == id_code]
+            or [path for path in paths if without_suffix(path.name) == stem]
+            or paths
+        )
+        if not paths:
+            raise PhotographError(id_code, "missing", f"no photograph with this id in {self.root}")
+        if len(paths) > 1:
+            raise PhotographError(
+                id_code, "ambiguous", f"several files have this id ({', '.join(map(str, paths))})"
+            )
+        return paths[0]
+
+
+class Photograph:
+    """One image file, read once and decoded on demand.
+
+    `size` is the stored (width, height). A `.npy` file holds an (H, W, 3) uint8 RGB array.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self._decoded: dict[int, np.ndarray] = {}
+        try:
+            if self.path.stat().st_size > MAX_BYTES:
+                raise PhotographError(path, "too_large", "larger than the limit of 200 MB")
+            self._data = self.path.read_bytes()
+        except OSError as error:
+            raise PhotographError(path, "unreadable", f"cannot be read ({error.strerror})") from error
+        self.size, self._is_jpeg = (
+            self._read_array() if self.path.suffix.lower() == ".npy" else self._read_header()
+        )
+        if min(self.size) < MIN_SIDE:
+            raise PhotographError(path, "too_small", f"only {self.size[0]} x {self.size[1]} pixels")
+
+    def _read_array(self) -> tuple[tuple[int, int], bool]:
+        try:
+            array = np.lib.format.read_array(io.BytesIO(self._data), allow_pickle=False)
+        except (ValueError, EOFError, MemoryError) as error:
+            raise PhotographError(self.path, "unreadable", "truncated, or not a NumPy array") from error
+        if array.dtype != np.uint8 or array.shape[2:] != (3,):
+            raise PhotographError(
+                self.path, "unreadable", f"{array.dtype} {array.shape}, not uint8 (H, W, 3)"
+            )
+        self._decoded[1] = np.ascontiguousarray(array)
+        return (array.shape[1], array.shape[0]), False
+
+    def _read_header(self) -> tuple[tuple[int, int], bool]:
+        too_large = PhotographError(self.path, "too_large", "more pixels than the limit of 178 megapixels")
+        try:
+            header = Image.open(io.BytesIO(self._data), formats=_FORMATS)
+        except Image.DecompressionBombError as error:
+            raise too_large from error
+        except (OSError, ValueError) as error:
+            raise PhotographError(self.path, "unreadable", "not an image, or damaged") from error
+        if header.width * header.height > MAX_PIXELS:
+            raise too_large
+        return header.size, header.format in ("JPEG", "MPO")
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the file's content, whatever its name and date."""
+        return hashlib.sha256(self._data).hexdigest()[:32]
+
+    def pixels(self, min_side: float | None = None) -> np.ndarray:
+        """(H, W, 3) uint8 RGB, upright; halved as often as leaves `min_side` pixels on the shorter side."""
+        reduction = 1
+        while min_side and min(self.size) / (2 * reduction) >= min_side:
+            reduction *= 2
+        return self._reduced(reduction)
+
+    def _reduced(self, reduction: int) -> np.ndarray:
+        if reduction not in self._decoded:
+            if reduction == 1 or (self._is_jpeg and reduction in _JPEG_FLAGS):
+                image = self._decode(_JPEG_FLAGS.get(reduction, cv2.IMREAD_COLOR))
+            else:  # an exact halving takes OpenCV's fast path
+                image = self._reduced(reduction // 2)
+                height, width = image.shape[0] // 2, image.shape[1] // 2
+                image = cv2.resize(
+                    image[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA
+                )
+            self._decoded[reduction] = image
+        return self._decoded[reduction]
+
+    def _decode(self, flags: int) -> np.ndarray:
+        image = cv2.imdecode(np.frombuffer(self._data, np.uint8), flags)
+        if image is None:
+            raise PhotographError(self.path, "truncated", "truncated or damaged")
+        return cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)

@@ -1,0 +1,182 @@
+"""The one label reader: true grades, lists of ids, and prediction files."""
+
+import logging
+import math
+import re
+from dataclasses import dataclass
+
+import pandas as pd
+
+from aptos.base.columns import Columns
+from aptos.base.grades import GRADE_NAMES, GRADES, to_grades
+from aptos.data_loader.images import without_suffix
+from aptos.data_loader.tables import ID_COLUMNS, Table, plain, read_table
+from aptos.utils.errors import AptosError, ProblemsError, count
+from aptos.utils.files import PathLike
+
+logger = logging.getLogger(__name__)
+
+GRADE_COLUMNS = (
+    "diagnosis",
+    "level",
+    "grade",
+    "label",
+    "dr_grade",
+    "retinopathy_grade",
+    "adjudicated_dr_grade",
+)
+GROUP_COLUMNS = ("patient_id", "patient")
+MODEL_LABELLED = "model"  # in the column `labelled_by`, marks a pseudo-label
+USUAL_COLUMNS = Columns()
+
+_NO_GRADE = {"", "na", "n/a", "#n/a", "nan", "null"}
+_NAMED_GRADES = {
+    **{
+        plain(name + ending): grade for grade, name in enumerate(GRADE_NAMES) for ending in ("", "DR", "NPDR")
+    },
+    **{"proliferatedr": 4, "pdr": 4},
+}
+_ONE_EYE = re.compile(r"(.+?)[ _-](?:left|right|l|r|od|os)(?:[ _-]?\d{1,2})?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a label file holds.
+
+    `rows` has the usable rows: `id_code`, the grade `diagnosis`, the float `target` to train on (it differs
+    only for soft pseudo-labels), `patient` ("" if unknown) and `pseudo`.
+    """
+
+    rows: pd.DataFrame
+    ungraded: list[str]  # ids of the rows without a grade
+    problems: list[str]  # a line for each row that was refused
+
+
+def _number(cell: str) -> float:
+    """NaN if the cell is no number. Spreadsheets of many countries write a decimal comma."""
+    return (
+        float(cell.replace(",", ".")) if re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", cell) else math.nan
+    )
+
+
+def _grade(cell: str) -> float:
+    return _NAMED_GRADES.get(plain(cell), _number(cell))
+
+
+def _ids(table: Table, columns: Columns) -> tuple[list[str], dict[int, str]]:
+    """The id of every row, and what is wrong with it, by row number."""
+    ids = table.column(ID_COLUMNS, "--id-column (`id_column` in a config)", columns.id_column)
+    assert ids is not None, "read_table found the header by this column"
+    first: dict[str, int] = {}
+    problems = {}
+    for number, id_code in zip(table.rows, ids, strict=True):
+        if not id_code:
+            problems[number] = "has no id"
+        elif first.setdefault(without_suffix(id_code), number) != number:
+            problems[number] = f"id {id_code!r} is repeated from row {first[without_suffix(id_code)]}"
+    return ids, problems
+
+
+def _grade_cells(table: Table, columns: Columns) -> list[str]:
+    option = "--grade-column (`grade_column` in a config)"
+    cells = table.column(GRADE_COLUMNS, option, columns.grade_column)
+    if cells is None:
+        found = ", ".join(filter(None, table.header))
+        raise AptosError(
+            f"{table.path}: has no column of grades, only {found}. Call it diagnosis, or use {option}."
+        )
+    return cells
+
+
+def _lines(table: Table, problems: dict[int, str]) -> list[str]:
+    return [f"{table.path}, row {number}: {problem}" for number, problem in sorted(problems.items())]
+
+
+def _refuse(path: PathLike, problems: list[str]) -> None:
+    if problems:
+        raise ProblemsError(
+            f"{path} has {count(len(problems), 'bad row')}:", problems, "Mend or remove them."
+        )
+
+
+def patient_of(id_code: str) -> str:
+    """The `10` of `10_left`; "" for an id that does not name an eye."""
+    match = _ONE_EYE.fullmatch(without_suffix(id_code))
+    return match[1].casefold() if match else ""
+
+
+def scan_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
+    """Read a label file and collect its bad rows, for callers that have more to check before they refuse."""
+    table = read_table(path, columns.id_column, columns.encoding)
+    ids, problems = _ids(table, columns)
+    blank = [""] * len(ids)
+    patients = table.column(
+        GROUP_COLUMNS, "--group-column (`group_column` in a config)", columns.group_column
+    )
+    labellers = table.column(["labelled_by"], "one column")
+    cells = zip(
+        table.rows, ids, _grade_cells(table, columns), patients or blank, labellers or blank, strict=True
+    )
+
+    rows, ungraded = [], []
+    for number, id_code, cell, patient, labeller in cells:
+        target, pseudo = _grade(cell), labeller.lower() == MODEL_LABELLED
+        if cell.lower() in _NO_GRADE:
+            ungraded += [id_code] if id_code else []
+            problems.pop(number, None)
+        elif not (0 <= target <= GRADES - 1 and (pseudo or target == int(target))):
+            problems.setdefault(
+                number, f"id {id_code!r} has the grade {cell:.40}; grades are 0, 1, 2, 3 or 4"
+            )
+        elif number not in problems:
+            rows.append((id_code, float(target), patient.casefold() or patient_of(id_code), pseudo))
+
+    if not rows and not problems:
+        raise AptosError(
+            f"{path}: none of its {count(len(ids), 'row')} has a grade. Name a file with grades."
+        )
+    if ungraded:
+        logger.warning(
+            f"{path}: left out {count(len(ungraded), 'row')} without a grade (first: {ungraded[0]})."
+        )
+    frame = pd.DataFrame(rows, columns=["id_code", "target", "patient", "pseudo"])
+    frame.insert(1, "diagnosis", to_grades(frame["target"].to_numpy(float)))
+    return Labels(frame, ungraded, _lines(table, problems))
+
+
+def read_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
+    """Read a label file, and refuse it if any row is bad."""
+    labels = scan_labels(path, columns)
+    _refuse(path, labels.problems)
+    return labels
+
+
+def read_ids(path: PathLike, columns: Columns = USUAL_COLUMNS) -> list[str]:
+    """The ids of a table such as `test.csv`, as written and in order."""
+    table = read_table(path, columns.id_column, columns.encoding)
+    ids, problems = _ids(table, columns)
+    _refuse(path, _lines(table, problems))
+    return ids
+
+
+def read_predictions(path: PathLike) -> pd.DataFrame:
+    """A submission or scores file: `id_code`, `diagnosis`, and `score`, `status` and `group` if it has them."""
+    table = read_table(path)
+    ids, problems = _ids(table, USUAL_COLUMNS)
+    grades = _grade_cells(table, USUAL_COLUMNS)
+    extras = {name: table.column([name], "one column") for name in ("score", "status", "group")}
+    scores = extras["score"] or ["0"] * len(ids)
+    for number, id_code, grade, score in zip(table.rows, ids, grades, scores, strict=True):
+        if _grade(grade) not in range(GRADES):
+            problems.setdefault(
+                number, f"id {id_code!r} has the grade {grade!r:.40}; grades are 0, 1, 2, 3 or 4"
+            )
+        elif not math.isfinite(_number(score)):
+            problems.setdefault(number, f"id {id_code!r} has the score {score!r:.40}, which is no number")
+    _refuse(path, _lines(table, problems))
+
+    frame = pd.DataFrame({"id_code": ids, "diagnosis": [int(_grade(grade)) for grade in grades]})
+    for name, cells in extras.items():
+        if cells is not None:
+            frame[name] = list(map(_number, cells)) if name == "score" else cells
+    return frame

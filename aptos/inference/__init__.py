@@ -1,0 +1,1 @@
+"""From trained models and photographs to scores."""

@@ -1,0 +1,1 @@
+"""Networks, their files, and the arithmetic of training and scoring them."""

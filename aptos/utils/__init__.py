@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing about retinas: errors, files, logs, devices, processes."""

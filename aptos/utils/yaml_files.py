@@ -1,0 +1,78 @@
+"""Reading YAML as data only, within limits."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from aptos.utils.errors import AptosError, first_line
+from aptos.utils.files import PathLike
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000
+
+
+class _Loader(yaml.SafeLoader):
+    """The safe loader, reading `1e-3` as a number as YAML 1.2 does."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE]-\d+$"), list("-+0123456789")
+)
+
+
+def _check_tree(root: yaml.Node) -> None:
+    """Refuse a key given twice, which YAML would settle silently, and aliases that multiply."""
+    stack, seen = [root], 1
+    while stack:
+        node = stack.pop()
+        children = [] if isinstance(node, yaml.ScalarNode) else node.value
+        if isinstance(node, yaml.MappingNode):
+            keys: set[str] = set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode):
+                    if key.value in keys:
+                        raise yaml.MarkedYAMLError(
+                            None, None, f"{key.value!r} is given twice", key.start_mark
+                        )
+                    keys.add(key.value)
+            children = [child for pair in node.value for child in pair]
+        seen += len(children)
+        if seen > MAX_VALUES:
+            raise yaml.YAMLError(f"it expands to more than {MAX_VALUES:,} values")
+        stack.extend(children)
+
+
+def parse_yaml(text: str | bytes, where: str) -> Any:
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        _check_tree(root)
+        return loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise AptosError(f"{where}{line}: not valid YAML ({error.problem}). Mend that line.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise AptosError(
+            f"{where}: not valid YAML ({first_line(error)}). Save it as plain UTF-8 YAML."
+        ) from error
+
+
+def read_yaml(path: PathLike) -> dict[str, Any]:
+    """The mapping that a YAML file holds."""
+    try:
+        with Path(path).open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise AptosError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+    if len(text) > MAX_BYTES:
+        raise AptosError(
+            f"{path}: larger than the 1 MB that a config may be. Check that it is the right file."
+        )
+    value = parse_yaml(text, str(path))
+    if not isinstance(value, dict):
+        raise AptosError(f"{path}: expected lines of `key: value`. Check that it is the right file.")
+    return value
