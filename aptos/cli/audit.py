@@ -1,0 +1,36 @@
+"""The command `aptos audit`."""
+
+from pathlib import Path
+
+import click
+
+from aptos.cli.options import PATH, column_options
+
+
+@click.command()
+@click.option("--labels", type=PATH, metavar="CSV", help="Grades. Without them, all photographs are audited.")
+@click.option("--images", type=PATH, metavar="DIR", required=True, help="Folder of photographs.")
+@click.option("--against", type=PATH, metavar="DIR", help="A second set, such as test, to search for copies.")
+@click.option("-o", "--out", type=PATH, metavar="OUT", required=True, help="Folder for the findings.")
+@column_options
+def audit(
+    labels: Path | None, images: Path, against: Path | None, out: Path, columns: dict[str, str]
+) -> None:
+    """Find duplicates, shortcuts and poor photographs before training.
+
+    Writes OUT/duplicates.csv, OUT/audit.json and OUT/report.html. Findings do not change the exit status.
+
+    \b
+    Example:
+      aptos audit --labels data/raw/train.csv --images data/raw/train_images -o saved/audit
+    """
+    from aptos.base.columns import Columns
+    from aptos.main.audit import audit as run_audit
+    from aptos.reporting.audit_report import summarize
+
+    findings = run_audit(labels, images, out, against=against, columns=Columns(**columns))
+    for line in summarize(findings):
+        click.echo(f"{line.topic}: {line.text}")
+        if line.advice:
+            click.echo(f"  {line.advice}")
+    click.echo(f"Report: {out / 'report.html'}")

@@ -1,0 +1,212 @@
+"""`aptos audit`: what is wrong with a set of photographs and its labels."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from aptos.base.columns import Columns
+from aptos.base.grades import GRADES
+from aptos.data_loader.duplicates import connected_groups, find_duplicates, fingerprint
+from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
+from aptos.data_loader.labels import USUAL_COLUMNS, Labels, scan_labels
+from aptos.data_loader.quality import FLAWS, Measures, measure
+from aptos.data_loader.shortcuts import find_shortcut
+from aptos.data_loader.tables import write_table
+from aptos.reporting.audit_report import render_audit
+from aptos.utils.errors import AptosError
+from aptos.utils.files import PathLike, check_writable, write_json, write_text
+from aptos.utils.progress import in_threads, progress
+
+FORMAT_VERSION = 1
+# The files that an audit writes, and words near the start of each by which a later audit knows them.
+OUTPUTS = {
+    "audit.json": b'"kind": "audit"',
+    "duplicates.csv": b"id_code,group",
+    "report.html": b"aptos audit",
+}
+
+
+class _Entry(NamedTuple):
+    """A photograph that is to be audited."""
+
+    id_code: str
+    grade: int | None = None
+    patient: str = ""
+
+
+class _Seen(NamedTuple):
+    """A photograph that could be read."""
+
+    entry: _Entry
+    digest: str
+    measures: Measures
+    fingerprint: np.ndarray
+
+
+def audit(
+    labels: PathLike | None,
+    images: PathLike,
+    out: PathLike,
+    *,
+    against: PathLike | None = None,
+    columns: Columns = USUAL_COLUMNS,
+) -> dict[str, Any]:
+    """Write `duplicates.csv`, `audit.json` and `report.html` into `out`, and return what `audit.json` holds.
+
+    With `labels`, the photographs that it names are audited; without, all in `images`. `against` is a second
+    folder, such as the test set, that is searched for copies of them.
+    """
+    out = Path(out)
+    _check_outputs(out)
+    folders = {"images": ImageFolder(images)} | ({"against": ImageFolder(against)} if against else {})
+    table = scan_labels(labels, columns) if labels else None
+    entries = _entries(folders["images"], table)
+    own, unusable = _read(folders["images"], entries)
+    others, unusable_others = _read(folders["against"], _entries(folders["against"])) if against else ([], [])
+    groups = _group_copies(own + others)
+
+    findings = {
+        "format_version": FORMAT_VERSION,
+        "kind": "audit",
+        "images": str(images),
+        "photographs": len(own),
+        "unusable": unusable,
+        "labels": table and {"file": str(labels), **_label_findings(table, folders["images"])},
+        "against": {"images": str(against), "photographs": len(others), "unusable": unusable_others}
+        if against
+        else None,
+        "duplicates": _duplicates(own, others, groups),
+        "shortcut": _shortcut(own, groups),
+        "cameras": _cameras(own, others),
+        "quality": _quality(own),
+        "cut_by_frame": sum(seen.measures.cut_by_frame for seen in own),
+    }
+    page = render_audit(findings, folders)
+    write_json(out / "audit.json", findings)
+    write_table(out / "duplicates.csv", _duplicates_table(findings))
+    write_text(out / "report.html", page)
+    return findings
+
+
+def _check_outputs(out: Path) -> None:
+    """An audit replaces the files of an earlier one, and no others."""
+    for name, mark in OUTPUTS.items():
+        path = out / name
+        check_writable(path)
+        if path.exists() and not ((out / "audit.json").exists() and mark in path.read_bytes()[:500]):
+            raise AptosError(f"{path} exists and is not from an audit. Move it, or name another folder.")
+
+
+def _entries(folder: ImageFolder, table: Labels | None = None) -> list[_Entry]:
+    if table is None:
+        return [_Entry(id_code) for id_code in folder.ids]
+    rows = table.rows
+    graded = list(map(_Entry, rows["id_code"], rows["diagnosis"].tolist(), rows["patient"]))
+    taken = {without_suffix(entry.id_code) for entry in graded}
+    ungraded = {without_suffix(id_code): id_code for id_code in table.ungraded}
+    graded += [_Entry(id_code) for stem, id_code in ungraded.items() if stem not in taken]
+    return sorted(graded, key=lambda entry: entry.id_code)
+
+
+def _read(folder: ImageFolder, entries: list[_Entry]) -> tuple[list[_Seen], list[dict[str, str]]]:
+    """The photographs that can be read, and why the rest cannot."""
+
+    def read(entry: _Entry) -> _Seen | dict[str, str]:
+        try:
+            photograph = Photograph(folder.find(entry.id_code))
+            return _Seen(entry, photograph.digest, measure(photograph), fingerprint(photograph))
+        except PhotographError as error:
+            return {"id_code": entry.id_code, "status": error.status, "reason": error.reason}
+
+    results = list(progress(in_threads(read, entries), "Reading photographs", len(entries), "photo"))
+    return [r for r in results if isinstance(r, _Seen)], [r for r in results if isinstance(r, dict)]
+
+
+def _pairs_with_equal(values: list[Any]) -> list[tuple[int, int]]:
+    """Each index, with the first one that has the same value."""
+    first: dict[Any, int] = {}
+    return [(first.setdefault(value, index), index) for index, value in enumerate(values) if value != ""]
+
+
+def _group_copies(photographs: list[_Seen]) -> np.ndarray:
+    matches = find_duplicates(len(photographs), lambda index: photographs[index].fingerprint)
+    same_file = _pairs_with_equal([seen.digest for seen in photographs])  # featureless ones too
+    return connected_groups(len(photographs), [(m.first, m.second) for m in matches] + same_file)
+
+
+def _duplicates(own: list[_Seen], others: list[_Seen], groups: np.ndarray) -> list[dict[str, Any]]:
+    members = defaultdict(list)
+    for index, (entry, *_) in enumerate(own + others):
+        where = "images" if index < len(own) else "against"
+        members[groups[index]].append({"id_code": entry.id_code, "set": where, "grade": entry.grade})
+    copies = [group for group in members.values() if len(group) > 1]
+    return [
+        {
+            "group": number,
+            "conflicting": len({member["grade"] for member in group} - {None}) > 1,
+            "in_both_sets": len({member["set"] for member in group}) > 1,
+            "photographs": group,
+        }
+        for number, group in enumerate(copies, start=1)
+    ]
+
+
+def _duplicates_table(findings: dict[str, Any]) -> pd.DataFrame:
+    rows = [{**member, **group} for group in findings["duplicates"] for member in group["photographs"]]
+    return pd.DataFrame(rows, columns=["id_code", "group", *(["set"] if findings["against"] else [])])
+
+
+def _label_findings(table: Labels, folder: ImageFolder) -> dict[str, Any]:
+    listed = {without_suffix(id_code).casefold() for id_code in [*table.rows["id_code"], *table.ungraded]}
+    return {
+        "grades": _per_grade(table.rows["diagnosis"].tolist()),
+        "bad_rows": table.problems,
+        "ungraded": table.ungraded,
+        "unlisted": [id_code for id_code in folder.ids if id_code.casefold() not in listed],
+    }
+
+
+def _per_grade(grades: list[int | None]) -> list[int]:
+    return [grades.count(grade) for grade in range(GRADES)]
+
+
+def _shortcut(own: list[_Seen], copies: np.ndarray) -> dict[str, Any] | None:
+    together = _pairs_with_equal(copies[: len(own)].tolist())
+    together += _pairs_with_equal([seen.entry.patient for seen in own])
+    graded = [index for index, seen in enumerate(own) if seen.entry.grade is not None]
+    shortcut = find_shortcut(
+        [own[index].measures for index in graded],
+        np.array([own[index].entry.grade for index in graded]),
+        connected_groups(len(own), together)[graded],
+    )
+    return {**shortcut._asdict(), "warning": shortcut.qwk >= shortcut.limit} if shortcut else None
+
+
+def _cameras(own: list[_Seen], others: list[_Seen]) -> list[dict[str, Any]]:
+    """The commonest first."""
+    grades = defaultdict(list)
+    for seen in own:
+        grades[seen.measures.camera].append(seen.entry.grade)
+    against = Counter(seen.measures.camera for seen in others)
+    names = sorted({*grades, *against}, key=lambda name: (-len(grades[name]), -against[name], name))
+    return [
+        {
+            "camera": name,
+            "photographs": len(grades[name]),
+            "grades": _per_grade(grades[name]),
+            "against": against[name],
+        }
+        for name in names
+    ]
+
+
+def _quality(own: list[_Seen]) -> dict[str, list[str]]:
+    """The ids with each flaw, the worst first."""
+    found = {}
+    for name, flaw in FLAWS.items():
+        ranked = sorted((-flaw.excess(seen.measures), seen.entry.id_code) for seen in own)
+        found[name] = [id_code for margin, id_code in ranked if margin < 0]
+    return found

@@ -1,0 +1,47 @@
+"""Pages that are one offline file: templates that escape what they are given, and pictures as data URIs."""
+
+import base64
+import io
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+
+from aptos import __version__
+from aptos.base.grades import GRADE_NAMES
+from aptos.utils.errors import count
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def render(template: str, **context: Any) -> str:
+    """Fill in a file from `templates/`. It also gets `version`, `grade_names` and the filter `counted`."""
+    environment = Environment(
+        loader=PackageLoader("aptos.reporting"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["counted"] = count
+    return environment.get_template(template).render(version=__version__, grade_names=GRADE_NAMES, **context)
+
+
+def _data_uri(file: io.BytesIO, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def image_uri(image: np.ndarray) -> str:
+    """An (H, W, 3) uint8 RGB image as the `src` of an <img>."""
+    file = io.BytesIO()
+    Image.fromarray(image).save(file, "JPEG", quality=85)
+    return _data_uri(file, "image/jpeg")
+
+
+def figure_uri(figure: "Figure") -> str:
+    """A plot as the `src` of an <img>, sharp at any width."""
+    file = io.BytesIO()
+    figure.savefig(file, format="svg", bbox_inches="tight", metadata={"Date": None})
+    return _data_uri(file, "image/svg+xml")
