@@ -208,3 +208,12 @@ def test_findings_on_aptos(shared: Path, tmp_path: Path) -> None:
     assert 100 <= len(findings["duplicates"]) <= 110
     assert findings["shortcut"]["warning"]
     assert len(findings["cameras"]) == 5
+
+
+@pytest.mark.shared
+def test_no_shortcut_on_aptos_with_shuffled_grades(shared: Path, tmp_path: Path) -> None:
+    labels = pd.read_csv(shared / "data/aptos/train.csv", dtype=str)[:600]
+    labels["diagnosis"] = np.random.default_rng(0).permutation(labels["diagnosis"])
+    labels.to_csv(tmp_path / "shuffled.csv", index=False)
+    findings = audit(tmp_path / "shuffled.csv", shared / "data/aptos/train_images", tmp_path)
+    assert not findings["shortcut"]["warning"]
