@@ -27,9 +27,7 @@ def write_copy(image: np.ndarray, changes: set[str], stem: Path, rng: np.random.
         scale = rng.uniform(0.5, 1.5)
         image = cv2.resize(image, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
     if "padded" in changes:
-        image = cv2.copyMakeBorder(
-            image, *rng.integers(len(image) // 4, size=4).tolist(), cv2.BORDER_CONSTANT
-        )
+        image = cv2.copyMakeBorder(image, *rng.integers(len(image) // 4, size=4).tolist(), cv2.BORDER_CONSTANT)
     if "dimmed" in changes:
         image = (image * rng.uniform(0.5, 0.9)).astype(np.uint8)
     if "mirrored" in changes:
@@ -57,9 +55,7 @@ def generate_fingerprints(number: int, copies: int, rng: np.random.Generator) ->
         share = rng.uniform(0, 0.72)
         fingerprints[index] = (share * common + np.sqrt(1 - share**2) * detail()).clip(-127, 127)
     for index in range(copies):
-        fingerprints[number - copies + index] = (np.fliplr(fingerprints[index]) + 0.3 * detail()).clip(
-            -127, 127
-        )
+        fingerprints[number - copies + index] = (np.fliplr(fingerprints[index]) + 0.3 * detail()).clip(-127, 127)
     return fingerprints
 
 
@@ -86,16 +82,12 @@ def recall(images: str, pairs: int) -> None:
     for name, changes in {**{change: {change} for change in CHANGES}, "all five": set(CHANGES)}.items():
         chosen = rng.permutation(len(paths))[:pairs]
         with tempfile.TemporaryDirectory() as scratch:
-            files = (
-                write_copy(Photograph(paths[i]).pixels(), changes, Path(scratch, "copy"), rng) for i in chosen
-            )
+            files = (write_copy(Photograph(paths[i]).pixels(), changes, Path(scratch, "copy"), rng) for i in chosen)
             groups = search(originals + [fingerprint(Photograph(file)) for file in files])
         found = groups[chosen] == groups[len(paths) :]
         wrong = np.isin(groups[len(paths) :][~found], groups[: len(paths)]).sum()
         wrong += before - len(set(groups[: len(paths)]))
-        click.echo(
-            f"{name:10}  found {found.sum()} of {len(found)} ({found.mean():.1%}), {wrong} wrongly joined"
-        )
+        click.echo(f"{name:10}  found {found.sum()} of {len(found)} ({found.mean():.1%}), {wrong} wrongly joined")
 
 
 @main.command()
@@ -117,8 +109,7 @@ def scale(number: int) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     click.echo(f"{number:,} fingerprints: {seconds:.0f} s, peak memory {peak / 1e9:.2f} GB")
     click.echo(
-        f"{(loads - number) // 2:,} candidates; "
-        f"found {found} of {copies} copies and {len(matches) - found} others"
+        f"{(loads - number) // 2:,} candidates; found {found} of {copies} copies and {len(matches) - found} others"
     )
 
 

@@ -35,9 +35,7 @@ def open_page(path: Path, width: int, screenshot: Path | None = None) -> Page:
             page.screenshot(path=screenshot, full_page=True)
         return Page(
             text=page.inner_text("body"),
-            overflow=page.evaluate(
-                "document.documentElement.scrollWidth - document.documentElement.clientWidth"
-            ),
+            overflow=page.evaluate("document.documentElement.scrollWidth - document.documentElement.clientWidth"),
             images=page.evaluate("document.images.length"),
             broken_images=page.evaluate("[...document.images].filter(i => !i.naturalWidth).map(i => i.alt)"),
             outside_requests=[url for url in requests if url != address],

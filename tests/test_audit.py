@@ -16,7 +16,7 @@ from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.quality import Measures, measure
 from aptos.data_loader.shortcuts import find_shortcut
 from aptos.data_loader.synthetic import generate_photograph, generate_photographs
-from aptos.main.audit import audit
+from aptos.main.auditing import audit
 from aptos.reporting.audit_report import render_audit
 from aptos.reporting.html import figure_uri
 from aptos.utils.errors import AptosError
@@ -111,9 +111,7 @@ def test_command_works_without_labels(data: Path, tmp_path: Path) -> None:
     assert (tmp_path / "duplicates.csv").read_text() == f"id_code,group\n00123,1\n1e5,1\n{MARKUP},2\nsame,2\n"
 
 
-def test_command_takes_column_names_and_survives_a_set_with_nothing_usable(
-    data: Path, tmp_path: Path
-) -> None:
+def test_command_takes_column_names_and_survives_a_set_with_nothing_usable(data: Path, tmp_path: Path) -> None:
     (tmp_path / "labels.csv").write_text("eye,stage\nnowhere,1\n")
     paths = ["--labels", str(tmp_path / "labels.csv"), "--images", str(data / "train"), "-o", str(tmp_path)]
     result = CliRunner().invoke(command, [*paths, "--id-column", "eye", "--grade-column", "stage"])
@@ -158,9 +156,7 @@ def test_remembering_related_photographs_is_no_shortcut(related: str, tmp_path: 
             image = cv2.resize(generate_photograph(0, rng, 64), (64 + patient, 64))
             np.save(tmp_path / f"{patient}-{visit}.npy", image)
             rows.append((f"{patient}-{visit}", grade, patient if related == "patients" else ""))
-    pd.DataFrame(rows, columns=["id_code", "diagnosis", "patient"]).to_csv(
-        tmp_path / "labels.csv", index=False
-    )
+    pd.DataFrame(rows, columns=["id_code", "diagnosis", "patient"]).to_csv(tmp_path / "labels.csv", index=False)
     assert audit(tmp_path / "labels.csv", tmp_path, tmp_path / "out")["shortcut"]["qwk"] < 0.3
 
 
@@ -184,9 +180,7 @@ def test_report_reads_well_in_a_browser(width: int, data: Path) -> None:
 def test_browser_shows_a_plot_and_notices_faults(tmp_path: Path) -> None:
     figure = Figure()
     figure.subplots().plot([0, 1])
-    (tmp_path / "page.html").write_text(
-        f'<img src="{figure_uri(figure)}" width=900><img src=gone.png alt=gone>'
-    )
+    (tmp_path / "page.html").write_text(f'<img src="{figure_uri(figure)}" width=900><img src=gone.png alt=gone>')
     page = open_page(tmp_path / "page.html", PHONE)
     assert page.overflow > 500
     assert (page.broken_images, page.outside_requests) == (["gone"], [(tmp_path / "gone.png").as_uri()])

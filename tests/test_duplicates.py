@@ -81,9 +81,7 @@ def test_featureless_pictures_match_nothing(tmp_path: Path) -> None:
     radius = np.hypot(x, y)[..., None] / 46
     shaded = (1 - 0.4 * radius**2) * (radius < 1)
     colours = np.random.default_rng(0).uniform(60, 220, (10, 3))
-    images = [
-        (light * colour).astype(np.uint8) for light in (shaded, radius < 1, radius >= 0) for colour in colours
-    ]
+    images = [(light * colour).astype(np.uint8) for light in (shaded, radius < 1, radius >= 0) for colour in colours]
     assert search(fingerprints(images, tmp_path)) == []
 
 
@@ -120,9 +118,7 @@ def test_groups_follow_chains() -> None:
 @pytest.mark.shared
 @pytest.mark.parametrize("change", [*CHANGES, "all"])
 def test_finds_planted_copies_of_real_photographs(change: str, shared: Path, tmp_path: Path) -> None:
-    images = [
-        Photograph(path).pixels() for path in sorted((shared / "data/aptos/train_images").iterdir())[:100]
-    ]
+    images = [Photograph(path).pixels() for path in sorted((shared / "data/aptos/train_images").iterdir())[:100]]
     matches = search(fingerprints(images + [alter(image, change) for image in images], tmp_path))
     groups = connected_groups(200, [match[:2] for match in matches])
     assert np.mean(groups[:100] == groups[100:]) >= 0.95

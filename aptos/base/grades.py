@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 GRADE_NAMES = ("No DR", "Mild", "Moderate", "Severe", "Proliferative")
 GRADES = len(GRADE_NAMES)
 REFERABLE = 2  # the lowest grade that is sent on to a specialist
+OK = "ok"  # the status of a grade that the model gave, unlike a fallback
 ROUNDING = (0.5, 1.5, 2.5, 3.5)
 
 

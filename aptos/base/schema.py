@@ -122,7 +122,5 @@ def resolve(registry: Mapping[str, type[S]], component: Component, key: str, whe
     """The checked settings of the part that `component` names. `key` is its place in the config."""
     names = {name.lower(): name for name in registry}
     if component.type.lower() not in names:
-        raise AptosError(
-            f"{where}: {key}.type cannot be {component.type!r}. {suggest(component.type, registry)}"
-        )
+        raise AptosError(f"{where}: {key}.type cannot be {component.type!r}. {suggest(component.type, registry)}")
     return validate(registry[names[component.type.lower()]], component.args, where, (key, "args"))

@@ -13,9 +13,7 @@ from aptos.cli.options import PATH, column_options
 @click.option("--against", type=PATH, metavar="DIR", help="A second set, such as test, to search for copies.")
 @click.option("-o", "--out", type=PATH, metavar="OUT", required=True, help="Folder for the findings.")
 @column_options
-def audit(
-    labels: Path | None, images: Path, against: Path | None, out: Path, columns: dict[str, str]
-) -> None:
+def audit(labels: Path | None, images: Path, against: Path | None, out: Path, columns: dict[str, str]) -> None:
     """Find duplicates, shortcuts and poor photographs before training.
 
     Writes OUT/duplicates.csv, OUT/audit.json and OUT/report.html. Findings do not change the exit status.
@@ -25,7 +23,7 @@ def audit(
       aptos audit --labels data/raw/train.csv --images data/raw/train_images -o saved/audit
     """
     from aptos.base.columns import Columns
-    from aptos.main.audit import audit as run_audit
+    from aptos.main.auditing import audit as run_audit
     from aptos.reporting.audit_report import summarize
 
     findings = run_audit(labels, images, out, against=against, columns=Columns(**columns))

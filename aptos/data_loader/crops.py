@@ -85,9 +85,7 @@ CROPS = {
 }
 
 
-def crop_photograph(
-    photograph: Photograph, framing: Framing, *, cropped: bool = False, decode: int = 0
-) -> np.ndarray:
+def crop_photograph(photograph: Photograph, framing: Framing, *, cropped: bool = False, decode: int = 0) -> np.ndarray:
     """The (size, size, 3) uint8 RGB input of a network.
 
     `cropped` says that the file already holds this crop, as the 2019 `.npy` files do, and is only resized.

@@ -84,9 +84,7 @@ def _similarity(first: np.ndarray, second: np.ndarray) -> float:
     steps = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 8, 1e-3)
     start = np.eye(2, 3, dtype=np.float32)
     try:
-        warp = cv2.findTransformECC(
-            first, second, start, cv2.MOTION_AFFINE, steps, _COMPARED.view(np.uint8), 1
-        )[1]
+        warp = cv2.findTransformECC(first, second, start, cv2.MOTION_AFFINE, steps, _COMPARED.view(np.uint8), 1)[1]
     except cv2.error:  # how OpenCV says that no alignment improves the correlation
         return as_stored
     aligned = cv2.warpAffine(second, warp, (SIDE, SIDE), flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)

@@ -5,6 +5,7 @@ import io
 import os
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -37,37 +38,35 @@ def without_suffix(name: str) -> str:
     return unicodedata.normalize("NFC", stem if stem and dot + suffix.lower() in SUFFIXES else name)
 
 
+def _walk(root: Path) -> Iterator[str]:
+    """Hidden files and folders, such as the `._a.png` that macOS leaves, are passed over."""
+    visited = set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        visited.add(os.path.realpath(folder))
+        visible = sorted(name for name in folders if not name.startswith("."))
+        folders[:] = [name for name in visible if os.path.realpath(Path(folder, name)) not in visited]
+        for name in sorted(names):
+            if name.lower().endswith(SUFFIXES) and not name.startswith("."):
+                yield str(Path(folder, name))
+
+
 class ImageFolder:
-    """The photographs in a folder and its sub-folders, or a single one, by id.
+    """The photographs in a folder and its sub-folders, or in a file or a list of files, by id.
 
     An id is looked up among the files that were found and never made into a path, so it cannot lead outside.
     """
 
-    def __init__(self, root: PathLike) -> None:
-        self.root = Path(root)
-        if not self.root.exists():
-            raise AptosError(f"{root}: no such folder or photograph. Check the path.")
+    def __init__(self, root: PathLike | Sequence[PathLike]) -> None:
+        roots = [root] if isinstance(root, str | os.PathLike) else root
+        self.root = root if isinstance(root, str | os.PathLike) else "the list of files"
         self._paths: dict[str, list[str]] = defaultdict(list)
-        for path in [str(root)] if self.root.is_file() else self._walk():
-            self._paths[without_suffix(Path(path).name).casefold()].append(path)
+        for one in map(Path, roots):
+            if not one.exists():
+                raise AptosError(f"{one}: no such folder or photograph. Check the path.")
+            for path in _walk(one) if one.is_dir() else [str(one)]:
+                self._paths[without_suffix(Path(path).name).casefold()].append(path)
         if not self._paths:
-            raise AptosError(f"{root}: holds no photographs ({', '.join(SUFFIXES)}). Check the path.")
-
-    def _walk(self) -> list[str]:
-        paths, visited = [], set()
-        for folder, folders, names in os.walk(self.root, followlinks=True):
-            visited.add(os.path.realpath(folder))
-            folders[:] = [
-                name
-                for name in sorted(folders)
-                if not name.startswith(".") and os.path.realpath(Path(folder, name)) not in visited
-            ]
-            paths += [
-                f"{folder}{os.sep}{name}"
-                for name in sorted(names)
-                if name.lower().endswith(SUFFIXES) and not name.startswith(".")
-            ]
-        return paths
+            raise AptosError(f"{self.root}: holds no photographs ({', '.join(SUFFIXES)}). Check the path.")
 
     @property
     def ids(self) -> list[str]:
@@ -85,9 +84,7 @@ class ImageFolder:
         if not paths:
             raise PhotographError(id_code, "missing", f"no photograph with this id in {self.root}")
         if len(paths) > 1:
-            raise PhotographError(
-                id_code, "ambiguous", f"several files have this id ({', '.join(map(str, paths))})"
-            )
+            raise PhotographError(id_code, "ambiguous", f"several files have this id ({', '.join(map(str, paths))})")
         return paths[0]
 
 
@@ -106,9 +103,7 @@ class Photograph:
             self._data = self.path.read_bytes()
         except OSError as error:
             raise PhotographError(path, "unreadable", f"cannot be read ({error.strerror})") from error
-        self.size, self._is_jpeg = (
-            self._read_array() if self.path.suffix.lower() == ".npy" else self._read_header()
-        )
+        self.size, self._is_jpeg = self._read_array() if self.path.suffix.lower() == ".npy" else self._read_header()
         if min(self.size) < MIN_SIDE:
             raise PhotographError(path, "too_small", f"only {self.size[0]} x {self.size[1]} pixels")
 
@@ -118,9 +113,7 @@ class Photograph:
         except (ValueError, EOFError, MemoryError) as error:
             raise PhotographError(self.path, "unreadable", "truncated, or not a NumPy array") from error
         if array.dtype != np.uint8 or array.shape[2:] != (3,):
-            raise PhotographError(
-                self.path, "unreadable", f"{array.dtype} {array.shape}, not uint8 (H, W, 3)"
-            )
+            raise PhotographError(self.path, "unreadable", f"{array.dtype} {array.shape}, not uint8 (H, W, 3)")
         self._decoded[1] = np.ascontiguousarray(array)
         return (array.shape[1], array.shape[0]), False
 
@@ -155,9 +148,7 @@ class Photograph:
             else:  # an exact halving takes OpenCV's fast path
                 image = self._reduced(reduction // 2)
                 height, width = image.shape[0] // 2, image.shape[1] // 2
-                image = cv2.resize(
-                    image[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA
-                )
+                image = cv2.resize(image[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
             self._decoded[reduction] = image
         return self._decoded[reduction]
 

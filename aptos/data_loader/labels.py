@@ -31,9 +31,7 @@ USUAL_COLUMNS = Columns()
 
 _NO_GRADE = {"", "na", "n/a", "#n/a", "nan", "null"}
 _NAMED_GRADES = {
-    **{
-        plain(name + ending): grade for grade, name in enumerate(GRADE_NAMES) for ending in ("", "DR", "NPDR")
-    },
+    **{plain(name + ending): grade for grade, name in enumerate(GRADE_NAMES) for ending in ("", "DR", "NPDR")},
     **{"proliferatedr": 4, "pdr": 4},
 }
 _ONE_EYE = re.compile(r"(.+?)[ _-](?:left|right|l|r|od|os)(?:[ _-]?\d{1,2})?", re.IGNORECASE)
@@ -54,9 +52,7 @@ class Labels:
 
 def _number(cell: str) -> float:
     """NaN if the cell is no number. Spreadsheets of many countries write a decimal comma."""
-    return (
-        float(cell.replace(",", ".")) if re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", cell) else math.nan
-    )
+    return float(cell.replace(",", ".")) if re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", cell) else math.nan
 
 
 def _grade(cell: str) -> float:
@@ -82,9 +78,7 @@ def _grade_cells(table: Table, columns: Columns) -> list[str]:
     cells = table.column(GRADE_COLUMNS, option, columns.grade_column)
     if cells is None:
         found = ", ".join(filter(None, table.header))
-        raise AptosError(
-            f"{table.path}: has no column of grades, only {found}. Call it diagnosis, or use {option}."
-        )
+        raise AptosError(f"{table.path}: has no column of grades, only {found}. Call it diagnosis, or use {option}.")
     return cells
 
 
@@ -94,9 +88,7 @@ def _lines(table: Table, problems: dict[int, str]) -> list[str]:
 
 def _refuse(path: PathLike, problems: list[str]) -> None:
     if problems:
-        raise ProblemsError(
-            f"{path} has {count(len(problems), 'bad row')}:", problems, "Mend or remove them."
-        )
+        raise ProblemsError(f"{path} has {count(len(problems), 'bad row')}:", problems, "Mend or remove them.")
 
 
 def patient_of(id_code: str) -> str:
@@ -110,13 +102,9 @@ def scan_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
     table = read_table(path, columns.id_column, columns.encoding)
     ids, problems = _ids(table, columns)
     blank = [""] * len(ids)
-    patients = table.column(
-        GROUP_COLUMNS, "--group-column (`group_column` in a config)", columns.group_column
-    )
+    patients = table.column(GROUP_COLUMNS, "--group-column (`group_column` in a config)", columns.group_column)
     labellers = table.column(["labelled_by"], "one column")
-    cells = zip(
-        table.rows, ids, _grade_cells(table, columns), patients or blank, labellers or blank, strict=True
-    )
+    cells = zip(table.rows, ids, _grade_cells(table, columns), patients or blank, labellers or blank, strict=True)
 
     rows, ungraded = [], []
     for number, id_code, cell, patient, labeller in cells:
@@ -125,20 +113,14 @@ def scan_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
             ungraded += [id_code] if id_code else []
             problems.pop(number, None)
         elif not (0 <= target <= GRADES - 1 and (pseudo or target == int(target))):
-            problems.setdefault(
-                number, f"id {id_code!r} has the grade {cell:.40}; grades are 0, 1, 2, 3 or 4"
-            )
+            problems.setdefault(number, f"id {id_code!r} has the grade {cell:.40}; grades are 0, 1, 2, 3 or 4")
         elif number not in problems:
             rows.append((id_code, float(target), patient.casefold() or patient_of(id_code), pseudo))
 
     if not rows and not problems:
-        raise AptosError(
-            f"{path}: none of its {count(len(ids), 'row')} has a grade. Name a file with grades."
-        )
+        raise AptosError(f"{path}: none of its {count(len(ids), 'row')} has a grade. Name a file with grades.")
     if ungraded:
-        logger.warning(
-            f"{path}: left out {count(len(ungraded), 'row')} without a grade (first: {ungraded[0]})."
-        )
+        logger.warning(f"{path}: left out {count(len(ungraded), 'row')} without a grade (first: {ungraded[0]}).")
     frame = pd.DataFrame(rows, columns=["id_code", "target", "patient", "pseudo"])
     frame.insert(1, "diagnosis", to_grades(frame["target"].to_numpy(float)))
     return Labels(frame, ungraded, _lines(table, problems))
@@ -168,9 +150,7 @@ def read_predictions(path: PathLike) -> pd.DataFrame:
     scores = extras["score"] or ["0"] * len(ids)
     for number, id_code, grade, score in zip(table.rows, ids, grades, scores, strict=True):
         if _grade(grade) not in range(GRADES):
-            problems.setdefault(
-                number, f"id {id_code!r} has the grade {grade!r:.40}; grades are 0, 1, 2, 3 or 4"
-            )
+            problems.setdefault(number, f"id {id_code!r} has the grade {grade!r:.40}; grades are 0, 1, 2, 3 or 4")
         elif not math.isfinite(_number(score)):
             problems.setdefault(number, f"id {id_code!r} has the score {score!r:.40}, which is no number")
     _refuse(path, _lines(table, problems))
@@ -180,3 +160,11 @@ def read_predictions(path: PathLike) -> pd.DataFrame:
         if cells is not None:
             frame[name] = list(map(_number, cells)) if name == "score" else cells
     return frame
+
+
+def read_groups(path: PathLike) -> pd.DataFrame:
+    """`id_code` and `group`, from an audit's `duplicates.csv` or a run's `folds.csv`."""
+    table = read_table(path, may_be_empty=True)
+    ids, problems = _ids(table, USUAL_COLUMNS)
+    _refuse(path, _lines(table, problems))
+    return pd.DataFrame({"id_code": ids, "group": table.column([], "one column", "group")}, dtype=str)

@@ -45,9 +45,7 @@ FLAWS = {
     "blurred": Flaw(
         f"fine detail is under {BLURRED} times as strong as coarser detail", lambda m: BLURRED - m.sharpness
     ),
-    "clipped": Flaw(
-        f"highlights are burnt out on over {CLIPPED:.0%} of the retina", lambda m: m.burnt - CLIPPED
-    ),
+    "clipped": Flaw(f"highlights are burnt out on over {CLIPPED:.0%} of the retina", lambda m: m.burnt - CLIPPED),
 }
 
 

@@ -50,9 +50,7 @@ def _vessels(image: np.ndarray, start: np.ndarray, radius: float, rng: np.random
         origin = start if number < 8 else trunks[rng.integers(8)][rng.integers(4, 20)]
         steps = 26 if number < 8 else 12
         heading = rng.uniform(0, 2 * np.pi) + np.cumsum(rng.normal(rng.normal(0, 0.04), 0.16, steps))
-        path = origin + np.cumsum(
-            0.06 * radius * np.stack([np.cos(heading), np.sin(heading)], axis=1), axis=0
-        )
+        path = origin + np.cumsum(0.06 * radius * np.stack([np.cos(heading), np.sin(heading)], axis=1), axis=0)
         trunks.append(np.vstack([origin, path]))
         thickness = max(1, round(radius * (0.016 if number < 8 else 0.008)))
         points = (trunks[-1] * 2**_SHIFT).astype(np.int32)
@@ -67,9 +65,7 @@ def generate_photograph(grade: int, rng: np.random.Generator, height: int = 192)
     image = np.empty((height, width, 3), np.uint8)
     image[:] = rng.uniform((185, 80, 30), (220, 115, 60))
 
-    towards_disc = (
-        np.array([rng.choice([-1, 1]) * rng.uniform(0.45, 0.65), rng.uniform(-0.15, 0.15)]) * radius
-    )
+    towards_disc = np.array([rng.choice([-1, 1]) * rng.uniform(0.45, 0.65), rng.uniform(-0.15, 0.15)]) * radius
     _spot(image, centre + towards_disc, 0.13 * radius, (245, 185, 120))
     _vessels(image, centre + towards_disc, radius, rng)
     for lesion in LESIONS:
@@ -85,15 +81,11 @@ def generate_photograph(grade: int, rng: np.random.Generator, height: int = 192)
         1 - 0.25 * np.exp(-((np.hypot(x - macula[0], y - macula[1]) / radius) ** 2) / 0.03)
     )
     light *= rng.uniform(0.7, 1.1) * (1 + cv2.resize(rng.normal(0, 0.025, (16, 16)), (width, height)))
-    lit = cv2.GaussianBlur(image, (0, 0), radius / 150) * light[..., None] + rng.normal(
-        0, 2, (height, width, 1)
-    )
+    lit = cv2.GaussianBlur(image, (0, 0), radius / 150) * light[..., None] + rng.normal(0, 2, (height, width, 1))
     return (lit.clip(0, 255) * (from_centre <= 1)[..., None]).astype(np.uint8)
 
 
-def generate_photographs(
-    folder: Path, number: int, seed: int, height: int = 192, suffix: str = ".png"
-) -> pd.DataFrame:
+def generate_photographs(folder: Path, number: int, seed: int, height: int = 192, suffix: str = ".png") -> pd.DataFrame:
     """Write photographs into `folder`. Returns their `id_code` and `diagnosis`; the first five cover all grades."""
     rng = np.random.default_rng(seed)
     grades = [*range(GRADES), *rng.choice(GRADES, number, p=GRADE_MIX).tolist()][:number]

@@ -48,22 +48,16 @@ class Table:
         found = found or [i for i, name in enumerate(names) if name in wanted]
         if len(found) > 1:
             which = " and ".join(repr(self.header[i]) for i in found)
-            raise AptosError(
-                f"{self.path}: the columns {which} could each be meant. Rename one, or use {option}."
-            )
+            raise AptosError(f"{self.path}: the columns {which} could each be meant. Rename one, or use {option}.")
         if chosen and not found:
-            raise AptosError(
-                f"{self.path}: has no column {chosen!r}. {suggest(chosen, filter(None, self.header))}"
-            )
+            raise AptosError(f"{self.path}: has no column {chosen!r}. {suggest(chosen, filter(None, self.header))}")
         return [row[found[0]] for row in self.rows.values()] if found else None
 
 
 def _read_text(path: Path, encoding: str) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise AptosError(
-                f"{path}: larger than the 100 MB that a table may be. Check that it is the right file."
-            )
+            raise AptosError(f"{path}: larger than the 100 MB that a table may be. Check that it is the right file.")
         return path.read_text(encoding).removeprefix("\ufeff")
     except OSError as error:
         raise AptosError(f"{path}: cannot be read ({error.strerror}). Name a CSV file.") from error
@@ -73,9 +67,7 @@ def _read_text(path: Path, encoding: str) -> str:
             "(--encoding, or `encoding` in a config's source), such as cp1252 or utf-16."
         ) from error
     except LookupError as error:
-        raise AptosError(
-            f"{path}: {encoding!r} is no known encoding. Try utf-8, cp1252 or utf-16."
-        ) from error
+        raise AptosError(f"{path}: {encoding!r} is no known encoding. Try utf-8, cp1252 or utf-16.") from error
 
 
 def _find_header(text: str, id_names: set[str]) -> tuple[str, int] | None:
@@ -96,7 +88,9 @@ def _split(text: str, separator: str) -> Iterator[list[str]]:
     return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
 
 
-def read_table(path: PathLike, id_column: str | None = None, encoding: str = "utf-8") -> Table:
+def read_table(
+    path: PathLike, id_column: str | None = None, encoding: str = "utf-8", *, may_be_empty: bool = False
+) -> Table:
     """A table with an id column, whatever its separator and whatever stands above its header."""
     path = Path(path)
     text = _read_text(path, encoding)
@@ -111,9 +105,7 @@ def read_table(path: PathLike, id_column: str | None = None, encoding: str = "ut
         separator, start_row = found
         lines = [[cell.strip() for cell in row] for row in _split(text, separator)]
     except csv.Error as error:
-        raise AptosError(
-            f"{path}: not a CSV table ({first_line(error)}). Look for an unclosed quote."
-        ) from error
+        raise AptosError(f"{path}: not a CSV table ({first_line(error)}). Look for an unclosed quote.") from error
 
     header, rows = lines[start_row], {}
     for number, row in enumerate(lines[start_row + 1 :], start=start_row + 2):
@@ -124,7 +116,7 @@ def read_table(path: PathLike, id_column: str | None = None, encoding: str = "ut
             )
         if any(row):
             rows[number] = row + [""] * (len(header) - len(row))
-    if not rows:
+    if not rows and not may_be_empty:
         raise AptosError(f"{path}: has a header but no rows. Check that it is the right file.")
     return Table(path, header, rows)
 

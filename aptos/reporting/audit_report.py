@@ -61,9 +61,7 @@ def _labels(labels: Findings) -> Iterator[Line]:
         f"Expect uncertain results where photographs are few: grade {', '.join(rare)}." if rare else "",
     )
     if bad_rows:
-        yield Line(
-            "Labels", f"{count(len(bad_rows), 'bad row')} (first: {bad_rows[0]}).", "Mend or remove them."
-        )
+        yield Line("Labels", f"{count(len(bad_rows), 'bad row')} (first: {bad_rows[0]}).", "Mend or remove them.")
     if labels["ungraded"]:
         yield Line("Ungraded", f"{count(len(labels['ungraded']), 'row')} without a grade.")
     if labels["unlisted"]:
@@ -95,9 +93,7 @@ def _overlap(groups: list[Findings]) -> Line:
 
 def _shortcut(shortcut: Findings | None) -> Line:
     if shortcut is None:
-        return Line(
-            "Shortcut", f"not measured; that takes two grades and {MIN_GROUPS} unrelated photographs."
-        )
+        return Line("Shortcut", f"not measured; that takes two grades and {MIN_GROUPS} unrelated photographs.")
     score = f"size, shape and brightness alone give a cross-validated QWK of {shortcut['qwk']:.2f}"
     if not shortcut["warning"]:
         return Line("Shortcut", f"none found; {score}.")

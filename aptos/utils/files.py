@@ -1,5 +1,6 @@
 """Writing that never leaves half a file: write under another name, then rename."""
 
+import itertools
 import json
 import os
 import shutil
@@ -21,9 +22,7 @@ def _beside(path: Path) -> Path:
 
 def _cannot_write(path: Path, error: OSError) -> AptosError:
     reason = error.strerror or first_line(error)
-    return AptosError(
-        f"{path}: cannot be written ({reason}). Check the path, its permissions and the free space."
-    )
+    return AptosError(f"{path}: cannot be written ({reason}). Check the path, its permissions and the free space.")
 
 
 @contextmanager
@@ -78,9 +77,7 @@ def check_writable(path: PathLike) -> None:
         raise AptosError(f"{path} is a folder. Name a file to write.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not (path.is_char_device() or path.is_fifo() or (folder.is_dir() and os.access(folder, os.W_OK))):
-        raise AptosError(
-            f"{path}: cannot be written, because {folder} is not a writable folder. Name another."
-        )
+        raise AptosError(f"{path}: cannot be written, because {folder} is not a writable folder. Name another.")
 
 
 def check_replaceable(folder: Path, marker: str, what: str, overwrite: bool) -> None:
@@ -91,6 +88,12 @@ def check_replaceable(folder: Path, marker: str, what: str, overwrite: bool) -> 
         raise AptosError(f"{folder} exists and is not {what}. Name a new or empty folder.")
     if not overwrite:
         raise AptosError(f"{folder} already holds {what}. Name another folder, or add --overwrite.")
+
+
+def unused_path(path: Path) -> Path:
+    """`path`, or else the first of `path-2`, `path-3` and so on that does not exist."""
+    names = (path.with_name(f"{path.name}-{number}") if number > 1 else path for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
 
 
 def remove_partials(folder: Path) -> None:
@@ -113,9 +116,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise AptosError(
-            f"{path}: missing or damaged ({first_line(error)}). Restore it from a copy."
-        ) from error
+        raise AptosError(f"{path}: missing or damaged ({first_line(error)}). Restore it from a copy.") from error
 
 
 def check_version(path: PathLike, stored: Any, supported: int) -> None:
@@ -124,6 +125,4 @@ def check_version(path: PathLike, stored: Any, supported: int) -> None:
     if not isinstance(found, int):
         raise AptosError(f"{path}: has no format version, so aptos did not write it. Check the path.")
     if found > supported:
-        raise AptosError(
-            f"{path}: has format version {found}; this release reads up to {supported}. Upgrade aptos."
-        )
+        raise AptosError(f"{path}: has format version {found}; this release reads up to {supported}. Upgrade aptos.")

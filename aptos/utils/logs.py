@@ -27,9 +27,7 @@ ALLOWED_NAMES = (
 
 
 def _check_names(value: Any, path: Path, key: object = None) -> None:
-    names_code = key in ("class", "()", ".") or (
-        isinstance(value, str) and value.startswith(("ext://", "cfg://"))
-    )
+    names_code = key in ("class", "()", ".") or (isinstance(value, str) and value.startswith(("ext://", "cfg://")))
     if names_code and (key == "()" or value not in ALLOWED_NAMES):
         raise AptosError(f"{path}: `{key}: {value}` would run code. Use only {', '.join(ALLOWED_NAMES)}.")
     if isinstance(value, dict):
@@ -53,9 +51,7 @@ def configure_logging() -> None:
     try:
         logging.config.dictConfig({**setup, "disable_existing_loggers": False})
     except (ValueError, TypeError, AttributeError) as error:
-        raise AptosError(
-            f"{path}: {first_line(error)}. Mend the file, or delete it to get the default."
-        ) from error
+        raise AptosError(f"{path}: {first_line(error)}. Mend the file, or delete it to get the default.") from error
     if not shows_progress():
         logging.getLogger("aptos").setLevel(logging.ERROR)
 

@@ -33,9 +33,7 @@ def _check_tree(root: yaml.Node) -> None:
             for key, _ in node.value:
                 if isinstance(key, yaml.ScalarNode):
                     if key.value in keys:
-                        raise yaml.MarkedYAMLError(
-                            None, None, f"{key.value!r} is given twice", key.start_mark
-                        )
+                        raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
                     keys.add(key.value)
             children = [child for pair in node.value for child in pair]
         seen += len(children)
@@ -56,9 +54,7 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise AptosError(f"{where}{line}: not valid YAML ({error.problem}). Mend that line.") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise AptosError(
-            f"{where}: not valid YAML ({first_line(error)}). Save it as plain UTF-8 YAML."
-        ) from error
+        raise AptosError(f"{where}: not valid YAML ({first_line(error)}). Save it as plain UTF-8 YAML.") from error
 
 
 def read_yaml(path: PathLike) -> dict[str, Any]:
@@ -69,9 +65,7 @@ def read_yaml(path: PathLike) -> dict[str, Any]:
     except OSError as error:
         raise AptosError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
     if len(text) > MAX_BYTES:
-        raise AptosError(
-            f"{path}: larger than the 1 MB that a config may be. Check that it is the right file."
-        )
+        raise AptosError(f"{path}: larger than the 1 MB that a config may be. Check that it is the right file.")
     value = parse_yaml(text, str(path))
     if not isinstance(value, dict):
         raise AptosError(f"{path}: expected lines of `key: value`. Check that it is the right file.")

@@ -1,0 +1,144 @@
+"""The outline of training: epochs, the best one, early stopping, and saving in time. Subclasses do the arithmetic."""
+
+import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import pandas as pd
+import torch
+
+from aptos.base.config import Training
+from aptos.base.run import FoldFolder
+from aptos.utils.distributed import Team
+from aptos.utils.errors import AptosError
+from aptos.utils.files import check_version, write_text
+from aptos.utils.progress import progress
+from aptos.utils.signals import Interrupted, stop_requests
+from aptos.utils.tensor_files import read_torch, write_torch
+
+logger = logging.getLogger(__name__)
+
+CHECKPOINT_VERSION = 1
+Figures = dict[str, float]
+
+
+def best_epoch(history: list[Figures], monitor: str) -> int:
+    """From 1. Only a strict improvement counts, and an undefined figure is never one."""
+    sign = -1 if monitor.endswith(("loss", "mse")) else 1
+    values = [-math.inf if math.isnan(row[monitor]) else sign * row[monitor] for row in history]
+    return values.index(max(values)) + 1
+
+
+class BaseTrainer(ABC):
+    """Its own state is the step and the history. The best epoch and the early-stopping count follow from them."""
+
+    def __init__(self, settings: Training, folder: FoldFolder, epoch_steps: int, monitor: str, team: Team) -> None:
+        self.settings, self.folder, self.epoch_steps = settings, folder, epoch_steps
+        self.monitor, self.team = monitor, team
+        self.step = 0
+        self.history: list[Figures] = []
+        self._seconds = 0.0  # spent on this epoch before the last save
+        self._saved_at = time.monotonic()
+
+    @abstractmethod
+    def train_step(self) -> None:
+        """One step of the optimiser, the one numbered `self.step`."""
+
+    @abstractmethod
+    def end_epoch(self) -> Figures:
+        """Validate, and give the epoch's figures."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """All else that continuing needs, as tensors and plain values. Every process calls it."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def write_model(self, path: Path) -> None: ...
+
+    @property
+    def finished(self) -> bool:
+        epochs, patience = len(self.history), self.settings.early_stop
+        stale = epochs - best_epoch(self.history, self.monitor) if epochs else 0
+        return epochs >= self.settings.epochs or (patience is not None and stale > patience)
+
+    def fit(self) -> None:
+        """Train to the end, from `self.step`."""
+        self._saved_at = time.monotonic()
+        total = self.settings.epochs * self.epoch_steps
+        with (
+            stop_requests() as stop,
+            progress(None, self.folder.path.name, total, "step", initial=self.step) as bar,
+        ):
+            while not self.finished:
+                while self.step < (len(self.history) + 1) * self.epoch_steps:
+                    self.train_step()
+                    self.step += 1
+                    bar.update()
+                    self._save_if_due(stop)
+                figures = self.end_epoch()
+                with bar.external_write_mode():
+                    self._record(figures)
+            if self.team.add_up(torch.tensor(int(stop.is_set()))):
+                raise Interrupted
+        if len(self.history) < self.settings.epochs:
+            logger.info(f"Stopped early: {self.monitor} was best in epoch {best_epoch(self.history, self.monitor)}.")
+
+    def _save_if_due(self, stop: Event) -> None:
+        overdue = time.monotonic() - self._saved_at >= 60 * self.settings.save_minutes
+        stopping, overdue = self.team.add_up(torch.tensor([int(stop.is_set()), int(overdue)])).tolist()
+        if stopping or overdue:
+            self.save()
+        if stopping:
+            raise Interrupted
+
+    def _record(self, figures: Figures) -> None:
+        """The checkpoint comes last: whatever is cut short before it is done again, with the same result."""
+        epoch, now = len(self.history) + 1, time.monotonic()
+        self.history.append({"epoch": epoch, **figures, "seconds": self._seconds + now - self._saved_at})
+        self._seconds, self._saved_at = 0.0, now
+        is_best = best_epoch(self.history, self.monitor) == epoch
+        shown = ", ".join(
+            f"{key} {figures[key]:.4f}"
+            for key in dict.fromkeys(("loss", "val_loss", "val_qwk", self.monitor))
+            if key in figures
+        )
+        seconds = self.history[-1]["seconds"]
+        logger.info(f"Epoch {epoch}/{self.settings.epochs}: {shown}, {seconds:.0f} s{' (best)' if is_best else ''}")
+        if self.team.leads:
+            if is_best:
+                self.write_model(self.folder.best)
+            if self.settings.save_period and epoch % self.settings.save_period == 0:
+                self.write_model(self.folder.epoch(epoch))
+            write_text(self.folder.history, pd.DataFrame(self.history).to_csv(index=False))
+        self.save()
+
+    def save(self) -> None:
+        now = time.monotonic()
+        self._seconds, self._saved_at = self._seconds + now - self._saved_at, now
+        own = {
+            "format_version": CHECKPOINT_VERSION,
+            "step": self.step,
+            "history": self.history,
+            "seconds": self._seconds,
+        }
+        state = own | self.state_dict()
+        self.team.leader_does(lambda: write_torch(self.folder.last, state))
+
+    def restore(self) -> None:
+        state = read_torch(self.folder.last)
+        check_version(self.folder.last, state, CHECKPOINT_VERSION)
+        try:
+            self.step, self.history, self._seconds = state["step"], state["history"], state["seconds"]
+            self.load_state_dict(state)
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise AptosError(
+                f"{self.folder.last}: does not belong to this run. Delete it to train the fold anew."
+            ) from error
+        logger.info(f"Continuing from step {self.step} of {self.settings.epochs * self.epoch_steps}.")

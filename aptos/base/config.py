@@ -1,0 +1,221 @@
+"""The config schema. A default lives on its field and nowhere else.
+
+Losses, optimisers and schedules declare their own `args`, in the modules that own them.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from aptos.base.columns import Columns
+from aptos.base.preprocessing import Framing, ImageSize, Normalization, ViewsName
+from aptos.base.schema import Component, Count, Decay, NonNegative, Positive, Section, Share
+
+HeadName = Literal["regression", "ordinal", "logits", "regression_logits"]
+PoolingName = Literal["avg", "max_avg", "gem"]
+MonitorName = Literal["val_qwk", "val_loss", "val_accuracy", "val_mse", "qwk", "loss", "accuracy", "mse"]
+
+
+def _ordered(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("must be [lowest, highest]")
+    return pair
+
+
+def _path_text(value: Any) -> Any:
+    return str(value) if type(value) is int else value  # a folder may be called 2015
+
+
+Range = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
+UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(Path.expanduser)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class Source(Columns):
+    labels: UserPath
+    """CSV file of ids and grades."""
+    images: UserPath
+    """Folder of the photographs."""
+    use: Literal["both", "train", "validate"] = "both"
+    """`both`: cross-validated. `train`: never held out. `validate`: never trained on."""
+    cropped: bool = False
+    """The files already hold `data.crop`, as the 2019 `.npy` folders do, and are only resized."""
+    prefix: str = ""
+    """Put before this source's ids and patients, where two sources use the same ones."""
+
+
+class Data(Framing):
+    train: Annotated[list[Source], Field(min_length=1)]
+    """One or more sources of labelled photographs."""
+    normalize: Normalization | Literal["auto", "2019"] = "auto"
+    """`auto`: that of the starting weights. `2019`: the 2019 project's for this crop. Or a `mean` and `std`."""
+    folds: Annotated[int, Field(ge=2, le=100)] = 5
+    """Number of cross-validation folds."""
+    holdout: Decay | None = None
+    """Instead of folds, hold out this share once, as fold 0. With 0, train on everything."""
+    fold_seed: Seed = 0
+    """Runs on the same data with the same fold seed share their folds."""
+    group_duplicates: bool = True
+    """Search for duplicate photographs, and keep them in one fold."""
+    cache_dir: UserPath = Path("data/cache")
+    """Where crops are kept. Safe to share between runs, and to delete."""
+    workers: Annotated[int, Field(ge=0)] | None = None
+    """Loader processes. By default none on a CPU, whose cores the network needs, and up to 8 with a GPU."""
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _one_source(cls, value: Any) -> Any:
+        return [value] if isinstance(value, dict) else value
+
+    @field_validator("normalize", mode="before")
+    @classmethod
+    def _year_or_mapping(cls, value: Any) -> Any:
+        if not isinstance(value, dict | Normalization) and str(value).lower() not in ("auto", "2019"):
+            raise ValueError("must be auto, 2019, or a mapping with mean and std")
+        return str(value) if isinstance(value, int) else value
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(crop=self.crop, img_size=self.img_size, fit=self.fit)
+
+
+class Augmentation(Section):
+    flip: bool = True
+    """Mirror left to right and top to bottom, each half of the time."""
+    rotation: Annotated[float, Field(ge=0, le=180)] = 180
+    """Largest turn either way, in degrees."""
+    zoom: Range = (0.9, 1.1)
+    """Range of magnification."""
+    stretch: Annotated[float, Field(ge=1)] = 1
+    """Largest ratio between horizontal and vertical magnification."""
+    shift: Share = 0
+    """Largest move along each axis, as a share of the side."""
+    brightness: Share = 0.15
+    """Largest change of brightness, as a share."""
+    contrast: Share = 0.1
+    """Largest change of contrast, as a share."""
+    saturation: Share = 0.1
+    """Largest change of saturation, as a share."""
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0
+    """Largest turn of hue, as a share of the colour circle."""
+    erase: Share = 0
+    """Chance that a rectangle is blanked out."""
+    erase_area: Range = (0.02, 0.1)
+    """Range of that rectangle's share of the image."""
+    erase_aspect: Range = (0.5, 2.0)
+    """Range of its height over its width."""
+
+
+class Sampler(Section):
+    alpha: Share | None = None
+    """Give every batch the same class counts, from the true mix (0) to uniform (1). By default, plain shuffling."""
+    epoch_batches: Count | Literal["all"] | None = None
+    """Batches per epoch. By default as many as the photographs fill; `all`: until each one has been drawn."""
+
+
+class ArchArgs(Section):
+    pretrained: bool | UserPath = True
+    """`true`: ImageNet weights from the Hugging Face hub. `false`: random weights. Or a file of weights."""
+    head: HeadName = "regression"
+    """What the network outputs. Each head yields one score."""
+    pooling: PoolingName = "avg"
+    """How the feature map becomes a vector."""
+    dropout: Decay = 0
+    """Dropout before the last layer."""
+    drop_path: Decay = 0
+    """Stochastic depth in the backbone."""
+
+
+class Arch(Section):
+    type: str = "tf_efficientnet_b2"
+    """Any timm model, or `efficientnet-b0` to `efficientnet-b7` for the efficientnet-pytorch back end."""
+    args: ArchArgs = ArchArgs()
+    """The network's settings."""
+
+
+class Training(Section):
+    epochs: Count = 20
+    """Number of epochs."""
+    batch_size: Annotated[int, Field(ge=2)] = 32
+    """Photographs per batch and process."""
+    accumulate: Count = 1
+    """Batches whose gradients make one step."""
+    clip_norm: Positive | None = None
+    """Largest norm of the gradient."""
+    mixup: NonNegative = 0
+    """Blend each photograph with one of a neighbouring grade, by a share drawn from Beta(mixup, mixup)."""
+    label_noise: NonNegative = 0
+    """Standard deviation of the noise added to training targets, in grades."""
+    ema: Decay | None = None
+    """Validate and save a moving average of the weights, with this decay per step."""
+    freeze_epochs: Annotated[int, Field(ge=0)] = 0
+    """Train only the head for this many epochs."""
+    start_size: ImageSize | None = None
+    """Start at this image size, and grow to `data.img_size` by the last third of the epochs."""
+    monitor: MonitorName | None = None
+    """What makes an epoch the best. By default `val_qwk`, or `loss` if nothing is held out."""
+    early_stop: Annotated[int, Field(ge=0)] | None = None
+    """Stop after more than this many epochs in a row without a new best."""
+    keep: Literal["last", "best"] = Field(
+        default_factory=lambda seen: "last" if seen.get("early_stop") is None else "best"
+    )
+    """The epoch that becomes the model: `last`, or with early stopping `best`, which flatters the held-out score."""
+    tta: ViewsName = "rot90"
+    """Views with which the held-out photographs are scored at the end."""
+    cut_points: Literal["fit", "round"] = "fit"
+    """`fit`: use cut points fitted on the held-out scores, if they beat rounding on others."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto`: bf16 on a CUDA card that has it, fp16 on an older one, fp32 elsewhere."""
+    save_period: Count | None = None
+    """Also keep a model file of every so-many-th epoch."""
+    save_minutes: NonNegative = 5
+    """Within an epoch, save what `--continue` needs this often."""
+    tensorboard: bool = True
+    """Write TensorBoard curves."""
+
+
+class Testing(Section):
+    data_dir: UserPath = Path("data/raw")
+    """The competition's folder, for `aptos test` and `aptos predict -c`."""
+    passes: Annotated[int, Field(ge=1, le=64)] = 4
+    """Views that those commands average."""
+    img_size: ImageSize | None = None
+    """Input size for them, if not the model's own."""
+
+
+class Config(Section):
+    name: Annotated[str, Field(pattern=r"^[^/\\.][^/\\]*$", max_length=150)] = "aptos"
+    """Names the run's folder."""
+    seed: Seed = 1
+    """Of the starting weights, the order of the photographs and their augmentation."""
+    save_dir: UserPath = Path("saved")
+    """Runs go to `save_dir/name/date_time` unless `-o` names a folder."""
+    device: str = "auto"
+    """`auto`, `cpu`, `mps`, `cuda` or `cuda:N`."""
+    data: Data
+    augmentation: Augmentation = Augmentation()
+    sampler: Sampler = Sampler()
+    arch: Arch = Arch()
+    loss: Component | None = None
+    """By default the one that suits the head."""
+    optimizer: Component = Component(type="adamw")
+    """The optimiser."""
+    lr_scheduler: Component = Component(type="flat_cosine")
+    """The learning-rate schedule."""
+    loss_optimizer: Component | None = None
+    """For a loss that learns parameters of its own. By default as `optimizer`."""
+    loss_lr_scheduler: Component | None = None
+    """Likewise. By default as `lr_scheduler`."""
+    training: Training = Training()
+    testing: Testing = Testing()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.training.start_size or 0) > self.data.img_size:
+            raise ValueError(f"training.start_size must not exceed data.img_size ({self.data.img_size})")
+        if all(source.use == "validate" for source in self.data.train):
+            raise ValueError("data.train has only sources with `use: validate`. Add one to train on")
+        if self.sampler.alpha is not None and self.training.batch_size < 5:
+            raise ValueError("sampler.alpha needs a training.batch_size of at least 5, to hold every grade")
+        return self

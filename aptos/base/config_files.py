@@ -1,0 +1,122 @@
+"""Configs on disk: reading with `--set`, writing, and comparing."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from aptos.base.config import Config
+from aptos.base.legacy_config import is_legacy, is_legacy_key, translate
+from aptos.base.schema import S, Section, validate
+from aptos.utils.errors import AptosError
+from aptos.utils.files import PathLike
+from aptos.utils.yaml_files import parse_yaml, read_yaml
+
+ConfigLike = Config | Mapping[str, Any] | PathLike
+Overrides = Sequence[str] | Mapping[str, Any]
+_COMPONENTS = ("loss", "optimizer", "lr_scheduler", "loss_optimizer", "loss_lr_scheduler")
+
+
+def _parse(overrides: Overrides) -> list[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        return list(overrides.items())
+    pairs = []
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise AptosError(f"--set {override}: expected key.path=value, such as training.epochs=5.")
+        pairs.append((key.strip().replace("[", ".").replace("]", ""), parse_yaml(text, f"--set {key}")))
+    return pairs
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    node: Any = tree
+    parts = key.split(".")
+    for depth, part in enumerate(parts):
+        above = ".".join(parts[:depth])
+        index: str | int = part
+        if isinstance(node, list):
+            if not part.isdecimal() or int(part) >= len(node):
+                raise AptosError(f"--set {key}: {above} is a list of {len(node)}. Count from 0, as in {above}.0.")
+            index = int(part)
+        elif not isinstance(node, dict):
+            raise AptosError(f"--set {key}: {above} is a single value, with no keys inside. Set {above} itself.")
+        if depth == len(parts) - 1:
+            node[index] = value
+        else:
+            if isinstance(node, dict) and node.get(index) is None:
+                node[index] = {}
+            node = node[index]
+
+
+def _spell_out(tree: dict[str, Any]) -> None:
+    """Expand what people abbreviate: `loss: mse`, args without the default type, a section left empty."""
+    for key, value in list(tree.items()):
+        default = Config.model_fields[key].default if key in Config.model_fields else None
+        if value is None and key in Config.model_fields:
+            del tree[key]
+        elif key in (*_COMPONENTS, "arch") and isinstance(value, str):
+            tree[key] = {"type": value}
+        elif key in _COMPONENTS and isinstance(value, dict) and default is not None:
+            value.setdefault("type", default.type)
+
+
+def read_config(source: ConfigLike, overrides: Overrides = (), where: object = None) -> Config:
+    """A config from a file or a mapping, in this schema or that of 2019, with `key.path=value` overrides."""
+    if isinstance(source, Config):
+        tree = source.model_dump(mode="json", exclude_unset=True)
+    else:
+        tree = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else read_yaml(source)
+    where = where or describe_source(source)
+    pairs = _parse(overrides)
+    if is_legacy(tree):
+        old = [(key, value) for key, value in pairs if is_legacy_key(tree, key)]
+        for key, value in old:
+            _assign(tree, key, value)
+        tree, pairs = translate(tree, where, dict(pairs)), [pair for pair in pairs if pair not in old]
+    _spell_out(tree)
+    for key, value in pairs:
+        _assign(tree, key, value)
+        _spell_out(tree)
+    return validate(Config, tree, f"{where} with --set" if overrides else where)
+
+
+def with_overrides(tree: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """`--set` for YAML files that are not training configs."""
+    for key, value in _parse(overrides):
+        _assign(tree, key, value)
+    return tree
+
+
+def absolute_paths(settings: S) -> S:
+    """A saved config must mean the same from any working folder."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return [convert(item) for item in value]
+        if isinstance(value, Section):
+            return absolute_paths(value)
+        return value.absolute() if isinstance(value, Path) else value
+
+    return settings.model_copy(update={key: convert(value) for key, value in settings})
+
+
+def describe_source(source: ConfigLike) -> str:
+    return "config" if isinstance(source, Config | Mapping) else str(source)
+
+
+def config_text(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, default_flow_style=None, allow_unicode=True)
+
+
+def differences(before: Any, after: Any, path: str = "") -> Iterator[str]:
+    """A line for each dotted key whose value differs between two dumped configs."""
+    if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        before, after = dict(enumerate(before)), dict(enumerate(after))
+    if isinstance(before, dict) and isinstance(after, dict):
+        for key in {**before, **after}:
+            yield from differences(before.get(key), after.get(key), f"{path}.{key}".lstrip("."))
+    elif before != after:
+        yield f"{path} was {before!r}, and is now {after!r}"

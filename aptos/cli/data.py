@@ -1,0 +1,48 @@
+"""Commands that come before training: init, prepare and preview."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from aptos.cli.options import PATH, choice, column_options, config_option, overwrite_option, set_option
+
+
+@click.command()
+@click.option("--labels", type=PATH, required=True, help="CSV file of ids and grades.")
+@click.option("--images", type=PATH, required=True, help="Folder of the photographs.")
+@click.option("--preset", type=choice("laptop", "gpu"), default="laptop", show_default=True, help="The recipe.")
+@click.option("-o", "--out", type=PATH, default="config.yml", show_default=True, help="The config to write.")
+@overwrite_option
+@column_options
+def init(labels: Path, images: Path, preset: str, out: Path, overwrite: bool, columns: dict[str, str]) -> None:
+    """Write a commented config for your own data."""
+    from aptos import main
+    from aptos.base.columns import Columns
+
+    number = main.init(labels, images, out, preset=preset, columns=Columns(**columns), overwrite=overwrite)
+    click.echo(f"Wrote {out} for {number:,} photographs. Next: aptos train -c {shlex.quote(str(out))}")
+
+
+@click.command()
+@config_option
+@set_option
+def prepare(config: Path, overrides: tuple[str, ...]) -> None:
+    """Check the data and fill the cache. `train` does so itself when needed."""
+    from aptos import main
+
+    click.echo(f"{len(main.prepare(config, overrides=overrides)):,} photographs are ready.")
+
+
+@click.command()
+@config_option
+@click.option("-o", "--out", type=PATH, default="preview.png", show_default=True, help="The picture to write.")
+@click.option("-n", "--number", type=click.IntRange(1, 64), default=8, show_default=True, help="Photographs to show.")
+@click.option("--images", type=PATH, help="Show this folder instead of the config's data. It needs no labels.")
+@set_option
+def preview(config: Path, out: Path, number: int, images: Path | None, overrides: tuple[str, ...]) -> None:
+    """Draw crops and augmented batches as the network sees them."""
+    from aptos import main
+
+    main.preview(config, out, number=number, images=images, overrides=overrides)
+    click.echo(out)

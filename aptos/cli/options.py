@@ -1,0 +1,79 @@
+"""Options that several commands share."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., Any]
+PATH = click.Path(path_type=Path)
+_COLUMNS = {
+    "id_column": "Header of the ids, if it is none of the usual names.",
+    "grade_column": "Header of the grades, likewise.",
+    "group_column": "Header of a column, such as the patient, that ties photographs together.",
+    "encoding": "Text encoding of the file.  [default: utf-8]",
+}
+
+
+def choice(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
+def column_options(command: Command, names: tuple[str, ...] = tuple(_COLUMNS)) -> Command:
+    """Options for an unusual label file. The command gets those that were given as one `columns` mapping."""
+
+    @functools.wraps(command)
+    def gathered(**options: Any) -> Any:
+        given = {name: options.pop(name) for name in names}
+        return command(columns={name: value for name, value in given.items() if value}, **options)
+
+    for name in reversed(names):
+        click.option(f"--{name.replace('_', '-')}", metavar="NAME", help=_COLUMNS[name])(gathered)
+    return gathered
+
+
+id_options = functools.partial(column_options, names=("id_column", "encoding"))
+config_option = click.option("-c", "--config", type=PATH, required=True, help="The config file.")
+set_option = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY.PATH=VALUE",
+    help="Change a setting of the config. Repeatable.",
+)
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an earlier result in that place.")
+device_option = click.option(
+    "-d", "--device", help="auto, cpu, mps, cuda or cuda:N; or, as in 2019, the GPUs to make visible (0,1)."
+)
+tta_option = click.option(
+    "--tta",
+    type=choice("none", "rot90", "dihedral"),
+    default="rot90",
+    show_default=True,
+    help="Views to average.",
+)
+
+
+def legacy_model_options(command: Command) -> Command:
+    crops = choice("none", "ben", "circle", "tight", "ben_tight")
+    command = click.option("--img-size", type=click.IntRange(32, 2048), help="Input size, if not the model's own.")(
+        command
+    )
+    return click.option("--crop", type=crops, help="The crop that a 2019 checkpoint was trained on.")(command)
+
+
+def device_name(device: str | None) -> str | None:
+    """The device that `-d` names. GPU numbers choose what is visible instead, so this must run before torch does."""
+    if device is not None and re.fullmatch(r"(-?\d+(,\s*\d+)*)?", device):
+        os.environ["CUDA_VISIBLE_DEVICES"] = device
+        return None
+    return device
+
+
+def with_device(overrides: tuple[str, ...], device: str | None) -> tuple[str, ...]:
+    name = device_name(device)
+    return (*overrides, f"device={name}") if name else overrides

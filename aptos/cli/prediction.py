@@ -1,0 +1,137 @@
+"""Commands that grade photographs: predict and pseudo-label."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from aptos.cli.options import (
+    PATH,
+    Command,
+    choice,
+    device_name,
+    device_option,
+    id_options,
+    legacy_model_options,
+    overwrite_option,
+    set_option,
+    tta_option,
+    with_device,
+)
+
+
+def _grading_options(command: Command) -> Command:
+    options = (
+        click.option("--ids", type=PATH, help="A CSV file of the ids to grade, in order, such as test.csv."),
+        tta_option,
+        click.option(
+            "--on-error",
+            type=choice("fail", "fallback"),
+            default="fail",
+            show_default=True,
+            help="Whether a photograph that cannot be graded stops the command.",
+        ),
+        click.option(
+            "--batch-size",
+            type=click.IntRange(1),
+            help="Photographs per pass.  [default: to suit the device]",
+        ),
+        device_option,
+        legacy_model_options,
+        id_options,
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.argument("model", type=PATH, required=False)
+@click.argument("images", type=PATH, required=False)
+@click.option("-o", "--out", type=PATH, default="submission.csv", show_default=True, help="The submission to write.")
+@click.option("--scores", type=PATH, help="Also write id_code,score,diagnosis,status here.")
+@click.option(
+    "--fallback-grade",
+    type=click.IntRange(0, 4),
+    default=0,
+    show_default=True,
+    help="For --on-error fallback.",
+)
+@_grading_options
+@click.option(
+    "-c",
+    "--config",
+    "--config-filename",
+    type=PATH,
+    help="As in 2019: grade the test set in testing.data_dir.",
+)
+@click.option("-m", "--model-checkpoint", type=PATH, help="As in 2019: the MODEL, with -c.")
+@set_option
+def predict(
+    model: Path | None,
+    images: Path | None,
+    config: Path | None,
+    model_checkpoint: Path | None,
+    overrides: tuple[str, ...],
+    device: str | None,
+    crop: Any,
+    img_size: int | None,
+    columns: dict[str, str],
+    **options: Any,
+) -> None:
+    """Grade photographs, and write a submission.
+
+    MODEL is a model file, a run folder (its folds are averaged), an ensemble folder or a 2019 checkpoint.
+    IMAGES is a folder or one photograph.
+    """
+    as_in_2019 = config and model_checkpoint and not model
+    if not as_in_2019 and (not images or config or model_checkpoint or overrides):
+        raise click.UsageError("Give either MODEL and IMAGES, or, as in 2019, -c CONFIG and -m MODEL.")
+    overrides = with_device(overrides, device)
+    from aptos import main
+    from aptos.base.columns import Columns
+    from aptos.main.legacy import load_with_config
+
+    if config and model_checkpoint:
+        stated = [f"{key}={value}" for key, value in (("data.crop", crop), ("testing.img_size", img_size)) if value]
+        settings, predictor = load_with_config(config, model_checkpoint, [*overrides, *stated])
+        images = settings.testing.data_dir / "test_images"
+        options["ids"] = options["ids"] or settings.testing.data_dir / "test.csv"
+        if click.get_current_context().get_parameter_source("tta") is ParameterSource.DEFAULT:
+            options["tta"] = settings.testing.passes
+    else:
+        assert model is not None and images is not None
+        predictor = main.load(model, device=device_name(device) or "auto", crop=crop, img_size=img_size)
+    main.predict(predictor, images, columns=Columns(**columns), **options)
+
+
+@click.command("pseudo-label")
+@click.argument("model", type=PATH)
+@click.argument("images", type=PATH)
+@click.option("-o", "--out", type=PATH, required=True, help="The label file to write.")
+@click.option("--soft/--hard", default=True, help="Label with the score, or with the grade.  [default: soft]")
+@click.option(
+    "--min-confidence",
+    type=click.FloatRange(0, 1),
+    default=0.0,
+    help="Leave out scores near a cut point: confidence is 0.5 on one, and over 0.9 half a grade from any.",
+)
+@overwrite_option
+@_grading_options
+def pseudo_label(
+    model: Path,
+    images: Path,
+    device: str | None,
+    crop: Any,
+    img_size: int | None,
+    columns: dict[str, str],
+    **options: Any,
+) -> None:
+    """Label photographs with a model, as a source to train on."""
+    device = device_name(device) or "auto"
+    from aptos import main
+    from aptos.base.columns import Columns
+
+    predictor = main.load(model, device=device, crop=crop, img_size=img_size)
+    main.pseudo_label(predictor, images, columns=Columns(**columns), **options)

@@ -1,0 +1,114 @@
+"""Commands that train: demo and train."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import click
+
+from aptos.cli.options import PATH, device_option, overwrite_option, set_option, with_device
+from aptos.utils.logs import shows_progress
+
+if TYPE_CHECKING:
+    from aptos.base.run import Run
+
+
+@click.command()
+@click.option("-o", "--out", type=PATH, help="The folder to fill.  [default: a new one under saved/]")
+@overwrite_option
+def demo(out: Path | None, overwrite: bool) -> None:
+    """Train and score a small model, offline, on generated photographs."""
+    from aptos import main
+    from aptos.reporting.text import figures_text
+
+    figures = main.demo(out, overwrite=overwrite)
+    click.echo(
+        f"\n{figures_text(figures)}\n\n"
+        f"Everything is in {figures['folder']}. Generated photographs are easy; for your own:\n\n"
+        "  aptos init --labels train.csv --images train_images -o my.yml\n"
+        "  aptos train -c my.yml -o saved/my-run\n"
+        "  aptos predict saved/my-run test_images -o submission.csv"
+    )
+
+
+def _folds(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | Literal["all"] | None:
+    if text is None:
+        return None
+    if text.lower() == "all":
+        return "all"
+    if not all(part.strip().isdecimal() for part in text.split(",")):
+        raise click.BadParameter(f"expected a fold's number, several (0,1) or all, got {text!r}.")
+    return [int(part) for part in text.split(",")]
+
+
+def _print(run: "Run") -> None:
+    from aptos.reporting.text import figures_text
+
+    if shows_progress():
+        held_out = (run.path / "metrics.json").exists()
+        click.echo(f"\n{figures_text(run.metrics) if held_out else 'Nothing was held out, so there is no score.'}\n")
+        click.echo(f"Next: aptos predict {shlex.quote(str(run))} IMAGES")
+
+
+@click.command()
+@click.option(
+    "-c",
+    "--config",
+    "--config-filename",
+    "configs",
+    type=PATH,
+    multiple=True,
+    help="The config. Several run in turn.",
+)
+@click.option("-o", "--out", type=PATH, help="The run folder.  [default: a new one under saved/]")
+@click.option(
+    "--fold",
+    metavar="K|all",
+    callback=_folds,
+    help="The fold to hold out, several (0,1) or all.  [default: 0]",
+)
+@click.option(
+    "-r",
+    "--resume",
+    "start",
+    type=PATH,
+    help="Fine-tune: take the weights of a model file, run or 2019 checkpoint.",
+)
+@click.option(
+    "--continue",
+    "interrupted",
+    type=PATH,
+    metavar="RUN",
+    help="Continue a run exactly. With --fold, add folds to it.",
+)
+@set_option
+@device_option
+@overwrite_option
+def train(
+    configs: tuple[Path, ...],
+    out: Path | None,
+    fold: list[int] | Literal["all"] | None,
+    start: Path | None,
+    interrupted: Path | None,
+    overrides: tuple[str, ...],
+    device: str | None,
+    overwrite: bool,
+) -> None:
+    """Train a model, and score it on held-out photographs."""
+    if interrupted and (out or start or overwrite or len(configs) > 1):
+        raise click.UsageError(
+            "--continue goes on in the run's own folder. Leave out -o, -r, --overwrite and further -c."
+        )
+    if out and len(configs) > 1:
+        raise click.UsageError("-o names one folder, but there are several configs. Leave it out.")
+    overrides = with_device(overrides, device)
+    from aptos import main
+
+    if interrupted:
+        _print(main.continue_run(interrupted, fold=fold, config=next(iter(configs), None), overrides=overrides))
+        return
+    if not configs:
+        _print(main.train(None, out, fold=fold or 0, overrides=overrides, start=start, overwrite=overwrite))
+    # All are read first: a mistake in the last should not wait for the others to finish.
+    for config in [main.load_config(path, overrides) for path in configs]:
+        _print(main.train(config, out, fold=fold or 0, start=start, overwrite=overwrite))

@@ -1,0 +1,71 @@
+"""Random changes to a whole batch, on the device that it is on. Validation and prediction never come here.
+
+Images are (B, 3, S, S) float RGB in 0..1. The numbers are drawn on the host, from the generator that is
+passed in, so a batch looks the same on every device.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aptos.base.config import Augmentation
+
+_LUMA = np.array([0.299, 0.587, 0.114])
+_AROUND_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)  # the cross product with the grey axis
+
+
+def _like(images: Tensor, values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.float32)).to(images.device)
+
+
+def _recolour(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> Tensor:
+    """`images` have 0 as their background, and it stays 0."""
+    limits = np.array([settings.brightness, settings.contrast, settings.saturation, settings.hue])
+    if not limits.any():
+        return images
+    changes = limits[:, None, None, None] * rng.uniform(-1, 1, (4, len(images), 1, 1))
+    brightness, contrast, saturation = 1 + changes[:3]
+    turn = 2 * np.pi * changes[3]
+    hue = np.eye(3) + np.sin(turn) * _AROUND_GREY + (1 - np.cos(turn)) * (_AROUND_GREY @ _AROUND_GREY)
+    matrix = brightness * hue @ (saturation * np.eye(3) + (1 - saturation) * _LUMA)
+    images = torch.einsum("bij,bjhw->bihw", _like(images, matrix), images)
+
+    retina = images.abs().amax(dim=1, keepdim=True) > 0.04
+    mean = (images * retina).sum(dim=(2, 3), keepdim=True) / retina.sum(dim=(2, 3), keepdim=True).clamp(min=1)
+    return torch.lerp(mean * retina, images, _like(images, contrast[..., None]))
+
+
+def _warp(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> Tensor:
+    """Flip, turn, zoom, stretch and shift in one resampling."""
+    number = len(images)
+    flips = rng.choice([-1, 1] if settings.flip else [1], (number, 2))
+    angle = np.radians(settings.rotation) * rng.uniform(-1, 1, number)
+    zoom = rng.uniform(*settings.zoom, (number, 1))
+    stretch = settings.stretch ** (rng.uniform(-0.5, 0.5, (number, 1)) * [1, -1])
+    shift = 2 * settings.shift * rng.uniform(-1, 1, (number, 2, 1))  # the grid runs from -1 to 1
+
+    turn = np.stack([np.cos(angle), -np.sin(angle), np.sin(angle), np.cos(angle)], axis=1).reshape(-1, 2, 2)
+    source = np.concatenate([turn * (flips / (zoom * stretch))[:, None], shift], axis=2)
+    grid = F.affine_grid(_like(images, source), list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, align_corners=False)
+
+
+def _erase(images: Tensor, settings: Augmentation, fill: Tensor, rng: np.random.Generator) -> Tensor:
+    number, side = len(images), images.shape[-1]
+    area = rng.uniform(*settings.erase_area, (number, 1)) * (rng.random((number, 1)) < settings.erase)
+    lowest, highest = np.log(settings.erase_aspect)
+    aspect = np.exp(rng.uniform(lowest, highest, (number, 1)))
+    extent = (side * np.sqrt(area * aspect ** [1, -1])).clip(max=side)[..., None]  # (B, height and width, 1)
+    start = rng.uniform(0, side - extent)
+    rows, columns = _like(images, (np.arange(side) >= start) & (np.arange(side) < start + extent)).bool().unbind(1)
+    return torch.where(rows[:, None, :, None] & columns[:, None, None, :], fill, images)
+
+
+def augment(
+    images: Tensor, settings: Augmentation, rng: np.random.Generator, background: float, fill: Tensor
+) -> Tensor:
+    """`background` is the crop's, in 0..1. Erased pixels become `fill`, the (1, 3, 1, 1) mean of the normalisation."""
+    images = _warp(_recolour(images - background, settings, rng), settings, rng)
+    images = (images + background).clamp_(0, 1)
+    return _erase(images, settings, fill, rng) if settings.erase else images

@@ -1,0 +1,133 @@
+"""Batches of cached crops: drawn at random for training, and in order for scoring."""
+
+import logging
+import os
+from collections.abc import Generator, Iterator
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from joblib import cpu_count
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from aptos.base.config import Config, Data
+from aptos.base.grades import GRADES
+from aptos.data_loader.cache import Cache
+from aptos.data_loader.mixup import Mixup
+from aptos.data_loader.sampler import BatchSampler
+from aptos.utils.distributed import Team
+from aptos.utils.errors import AptosError
+from aptos.utils.progress import in_threads
+from aptos.utils.seeds import Stream, generator
+
+logger = logging.getLogger(__name__)
+
+
+class Draw(NamedTuple):
+    rows: list[int]  # with mixup, the sampled rows and then their partners
+    weights: np.ndarray | None = None
+
+
+class Batch(NamedTuple):
+    crops: Tensor  # (B, S, S, 3) uint8 RGB; 2B with mixup
+    targets: Tensor  # (B,) float; likewise
+    weights: Tensor | None  # (B,) with mixup
+
+
+class Crops(Dataset[Batch | AptosError]):
+    """The cached crops of some rows, a batch at a time."""
+
+    def __init__(self, rows: pd.DataFrame, data: Data) -> None:
+        self.cache = Cache(data.cache_dir, data.framing)
+        self.files = list(zip(rows["path"], rows["cropped"], rows["digest"], strict=True))
+        self.targets = torch.tensor(rows["target"].to_numpy(np.float32))
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def load(self, draw: Draw) -> Batch:
+        crops = torch.from_numpy(np.stack([self.cache.crop(*self.files[row]) for row in draw.rows]))
+        return Batch(
+            crops,
+            self.targets[draw.rows],
+            None if draw.weights is None else torch.tensor(draw.weights).float(),
+        )
+
+    def __getitem__(self, draw: Draw) -> Batch | AptosError:
+        try:
+            return self.load(draw)
+        except AptosError as error:  # raised in a worker, it would arrive wrapped in a traceback
+            return AptosError(str(error))
+
+    def in_order(self, batch_size: int) -> Iterator[Batch]:
+        rows = list(range(len(self)))
+        return in_threads(self.load, (Draw(rows[start : start + batch_size]) for start in rows[::batch_size]))
+
+
+def _leave_process_group(worker: int) -> None:
+    """Ctrl-C reaches the whole group. Only the trainer should hear it, and stop its workers once it has saved."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+
+
+class TrainingBatches:
+    """One process's batches for a whole fold. The batches of any step can be had without those before it."""
+
+    def __init__(self, rows: pd.DataFrame, config: Config, fold: int, team: Team) -> None:
+        grades, training = rows["diagnosis"].to_numpy(), config.training
+        self.crops, self.team, self.seed = Crops(rows, config.data), team, (config.seed, fold)
+        self.workers, self.accumulate = config.data.workers, training.accumulate
+        self.sampler = BatchSampler(
+            grades, training.batch_size, config.sampler.alpha, config.sampler.epoch_batches, self.seed
+        )
+        self.mixup = Mixup(grades, training.mixup) if training.mixup else None
+
+        # Processes and accumulation take several batches a step. The epoch is rounded up to whole steps.
+        self.per_step = team.size * training.accumulate
+        self.epoch_steps = -(-len(self.sampler) // self.per_step)
+        self.sampler.length = self.epoch_steps * self.per_step
+        for grade, (pool, number) in enumerate(zip(self.sampler.pools, self.sampler.counts, strict=True)):
+            if len(pool) and not number:
+                logger.warning(f"Warning: no batch will hold grade {grade}. Raise sampler.alpha or the batch size.")
+
+    @property
+    def grade_mix(self) -> Tensor:
+        """How often each grade is drawn."""
+        balanced = len(self.sampler.pools) > 1
+        return (
+            torch.tensor(self.sampler.counts)
+            if balanced
+            else self.crops.targets.round().long().bincount(minlength=GRADES)
+        )
+
+    def draws(self, first_step: int) -> Iterator[Draw]:
+        first_epoch, skipped = divmod(first_step, self.epoch_steps)
+        for epoch in count(first_epoch):
+            self.sampler.set_epoch(epoch)
+            start = self.team.rank + (skipped * self.per_step if epoch == first_epoch else 0)
+            for index, rows in list(enumerate(self.sampler))[start :: self.team.size]:
+                if self.mixup is None:
+                    yield Draw(rows)
+                else:
+                    partners, weights = self.mixup.draw(rows, generator(Stream.MIXUP, *self.seed, epoch, index))
+                    yield Draw(rows + partners, weights)
+
+    def stream(self, first_step: int, device: torch.device) -> Generator[Batch, None, None]:
+        """Endless; close it to stop the workers."""
+        automatic = 0 if device.type == "cpu" else min(8, cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1)
+        loader = DataLoader(
+            self.crops,
+            batch_size=None,
+            sampler=self.draws(first_step),
+            num_workers=max(0, automatic) if self.workers is None else self.workers,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_leave_process_group,
+            generator=torch.Generator(),  # or starting it would draw from the stream that dropout uses
+        )
+        for batch in loader:
+            if isinstance(batch, AptosError):
+                raise batch
+            yield batch

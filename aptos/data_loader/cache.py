@@ -1,0 +1,112 @@
+"""The cache of crops, one small file each, so that memory does not grow and writers need no lock.
+
+A file's path, size and times lead to its *facts*, among them the digest of its content. The digest and the crop
+settings lead to the crop. A changed photograph or setting therefore has another key: nothing is ever stale.
+"""
+
+import hashlib
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from aptos.base.preprocessing import Framing
+from aptos.data_loader.crops import CROPS_VERSION, crop_photograph
+from aptos.data_loader.duplicates import FINGERPRINT_VERSION, find_duplicates, fingerprint
+from aptos.data_loader.images import Photograph, PhotographError
+from aptos.utils.errors import AptosError
+from aptos.utils.files import atomic_file
+
+Entry = dict[str, np.ndarray]
+
+
+class Facts(NamedTuple):
+    digest: str
+    camera: str  # "WIDTHxHEIGHT"
+    decoded: bool  # now, rather than in an earlier run
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def _read(path: Path, *names: str) -> Entry | None:
+    """None if the entry is absent or damaged; the archive's checksums show that."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as entry:
+            return {name: entry[name] for name in names}
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+        return None
+
+
+def _write(path: Path, entry: Entry) -> Entry:
+    try:
+        with atomic_file(path, durable=False) as file:
+            np.savez(file, **entry)  # type: ignore[arg-type]
+    except AptosError as error:
+        raise AptosError(f"{error} To move the cache, set data.cache_dir.") from error
+    return entry
+
+
+class Cache:
+    def __init__(self, folder: Path, framing: Framing) -> None:
+        self.framing = framing
+        self._facts = folder / f"facts-v{CROPS_VERSION}.{FINGERPRINT_VERSION}"
+        self._crops = folder / f"{framing.crop}-{framing.img_size}-{framing.fit}-v{CROPS_VERSION}"
+
+    def _facts_path(self, path: Path) -> Path:
+        try:
+            stat = path.stat()
+        except OSError as error:
+            raise PhotographError(path, "unreadable", f"cannot be read ({error.strerror})") from error
+        # The change time also catches a replacement that kept the size and was given the old date.
+        key = _hash(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        return self._facts / key[:2] / f"{key}.npz"
+
+    def _crop_path(self, digest: str, cropped: bool) -> Path:
+        return self._crops / digest[:2] / f"{digest}{'-resized' if cropped else ''}.npz"
+
+    def _write_facts(self, entry: Path, photograph: Photograph) -> Entry:
+        facts = {"digest": np.array(photograph.digest), "size": np.array(photograph.size)}
+        return _write(entry, {**facts, "fingerprint": fingerprint(photograph)})
+
+    def _write_crop(self, photograph: Photograph, cropped: bool) -> Entry:
+        image = crop_photograph(photograph, self.framing, cropped=cropped)
+        return _write(self._crop_path(photograph.digest, cropped), {"image": image})
+
+    def prepare(self, path: Path, cropped: bool) -> Facts:
+        """Make sure that a photograph is in the cache. If it is, its file is not opened."""
+        entry, photograph = self._facts_path(path), None
+        facts = _read(entry, "digest", "size")
+        if facts is None:
+            photograph = Photograph(path)
+            facts = self._write_facts(entry, photograph)
+        if not self._crop_path(str(facts["digest"]), cropped).exists():
+            photograph = photograph or Photograph(path)
+            self._write_crop(photograph, cropped)
+        return Facts(str(facts["digest"]), "x".join(map(str, facts["size"])), photograph is not None)
+
+    def crop(self, path: Path, cropped: bool, digest: str) -> np.ndarray:
+        """The (S, S, 3) uint8 RGB crop of a prepared photograph. A lost or damaged entry is made again."""
+        entry = _read(self._crop_path(digest, cropped), "image")
+        if entry is None:
+            photograph = Photograph(path)
+            if photograph.digest != digest:
+                raise AptosError(f"{path}: changed while it was in use. Put it back, or start a new run.")
+            entry = self._write_crop(photograph, cropped)
+        return entry["image"]
+
+    def duplicates(self, paths: list[Path], digests: list[str]) -> np.ndarray:
+        """(pairs, 2) indices of the photographs that show the same picture."""
+
+        def load(index: int) -> np.ndarray:
+            entry = self._facts_path(paths[index])
+            return (_read(entry, "fingerprint") or self._write_facts(entry, Photograph(paths[index])))["fingerprint"]
+
+        entry = self._facts / f"duplicates-{_hash(digests)}.npz"
+        found = _read(entry, "pairs")
+        if found is None:
+            pairs = [(match.first, match.second) for match in find_duplicates(len(paths), load)]
+            found = _write(entry, {"pairs": np.array(pairs, dtype=int).reshape(-1, 2)})
+        return found["pairs"]

@@ -1,0 +1,59 @@
+"""Which photographs make each batch."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch.utils.data import Sampler
+
+from aptos.base.grades import GRADES
+from aptos.utils.seeds import Stream, generator
+
+
+def class_counts(totals: ArrayLike, alpha: float, batch_size: int) -> np.ndarray:
+    """How many of each grade a batch holds: the true mix at alpha 0, and equal shares of those present at 1."""
+    totals = np.asarray(totals)
+    present = totals > 0
+    counts = np.round(batch_size * (alpha * present / present.sum() + (1 - alpha) * totals / totals.sum())).astype(int)
+    counts[counts.argmax()] += batch_size - counts.sum()
+    return counts
+
+
+class BatchSampler(Sampler[list[int]]):
+    """Full batches of row indices. With `alpha`, every batch holds the same number of each grade.
+
+    Each epoch shuffles every grade's rows, and walks through them, round again where they run out.
+    An epoch's batches depend only on `seed` and its number.
+    """
+
+    def __init__(
+        self,
+        grades: ArrayLike,
+        batch_size: int,
+        alpha: float | None = None,
+        epoch_batches: int | Literal["all"] | None = None,
+        seed: tuple[int, ...] = (0,),
+    ) -> None:
+        grades = np.asarray(grades)
+        self.seed, self.epoch = seed, 0
+        if alpha is None:
+            self.pools, self.counts = [np.arange(len(grades))], np.array([batch_size])
+        else:
+            self.pools = [np.flatnonzero(grades == grade) for grade in range(GRADES)]
+            self.counts = class_counts([len(pool) for pool in self.pools], alpha, batch_size)
+        if epoch_batches == "all":
+            epoch_batches = max(math.ceil(len(p) / n) for p, n in zip(self.pools, self.counts, strict=True) if n)
+        self.length: int = epoch_batches or math.ceil(len(grades) / batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[list[int]]:
+        rng = generator(Stream.ORDER, *self.seed, self.epoch)
+        shares = [np.resize(rng.permutation(p), (self.length, n)) for p, n in zip(self.pools, self.counts, strict=True)]
+        return iter(rng.permuted(np.hstack(shares), axis=1).tolist())

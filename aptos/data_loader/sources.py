@@ -1,0 +1,105 @@
+"""From a config's sources to one checked table of photographs, cached, grouped and split into folds."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from aptos.base.config import Data, Source
+from aptos.data_loader.cache import Cache, Facts
+from aptos.data_loader.folds import assign_folds, name_groups
+from aptos.data_loader.images import ImageFolder, PhotographError, without_suffix
+from aptos.data_loader.labels import scan_labels
+from aptos.utils.errors import ProblemsError, count
+from aptos.utils.progress import in_threads, progress
+
+logger = logging.getLogger(__name__)
+
+
+def _read_source(source: Source) -> tuple[pd.DataFrame, list[str], list[str]]:
+    """Its rows that have a file, its bad rows, and its ids without a file."""
+    labels, folder = scan_labels(source.labels, source), ImageFolder(source.images)
+    paths: list[Path | None] = []
+    missing = []
+    for id_code in labels.rows["id_code"]:
+        try:
+            paths.append(folder.find(id_code))
+        except PhotographError as error:
+            paths.append(None)
+            missing.append(str(error))
+    rows = labels.rows.assign(
+        id_code=[source.prefix + name for name in labels.rows["id_code"]],
+        patient=[name and source.prefix + name for name in labels.rows["patient"]],
+        use=["train" if pseudo else source.use for pseudo in labels.rows["pseudo"]],
+        path=np.array(paths, dtype=object),
+        cropped=source.cropped,
+        labels=str(source.labels),
+    )
+    problems = labels.problems
+    if source.use == "validate" and rows["pseudo"].any():
+        problems = [*problems, f"{source.labels}: holds pseudo-labels, which cannot have `use: validate`"]
+    return rows.dropna(subset="path"), problems, missing
+
+
+def _repeated(rows: pd.DataFrame) -> list[str]:
+    stems = rows["id_code"].map(without_suffix)
+    return [
+        f"id {stem!r} is in both {' and '.join(twins['labels'])}; give one source a `prefix`"
+        for stem, twins in rows[stems.duplicated(keep=False)].groupby(stems)
+    ]
+
+
+def scan_sources(data: Data) -> tuple[pd.DataFrame, list[str], list[str]]:
+    """The rows of all sources, the faults of their label files, and the missing photographs. Nothing is decoded.
+
+    Rows that can be held out come first, and are sorted by id: neither the order of a label file nor a
+    further source to train on changes a fold.
+    """
+    tables, problems, missing = zip(*map(_read_source, data.train), strict=True)
+    rows = pd.concat(tables, ignore_index=True)
+    rows = rows.assign(late=rows["use"] == "train").sort_values(["late", "id_code"], ignore_index=True)
+    bad_rows = [line for lines in problems for line in lines] + _repeated(rows)
+    return rows.drop(columns="late"), bad_rows, [line for lines in missing for line in lines]
+
+
+def refuse_data(problems: list[str]) -> None:
+    if problems:
+        fix = "Mend or restore these, or remove their rows from the label file."
+        raise ProblemsError(f"The data has {count(len(problems), 'problem')}:", problems, fix)
+
+
+def prepare_rows(data: Data) -> pd.DataFrame:
+    """Fill the cache, and give one row per photograph; or list everything that is wrong with the data.
+
+    Beyond the label reader's, its columns are `use`, `path`, `cropped`, `digest`, `camera`, `group` and `fold`.
+    """
+    rows, bad_rows, missing = scan_sources(data)
+    cache = Cache(data.cache_dir, data.framing)
+
+    def prepare(item: tuple[Path, bool]) -> Facts | str:
+        try:
+            return cache.prepare(*item)
+        except PhotographError as error:
+            return str(error)
+
+    work = in_threads(prepare, zip(rows["path"], rows["cropped"], strict=True))
+    results = list(progress(work, "Preparing", len(rows), "photo"))
+    # The missing come last: there may be thousands, and a long list is cut short.
+    refuse_data([*bad_rows, *(result for result in results if isinstance(result, str)), *missing])
+
+    facts = pd.DataFrame(results)
+    rows = rows.assign(digest=facts["digest"], camera=facts["camera"])
+    ties, pairs = [rows["patient"]], []
+    if data.group_duplicates:
+        ties.append(rows["digest"])
+        pairs = cache.duplicates(rows["path"].tolist(), rows["digest"].tolist()).tolist()
+    rows["group"] = name_groups(rows["id_code"].tolist(), ties, pairs)
+    rows["fold"] = assign_folds(rows, data)
+
+    tied = rows["group"].duplicated(keep=False)
+    logger.info(
+        f"{count(len(rows), 'photograph')}: {facts['decoded'].sum():,} decoded, {(~facts['decoded']).sum():,} "
+        f"already in {data.cache_dir}. {tied.sum():,} are duplicates or share a patient, and stay together."
+    )
+    return rows

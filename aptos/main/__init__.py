@@ -1,0 +1,52 @@
+"""What each command does, callable from a notebook.
+
+A function's module is imported when it is first asked for, so that `evaluate` and `audit` do not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from aptos.inference.loading import load as load
+    from aptos.main.auditing import audit as audit
+    from aptos.main.configs import init as init
+    from aptos.main.configs import load_config as load_config
+    from aptos.main.demonstration import demo as demo
+    from aptos.main.ensembles import ensemble_from_config as ensemble_from_config
+    from aptos.main.ensembles import ensemble_from_runs as ensemble_from_runs
+    from aptos.main.evaluation import evaluate as evaluate
+    from aptos.main.legacy import score_training_set as score_training_set
+    from aptos.main.prediction import predict as predict
+    from aptos.main.prediction import pseudo_label as pseudo_label
+    from aptos.main.previews import preview as preview
+    from aptos.main.training import continue_run as continue_run
+    from aptos.main.training import prepare as prepare
+    from aptos.main.training import train as train
+
+_MODULES = {
+    "audit": "aptos.main.auditing",
+    "continue_run": "aptos.main.training",
+    "demo": "aptos.main.demonstration",
+    "ensemble_from_config": "aptos.main.ensembles",
+    "ensemble_from_runs": "aptos.main.ensembles",
+    "evaluate": "aptos.main.evaluation",
+    "init": "aptos.main.configs",
+    "load": "aptos.inference.loading",
+    "load_config": "aptos.main.configs",
+    "predict": "aptos.main.prediction",
+    "prepare": "aptos.main.training",
+    "preview": "aptos.main.previews",
+    "pseudo_label": "aptos.main.prediction",
+    "score_training_set": "aptos.main.legacy",
+    "train": "aptos.main.training",
+}
+
+
+def __dir__() -> list[str]:
+    return list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'aptos.main' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

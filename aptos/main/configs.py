@@ -1,0 +1,61 @@
+"""Loading a config with every check, and starting one for the user's own data."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from aptos.base.columns import Columns
+from aptos.base.config import Config
+from aptos.base.config_files import ConfigLike, Overrides, describe_source, read_config
+from aptos.data_loader.sources import refuse_data, scan_sources
+from aptos.trainer.recipe import Recipe
+from aptos.utils.errors import AptosError, suggest
+from aptos.utils.files import PathLike, write_text
+from aptos.utils.yaml_files import parse_yaml
+
+PRESETS = ("laptop", "gpu")
+
+
+def load_config(source: ConfigLike, overrides: Overrides = ()) -> Config:
+    """A YAML file or a mapping, today's or of 2019, checked in full and with every default filled in.
+
+    `overrides` are as for `--set`: `["training.epochs=5"]`, or `{"training.epochs": 5}`.
+    """
+    config = read_config(source, overrides)
+    return Recipe.of(config, describe_source(source)).spelled_out(config)
+
+
+def render_preset(preset: str, **values: Any) -> str:
+    templates = Environment(
+        loader=PackageLoader("aptos", "presets"),
+        undefined=StrictUndefined,
+        keep_trailing_newline=True,
+        trim_blocks=True,
+    )
+    # A JSON string is a YAML string, whatever the user's path holds.
+    templates.filters["quoted"] = lambda text: json.dumps(str(text), ensure_ascii=False)
+    return templates.get_template(f"{preset}.yml.j2").render(values)
+
+
+def init(
+    labels: PathLike,
+    images: PathLike,
+    out: PathLike,
+    *,
+    preset: str = "laptop",
+    columns: Columns | None = None,
+    overwrite: bool = False,
+) -> int:
+    """Write a commented config, once every row of the label file has a photograph. Returns their number."""
+    if preset not in PRESETS:
+        raise AptosError(f"preset cannot be {preset!r}. {suggest(preset, PRESETS)}")
+    if Path(out).exists() and not overwrite:
+        raise AptosError(f"{out} exists. Name another file, or add --overwrite.")
+    source = {"labels": labels, "images": images, **(columns or Columns()).model_dump(exclude_defaults=True)}
+    text = render_preset(preset, name=Path(out).stem.lstrip("."), source=source)
+    rows, bad_rows, missing = scan_sources(load_config(parse_yaml(text, str(out))).data)
+    refuse_data(bad_rows + missing)
+    write_text(out, text)
+    return len(rows)

@@ -1,0 +1,43 @@
+"""`demo`: the whole pipeline, offline, on generated photographs."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from aptos.data_loader.synthetic import generate_photographs
+from aptos.data_loader.tables import write_table
+from aptos.inference.loading import load
+from aptos.main.configs import render_preset
+from aptos.main.evaluation import evaluate
+from aptos.main.prediction import predict
+from aptos.main.training import train
+from aptos.utils.files import PathLike, check_replaceable, unused_path, write_text
+
+logger = logging.getLogger(__name__)
+
+MARKER = ".aptos-demo"
+TRAIN_SIZE, TEST_SIZE = 750, 200
+
+
+def demo(out: PathLike | None = None, *, overwrite: bool = False) -> dict[str, Any]:
+    """Generate photographs, train, predict and evaluate, in `out` or else a new folder under `saved`."""
+    folder = unused_path(Path("saved/demo")) if out is None else Path(out)
+    check_replaceable(folder, MARKER, "a demo", overwrite)
+    write_text(folder / MARKER, "Made by `aptos demo`.\n")
+    data = folder / "data"
+
+    logger.info(f"Generating {TRAIN_SIZE} training and {TEST_SIZE} test photographs in {data}.")
+    write_table(data / "train.csv", generate_photographs(data / "train_images", TRAIN_SIZE, seed=1))
+    test = generate_photographs(data / "test_images", TEST_SIZE, seed=2)
+    write_table(data / "test.csv", test[["id_code"]])
+    write_table(data / "test_labels.csv", test)
+    source = {"labels": data.absolute() / "train.csv", "images": data.absolute() / "train_images"}
+    write_text(
+        folder / "config.yml",
+        render_preset("demo", name="demo", source=source, cache_dir=data.absolute() / "cache"),
+    )
+
+    run = train(folder / "config.yml", folder / "run", overwrite=overwrite)
+    grades = predict(load(run), data / "test_images", folder / "submission.csv", ids=data / "test.csv")
+    figures = evaluate(grades, data / "test_labels.csv")
+    return figures | {"data": f"{TEST_SIZE} generated test photographs", "folder": str(folder)}

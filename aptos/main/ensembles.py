@@ -1,0 +1,144 @@
+"""`ensemble`: several models as one folder, with weights that are fitted or set by hand."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from aptos.base.config import UserPath
+from aptos.base.config_files import Overrides, with_overrides
+from aptos.base.grades import ROUNDING, to_grades
+from aptos.base.preprocessing import CropName, ImageSize
+from aptos.base.run import Run
+from aptos.base.schema import NonNegative, Section, validate
+from aptos.data_loader.folds import name_groups
+from aptos.inference.ensemble_folder import MANIFEST, write_ensemble
+from aptos.inference.loading import load
+from aptos.inference.predictor import Member
+from aptos.main.results import write_results
+from aptos.model.cut_points import PARTS, choose_cut_points, cross_parts
+from aptos.model.description import CutPoints
+from aptos.model.ensemble_weights import fit_weights
+from aptos.model.metrics import paired_difference, summarize
+from aptos.utils.errors import AptosError, count
+from aptos.utils.files import PathLike, atomic_folder, check_replaceable
+from aptos.utils.yaml_files import read_yaml
+
+logger = logging.getLogger(__name__)
+
+
+class Group(Section):
+    name: str = ""
+    """For the reader."""
+    models: Annotated[list[UserPath], Field(min_length=1)]
+    """Any MODELs. They are averaged, each counting once however many folds it has."""
+    weight: NonNegative = 1.0
+    """Of the group's mean. Weights need not add up to 1."""
+    crop: CropName | None = None
+    """For 2019 checkpoints, which do not record theirs."""
+    img_size: ImageSize | None = None
+    """Input size, if not the models' own."""
+
+
+class EnsembleConfig(Section):
+    name: str = ""
+    """For the reader."""
+    groups: Annotated[list[Group], Field(min_length=1)]
+    """The ensemble's score is the weighted mean of theirs."""
+    cut_points: CutPoints = ROUNDING
+    """Four rising scores."""
+
+
+def read_ensemble_config(path: PathLike, overrides: Overrides = ()) -> EnsembleConfig:
+    config = validate(EnsembleConfig, with_overrides(read_yaml(path), overrides), path)
+    if not any(group.weight for group in config.groups):
+        raise AptosError(f"{path}: every group has weight 0. Give one a positive weight.")
+    return config
+
+
+def _members(groups: Sequence[Group]) -> list[tuple[str, Member]]:
+    total = sum(group.weight for group in groups)
+    return [
+        (str(model), Member(member.network, member.weight * group.weight / total / len(group.models)))
+        for group in groups
+        if group.weight
+        for model in group.models
+        for member in load(model, device="cpu", crop=group.crop, img_size=group.img_size).members
+    ]
+
+
+def ensemble_from_config(
+    config: PathLike, out: PathLike, *, overrides: Overrides = (), overwrite: bool = False
+) -> Path:
+    """The mean within each group of an ensemble file, then the weighted mean of the groups."""
+    settings = read_ensemble_config(config, overrides)
+    check_replaceable(Path(out), MANIFEST, "an ensemble", overwrite)
+    members = _members(settings.groups)
+    with atomic_folder(out) as folder:
+        write_ensemble(folder, members, settings.cut_points)
+    logger.info(f"Wrote an ensemble of {count(len(members), 'network')} to {out}.")
+    return Path(out)
+
+
+def _common_scores(runs: list[Run]) -> tuple[pd.DataFrame, np.ndarray, list[str]]:
+    """The photographs that every run held out, their (photographs, runs) scores, and what to bear in mind."""
+    tables = [run.oof.set_index("id_code") for run in runs]
+    ids = pd.Index(sorted(set.intersection(*(set(table.index) for table in tables))), name="id_code")
+    notes = [f"{run}: {note}" for run in runs for note in run.metrics["notes"]]
+    if left_out := len(set.union(*(set(table.index) for table in tables))) - len(ids):
+        notes.append(f"Left out: {count(left_out, 'photograph')} that only some of the runs held out.")
+    tables = [table.loc[ids] for table in tables]
+    rows = tables[0].assign(group=name_groups(ids.tolist(), [table["group"] for table in tables]))
+    if rows["group"].nunique() < PARTS:
+        raise AptosError(
+            f"The runs have {count(len(ids), 'held-out photograph')} in common, too few to fit weights on. Train "
+            "them on the same data and folds, or set the weights yourself with -c ENSEMBLE.yml."
+        )
+    for run, table in zip(runs, tables, strict=True):
+        if len(differing := ids[table["target"] != rows["target"]]):
+            raise AptosError(
+                f"{runs[0]} and {run} disagree on the true grade of {differing[0]}. Train on the same labels."
+            )
+    return rows.reset_index(), np.column_stack([table["score"] for table in tables]), notes
+
+
+def _rounded_figures(rows: pd.DataFrame, scores: np.ndarray, fitted: np.ndarray) -> dict[str, Any]:
+    """The figures of `scores`, and how much the `fitted` ones gain over them."""
+    figures = summarize(rows["target"], to_grades(scores), groups=rows["group"])
+    gain = paired_difference(rows["target"], to_grades(scores), to_grades(fitted), rows["group"])
+    return {"qwk": figures["qwk"], "qwk_ci": figures["qwk_ci"], **gain}
+
+
+def ensemble_from_runs(runs: Sequence[PathLike], out: PathLike, *, overwrite: bool = False) -> dict[str, Any]:
+    """Fit non-negative weights on the runs' out-of-fold scores. Returns the ensemble's `metrics.json`."""
+    if len({Path(run).resolve() for run in runs}) < max(2, len(runs)):
+        raise AptosError("An ensemble needs two or more different runs. Name each once.")
+    check_replaceable(Path(out), MANIFEST, "an ensemble", overwrite)
+    rows, scores, notes = _common_scores([Run(run) for run in runs])
+    truth, groups = rows["target"].to_numpy(), rows["group"].to_numpy()
+
+    def rescore(seen: np.ndarray) -> np.ndarray:
+        return scores @ fit_weights(scores[seen], truth[seen])
+
+    held_out = np.empty(len(rows))
+    for seen, unseen in cross_parts(groups):
+        held_out[unseen] = rescore(seen)[unseen]
+    cuts, weights = choose_cut_points(held_out, truth, groups, rescore=rescore), fit_weights(scores, truth)
+
+    comparison = {
+        "members": [
+            {"run": str(run), "weight": weight, **_rounded_figures(rows, own, held_out)}
+            for run, weight, own in zip(runs, weights.tolist(), scores.T, strict=True)
+        ],
+        "equal_weights": _rounded_figures(rows, scores.mean(axis=1), held_out),
+        "fitted_weights": _rounded_figures(rows, held_out, held_out),
+    }
+    data = f"{count(len(rows), 'out-of-fold photograph')}, each scored with weights that were fitted on others"
+    members = _members([Group(models=[Path(run)], weight=weight) for run, weight in zip(runs, weights, strict=True)])
+    with atomic_folder(out) as folder:
+        write_ensemble(folder, members, cuts.cut_points)
+        return write_results(folder, rows.assign(score=held_out), cuts, data, notes, **comparison)

@@ -1,0 +1,115 @@
+"""A fold's starting weights: ImageNet's, random ones, or those of an earlier model."""
+
+import hashlib
+import logging
+from pathlib import Path
+
+import pandas as pd
+from torch import Tensor
+
+from aptos.base.config import Config
+from aptos.base.config_files import ConfigLike
+from aptos.base.preprocessing import NORMALIZATION_2019, Normalization
+from aptos.base.run import Run
+from aptos.data_loader.images import without_suffix
+from aptos.inference.ensemble_folder import MANIFEST
+from aptos.inference.loading import model_files
+from aptos.model.backbones import default_normalization
+from aptos.model.description import Description, mark, pack_marks, unpack_marks
+from aptos.model.legacy_checkpoint import is_legacy_checkpoint
+from aptos.model.model_file import load_model
+from aptos.model.network import Grader
+from aptos.utils.errors import AptosError
+from aptos.utils.seeds import Stream, generator, seed_torch
+from aptos.utils.tensor_files import is_safetensors, read_torch
+
+logger = logging.getLogger(__name__)
+
+
+def config_of(start: Path) -> ConfigLike:
+    """The config that trained `start`, for `-r` without `-c`."""
+    if start.is_file() and not is_safetensors(start):
+        stored = read_torch(start)
+        if is_legacy_checkpoint(stored) and isinstance(stored.get("config"), dict):
+            return stored["config"]
+    for run in map(Run, [start, *model_files(start)[0].absolute().parents[:2]]):
+        if run.config_file.is_file() and run.exists:
+            return run.config_file
+    raise AptosError(f"{start}: is not inside a run folder, so its config is unknown. Name one with -c.")
+
+
+def start_file(start: Path, fold: int) -> Path:
+    """Fold K starts from fold K, which held out the same photographs. A single model serves every fold."""
+    if (start / MANIFEST).is_file():
+        raise AptosError(f"{start}: an ensemble cannot be fine-tuned. Name one of its member files.")
+    files, own = model_files(start), Run(start).fold(fold).model
+    if len(files) > 1 and own not in files:
+        raise AptosError(
+            f"{start}: has no finished fold {fold} to start from. Train it, or name one model file with -r."
+        )
+    return own if own in files else files[0]
+
+
+def start_digest(config: Config, start: Path | None, fold: int) -> str:
+    """Tells whether the starting weights are still the ones that the run was begun with."""
+    path = start_file(start, fold) if start else config.arch.args.pretrained
+    if not isinstance(path, Path) or not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def name_mark(id_code: str, grade: int) -> int:
+    """Recognises a photograph that was re-encoded. The grade makes it rarer that two clinics' ids coincide."""
+    return mark(f"{without_suffix(id_code)}/{grade}")
+
+
+def _marks(rows: pd.DataFrame) -> list[set[int]]:
+    columns = zip(rows["digest"], rows["id_code"], rows["diagnosis"], strict=True)
+    return [{mark(digest), name_mark(id_code, grade)} for digest, id_code, grade in columns]
+
+
+def seen_before(description: Description, rows: pd.DataFrame, held_out: pd.DataFrame) -> pd.Series:
+    """For each held-out row, whether the weights were trained on it, or on another photograph of its group."""
+    marks = unpack_marks(description.trained_on)
+    seen = [bool(own & marks) for own in _marks(rows)]
+    return held_out["group"].isin(rows.loc[seen, "group"])
+
+
+def chosen_normalization(config: Config, earlier: Description | None = None) -> Normalization:
+    chosen = config.data.normalize
+    if isinstance(chosen, Normalization):
+        return chosen
+    if chosen == "2019":
+        return NORMALIZATION_2019[config.data.crop]
+    return earlier.normalization if earlier else default_normalization(config.arch.type)
+
+
+def starting_network(config: Config, fold: int, training: pd.DataFrame, mix: Tensor, start: Path | None) -> Grader:
+    """The network at step 0. `mix` is how often each grade will be drawn."""
+    file = start and start_file(start, fold)
+    earlier = load_model(file, config.data.crop) if file else None
+    before = earlier.description if earlier else None
+    marks = unpack_marks(before.trained_on if before else None).union(*_marks(training))
+    args = config.arch.args
+    description = Description(
+        backbone=config.arch.type,
+        **args.model_dump(exclude={"pretrained"}),
+        framing=config.data.framing,
+        normalization=chosen_normalization(config, before),
+        name=config.name,
+        fold=fold,
+        trained_on=pack_marks(marks),
+    )
+    seed_torch(generator(Stream.WEIGHTS, config.seed, fold))
+    network = Grader(description, pretrained=False if earlier else args.pretrained)
+    network.start_head(mix)
+    if earlier:
+        head = "" if network.take_weights(earlier, file) else ", with a new head"
+        logger.info(f"Starting from {file}{head}.")
+        if earlier.description.trained_on is None:
+            logger.warning(
+                f"Warning: {file} does not record what it was trained on. If that includes photographs which are "
+                f"now held out, the score will flatter. Its crop is taken to be data.crop, {config.data.crop}."
+            )
+    return network

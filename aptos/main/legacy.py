@@ -1,0 +1,79 @@
+"""The 2019 commands `test` and `predict -c -m`, which take their folders from the config."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from aptos.base.config import Config
+from aptos.base.config_files import ConfigLike, Overrides
+from aptos.base.grades import to_grades
+from aptos.data_loader.labels import read_labels
+from aptos.data_loader.tables import write_table
+from aptos.inference.loading import load
+from aptos.inference.predictor import Predictor
+from aptos.inference.views import view_outputs
+from aptos.main.configs import load_config
+from aptos.main.fine_tuning import name_mark
+from aptos.model.description import unpack_marks
+from aptos.model.metrics import summarize
+from aptos.utils.errors import AptosError
+from aptos.utils.files import PathLike, check_writable
+
+CLAMP = (-0.4, 4.4)
+
+
+def load_with_config(config: ConfigLike, model: PathLike, overrides: Overrides = ()) -> tuple[Config, Predictor]:
+    """The config supplies what a 2019 checkpoint does not record."""
+    settings = load_config(config, overrides)
+    return settings, load(model, device=settings.device, crop=settings.data.crop, img_size=settings.testing.img_size)
+
+
+def _pass_scores(predictor: Predictor, images: Path, ids: list[str], passes: int) -> np.ndarray:
+    """(photographs, passes). In 2019 a pass was a random flip and crop; here it is the next fixed view."""
+    stream, scores = predictor.stream(images, ids), np.zeros((len(ids), passes))
+    for rows, crops in stream.batches(predictor.batch_size, "Grading", strict=True):
+        for member in predictor.members:
+            outputs = view_outputs(member.network, crops[member.framing], passes, predictor.compute)
+            scores[rows] += member.weight * torch.stack([member.network.score(one) for one in outputs], 1).cpu().numpy()
+    stream.refuse_failures()
+    if not np.isfinite(scores).all():
+        raise AptosError("The model's output is not finite. Use an earlier checkpoint.")
+    return scores
+
+
+def _training_note(predictor: Predictor, rows: pd.DataFrame) -> list[str]:
+    packed = [member.network.description.trained_on for member in predictor.members]
+    if None in packed:
+        return [
+            "These are the training photographs. The model may have learned from most, so this is no held-out score."
+        ]
+    marks = set().union(*map(unpack_marks, packed))
+    seen = sum(name_mark(*row) in marks for row in zip(rows["id_code"], rows["diagnosis"], strict=True))
+    return [f"The model was trained on {seen:,} of these photographs, so this is no held-out score."] if seen else []
+
+
+def score_training_set(
+    config: ConfigLike, model: PathLike, out: PathLike = "test_predictions.csv", *, overrides: Overrides = ()
+) -> dict[str, Any]:
+    """`aptos test`: score all of `train.csv` in `testing.data_dir`, and write a column for each pass."""
+    check_writable(out)
+    settings, predictor = load_with_config(config, model, overrides)
+    folder = settings.testing.data_dir
+    rows = read_labels(folder / "train.csv").rows
+    passes = _pass_scores(predictor, folder / "train_images", rows["id_code"].tolist(), settings.testing.passes).clip(
+        *CLAMP
+    )
+    grades = to_grades(passes.mean(axis=1), predictor.cut_points)
+    table = pd.concat([rows["id_code"], pd.DataFrame(passes).round(6)], axis=1)
+    write_table(out, table.assign(diagnosis=grades, target=rows["diagnosis"]))
+
+    figures = summarize(rows["diagnosis"], grades, passes.mean(axis=1))
+    return {
+        "data": f"all of {folder / 'train.csv'}",
+        **figures,
+        "mse": float(((grades - rows["diagnosis"]) ** 2).mean()),
+        "notes": figures["notes"] + _training_note(predictor, rows),
+    }

@@ -1,0 +1,98 @@
+"""`predict` and `pseudo-label`: a model's grades as files."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from aptos.base.columns import Columns
+from aptos.base.grades import GRADES, OK
+from aptos.data_loader.labels import MODEL_LABELLED, read_ids
+from aptos.data_loader.tables import write_table
+from aptos.inference.predictor import Predictor
+from aptos.inference.stream import Images
+from aptos.utils.errors import AptosError, count
+from aptos.utils.files import PathLike, check_writable
+
+logger = logging.getLogger(__name__)
+
+SOFTNESS = 0.15  # of the step from one grade to the next, in score
+
+
+def check_outputs(outputs: list[PathLike | None], inputs: list[PathLike | None]) -> None:
+    """Before the work: every output can be written, and none would replace an input or another output."""
+    taken = {Path(path).resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        check_writable(path)
+        if Path(path).resolve() in taken:
+            raise AptosError(f"{path} is named twice, and would be overwritten. Name another file to write.")
+        taken.add(Path(path).resolve())
+
+
+def grade_counts(grades: pd.Series) -> str:
+    return ", ".join(f"{grade}: {(grades == grade).sum():,}" for grade in range(GRADES))
+
+
+def predict(
+    model: Predictor,
+    images: Images,
+    out: PathLike = "submission.csv",
+    *,
+    ids: PathLike | None = None,
+    scores: PathLike | None = None,
+    columns: Columns | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """Write a submission, and on request the scores. `ids` is a table of ids; `options` go to `model.predict`."""
+    check_outputs([out, scores], [ids])
+    result = model.predict(images, ids=read_ids(ids, columns or Columns()) if ids else None, **options)
+    if scores:
+        write_table(scores, result.round({"score": 6}))
+    write_table(out, result[["id_code", "diagnosis"]])
+    logger.info(f"Wrote {count(len(result), 'grade')} to {out} ({grade_counts(result['diagnosis'])}).")
+    return result
+
+
+def confidence(scores: np.ndarray, grades: np.ndarray, cut_points: tuple[float, ...]) -> np.ndarray:
+    """How firmly each score lies inside its grade: 0.5 on a cut point, over 0.9 half a grade from any."""
+    edges = np.array([-np.inf, *cut_points, np.inf])
+    return expit((scores - edges[grades]) / SOFTNESS) - expit((scores - edges[grades + 1]) / SOFTNESS)
+
+
+def pseudo_label(
+    model: Predictor,
+    images: Images,
+    out: PathLike,
+    *,
+    soft: bool = True,
+    min_confidence: float = 0.0,
+    ids: PathLike | None = None,
+    columns: Columns | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> pd.DataFrame:
+    """Write a label file that a config can name. Its rows are marked as model-labelled, and are never held out.
+
+    A soft label is the score, limited to 0..4; a hard one is the grade. A fallback grade is never a label.
+    """
+    check_outputs([out], [ids])
+    if Path(out).is_file() and not overwrite:
+        raise AptosError(f"{out} exists. Name another file, or add --overwrite.")
+    result = model.predict(images, ids=read_ids(ids, columns or Columns()) if ids else None, **options)
+    result["confidence"] = confidence(result["score"].to_numpy(), result["diagnosis"].to_numpy(), model.cut_points)
+    kept = result[(result["status"] == OK) & (result["confidence"] >= min_confidence)]
+    if kept.empty:
+        raise AptosError(f"No photograph was graded with a confidence of {min_confidence}. Lower --min-confidence.")
+    label = kept["score"].clip(0, GRADES - 1) if soft else kept["diagnosis"]
+    table = (
+        kept[["id_code"]].assign(diagnosis=label, confidence=kept["confidence"], labelled_by=MODEL_LABELLED).round(4)
+    )
+    write_table(out, table)
+    logger.info(
+        f"Wrote {len(kept):,} of {count(len(result), 'photograph')} to {out} ({grade_counts(kept['diagnosis'])}). "
+        "Add it to a config's data.train, with its folder of images."
+    )
+    return table

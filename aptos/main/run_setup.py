@@ -1,0 +1,76 @@
+"""Making a run folder, and checking that one can be continued faithfully."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import datetime
+from pathlib import Path
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from aptos.base.config import Config
+from aptos.base.config_files import config_text, differences
+from aptos.base.run import Run, RunRecord
+from aptos.data_loader.tables import write_table
+from aptos.utils.errors import AptosError, ProblemsError
+from aptos.utils.files import atomic_folder, unused_path, write_text
+
+# Settings that cannot change the weights. The data may move, because it is compared by content.
+_FREE_KEYS = re.compile(
+    r"(device|save_dir|data\.(workers|cache_dir|train\.\d+\.(labels|images))"
+    r"|training\.(save_minutes|tensorboard)|testing\.\w+) "
+)
+_WHAT_CHANGED = {"digest": "its photograph", "target": "its grade", "group": "its group", "fold": "its fold"}
+
+
+def new_run_path(config: Config) -> Path:
+    return unused_path(config.save_dir / config.name / f"{datetime.now():%m%d_%H%M%S}")
+
+
+@contextmanager
+def sole_writer(run: Run) -> Iterator[None]:
+    """The system frees the lock when a process dies, so a killed run never stays locked."""
+    try:
+        lock = FileLock(run.path / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise AptosError(f"{run}: another process is training in this folder. Wait for it, or stop it.") from error
+    except OSError as error:
+        raise AptosError(f"{run}: cannot be written ({error.strerror}). Check its permissions.") from error
+    with lock:
+        yield
+
+
+def create_run(run: Run, config: Config, record: RunRecord, rows: pd.DataFrame) -> None:
+    """The folder appears whole, and only then replaces an earlier run."""
+    with sole_writer(run) if run.exists else nullcontext(), atomic_folder(run.path) as folder:
+        write_text(Run(folder).config_file, config_text(config))
+        write_table(folder / "folds.csv", rows[["id_code", "diagnosis", "group", "fold"]])
+        write_table(folder / "photographs.csv", rows[["id_code", "target", "use", "camera", "digest", "path"]])
+        Run(folder).write_record(record)
+
+
+def check_same_config(run: Run, config: Config) -> None:
+    changes = [
+        line for line in differences(run.record.config, config.model_dump(mode="json")) if not _FREE_KEYS.match(line)
+    ]
+    if changes:
+        fix = f"Undo that, or fine-tune into a new run with `aptos train -c CONFIG -r {run}`."
+        raise ProblemsError(f"{run} cannot be continued, because its config has changed:", changes, fix)
+
+
+def check_same_data(run: Run, rows: pd.DataFrame) -> None:
+    before, now = (
+        run.folds.merge(run.photographs, on="id_code").set_index("id_code"),
+        rows.set_index("id_code"),
+    )
+    changes = [f"{name}: was removed" for name in before.index.difference(now.index)]
+    changes += [f"{name}: is new" for name in now.index.difference(before.index)]
+    common = before.index.intersection(now.index)
+    for column, what in _WHAT_CHANGED.items():
+        if column in ("digest", "target") or not changes:  # groups and folds follow from the rest
+            differing = common[before.loc[common, column] != now.loc[common, column]]
+            changes += [f"{name}: {what} has changed" for name in differing]
+    if changes:
+        fix = "Put the data back as it was, or start a new run."
+        raise ProblemsError(f"{run} cannot be continued, because its data has changed:", changes, fix)

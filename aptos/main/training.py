@@ -1,0 +1,213 @@
+"""`prepare`, `train` and `train --continue`."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import torch
+
+from aptos.base.config import Config
+from aptos.base.config_files import ConfigLike, Overrides, absolute_paths
+from aptos.base.run import RECORD, Run, RunRecord
+from aptos.data_loader.batches import Crops, TrainingBatches
+from aptos.data_loader.folds import split
+from aptos.data_loader.sources import prepare_rows
+from aptos.data_loader.tables import write_table
+from aptos.inference.views import pooled_scores, view_count
+from aptos.main.configs import load_config
+from aptos.main.fine_tuning import config_of, seen_before, start_digest, starting_network
+from aptos.main.results import finish_run
+from aptos.main.run_setup import check_same_config, check_same_data, create_run, new_run_path, sole_writer
+from aptos.model.model_file import load_model, read_model, write_model
+from aptos.model.network import Grader
+from aptos.trainer.trainer import Trainer
+from aptos.utils.devices import Compute, memory_advice
+from aptos.utils.distributed import Team, join_team
+from aptos.utils.errors import AptosError, count
+from aptos.utils.files import PathLike, check_replaceable, check_writable, remove_partials
+from aptos.utils.logs import log_to
+from aptos.utils.progress import progress
+from aptos.utils.signals import Interrupted
+
+logger = logging.getLogger(__name__)
+
+Folds = int | Literal["all"] | Sequence[int]
+_MEMORY_ADVICE = (
+    "Start a new run with a lower training.batch_size (training.accumulate keeps the effective size), "
+    "a lower data.img_size, or a smaller arch.type."
+)
+
+
+def prepare(config: ConfigLike, *, overrides: Overrides = ()) -> pd.DataFrame:
+    """Check the data and fill the cache. Returns one row per photograph, with its group and fold."""
+    return prepare_rows(load_config(config, overrides).data)
+
+
+def _chosen_folds(fold: Folds, config: Config) -> list[int]:
+    data = config.data
+    rotates = data.holdout is None and any(source.use == "both" for source in data.train)
+    valid = range(data.folds if rotates else 1)
+    chosen = list(valid) if fold == "all" else [fold] if isinstance(fold, int | np.integer | str) else list(fold)
+    if not chosen or any(number not in valid for number in chosen):
+        choices = f"0 to {valid[-1]}" if rotates else "0, the only one in this config,"
+        raise AptosError(f"--fold cannot be {fold!r}. Choose {choices} or all.")
+    return sorted(set(map(int, chosen)))
+
+
+@dataclass(frozen=True)
+class _Job:
+    """The folds of one run, and what they share."""
+
+    run: Run
+    config: Config
+    start: Path | None
+    rows: pd.DataFrame
+    compute: Compute
+    team: Team
+
+    def trainer(self, fold: int, fresh: bool) -> Trainer:
+        training, held_out = split(self.rows, fold)
+        if held_out.empty and (self.config.training.monitor or "").startswith("val_"):
+            raise AptosError(f"training.monitor is {self.config.training.monitor}, but nothing is held out. Use loss.")
+        batches, folder = TrainingBatches(training, self.config, fold, self.team), self.run.fold(fold)
+        if fresh:
+            network = starting_network(self.config, fold, training, batches.grade_mix, self.start)
+        else:
+            network = Grader(read_model(folder.last)[0])
+        if seen := seen_before(network.description, self.rows, held_out).sum():
+            logger.warning(
+                f"Warning: the starting weights were trained on {seen:,} of the {len(held_out):,} photographs that "
+                f"fold {fold} holds out, so its score will flatter. Start from a run with the same folds."
+            )
+        with memory_advice(_MEMORY_ADVICE):
+            return Trainer(network, batches, held_out, self.config, self.compute, folder)
+
+    def train_fold(self, fold: int, trainer: Trainer | None) -> None:
+        fresh = self.team.leader_does(lambda: not self.run.fold(fold).last.exists())
+        trainer = trainer or self.trainer(fold, fresh)
+        logger.info(
+            f"Fold {fold}: training {self.config.arch.type} ({trainer.network.parameter_count / 1e6:.1f} M parameters) "
+            f"on {count(len(trainer.batches.crops), 'photograph')}, {count(trainer.epoch_steps, 'step')} an epoch, "
+            f"on {self.compute}."
+        )
+        if not fresh:
+            trainer.restore()
+        with memory_advice(_MEMORY_ADVICE):
+            trainer.fit()
+            self.team.leader_does(lambda: self.finish_fold(fold))
+
+    def finish_fold(self, fold: int) -> None:
+        """Score the held-out photographs as `predict` would, with the epoch that is kept."""
+        folder, held_out = self.run.fold(fold), split(self.rows, fold)[1]
+        network = load_model(folder.best if self.config.training.keep == "best" else folder.last)
+        if len(held_out):
+            compute = Compute(self.compute.device, torch.float32)
+            size, views = compute.pass_size(self.config.data.img_size), view_count(self.config.training.tta)
+            batches = progress(
+                Crops(held_out, self.config.data).in_order(size),
+                "Scoring",
+                -(-len(held_out) // size),
+                "batch",
+            )
+            compute.place(network)
+            scores = torch.cat([pooled_scores(network, batch.crops, views, compute) for batch in batches]).numpy()
+            seen = seen_before(network.description, self.rows, held_out)
+            write_table(folder.scores, held_out[["id_code"]].assign(score=scores, seen=seen))
+        write_model(folder.model, network.description, network.state_dict())
+
+    def complete(self, folds: list[int], ready: dict[int, Trainer]) -> Run:
+        """Train the folds that are not finished. `ready` has trainers that were already built."""
+        run, team = self.run, self.team
+        with ExitStack() as stack:
+
+            def open_folder() -> list[int]:
+                stack.enter_context(sole_writer(run))
+                stack.enter_context(log_to(run.path / "train.log"))
+                remove_partials(run.path)
+                return run.finished_folds
+
+            finished = team.leader_does(open_folder)
+            logger.info(f"Run folder: {run}")
+            try:
+                for fold in folds:
+                    if fold not in finished:
+                        self.train_fold(fold, ready.pop(fold, None))
+                team.leader_does(lambda: finish_run(run, self.config, self.rows))
+            except KeyboardInterrupt:
+                raise Interrupted(f"Stopped. Go on with: aptos train --continue {shlex.quote(str(run))}") from None
+        return run
+
+
+def train(
+    config: ConfigLike | None = None,
+    out: PathLike | None = None,
+    *,
+    fold: Folds = 0,
+    overrides: Overrides = (),
+    start: PathLike | None = None,
+    overwrite: bool = False,
+) -> Run:
+    """Train one fold, several or `"all"`, into `out`, or else a new folder under `save_dir`.
+
+    `start` fine-tunes: it gives the weights, and also the config if there is none. `overrides` are as for `--set`.
+    """
+    start = None if start is None else Path(start).absolute()
+    if config is None:
+        if start is None:
+            raise AptosError("Nothing to train. Name a config with -c, a model with -r, or a run with --continue.")
+        config = config_of(start)
+    settings = load_config(config, overrides)
+    folds, saved = _chosen_folds(fold, settings), absolute_paths(settings)
+    compute = Compute.pick(settings.device, settings.training.precision)
+    team = join_team(compute.device)
+    run = Run(out or team.leader_does(lambda: new_run_path(settings)))
+    check_replaceable(run.path, RECORD, "a run (--continue goes on with an unfinished one)", overwrite)
+    check_writable(run.path / RECORD)
+    if start and start.resolve().is_relative_to(run.path.resolve()):
+        raise AptosError(f"{run} holds the weights that this run starts from. Name another folder with -o.")
+    record = RunRecord(
+        folds=folds,
+        config=saved.model_dump(mode="json"),
+        processes=team.size,
+        start=start,
+        start_digests={number: start_digest(settings, start, number) for number in folds},
+    )
+
+    job = _Job(run, settings, start, team.leader_does(lambda: prepare_rows(saved.data)), compute, team)
+    ready = {folds[0]: job.trainer(folds[0], fresh=True)}  # so that missing weights leave no folder behind
+    team.leader_does(lambda: create_run(run, saved, record, job.rows))
+    return job.complete(folds, ready)
+
+
+def continue_run(
+    run: PathLike, *, fold: Folds | None = None, config: ConfigLike | None = None, overrides: Overrides = ()
+) -> Run:
+    """Go on with an interrupted run exactly where it was saved. `fold` adds further folds to it."""
+    run = Run(run)
+    record = run.record
+    settings = absolute_paths(load_config(run.config_file if config is None else config, overrides))
+    check_same_config(run, settings)
+    compute = Compute.pick(settings.device, settings.training.precision)
+    team = join_team(compute.device)
+    folds = sorted({*record.folds, *([] if fold is None else _chosen_folds(fold, settings))})
+    if team.size != record.processes:
+        raise AptosError(f"{run} was started with {record.processes} processes, not {team.size}. Use as many.")
+
+    digests = dict(record.start_digests)
+    for number in folds:
+        if not run.fold(number).last.exists() and not run.fold(number).model.exists():
+            digest = start_digest(settings, record.start, number)
+            if digests.setdefault(number, digest) != digest:
+                origin = record.start or settings.arch.args.pretrained
+                raise AptosError(f"{origin} is not what {run} was started from. Put it back, or start a new run.")
+
+    rows = team.leader_does(lambda: prepare_rows(settings.data))
+    check_same_data(run, rows)
+    team.leader_does(lambda: run.write_record(record.model_copy(update={"folds": folds, "start_digests": digests})))
+    return _Job(run, settings, record.start, rows, compute, team).complete(folds, {})

@@ -1,0 +1,200 @@
+"""Backbones from timm and from efficientnet-pytorch behind one interface, and their ImageNet weights."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import timm
+from torch import Tensor, nn
+
+from aptos.base.preprocessing import IMAGENET, Normalization
+from aptos.utils.errors import AptosError, first_line, suggest
+from aptos.utils.tensor_files import Weights, is_safetensors, read_safetensors, read_torch
+
+EFFICIENTNET_PYTORCH = [f"efficientnet-b{number}" for number in range(8)]
+
+
+def timm_name(name: str) -> str:
+    """efficientnet-pytorch's networks are timm's `tf_efficientnet`s, tensor for tensor."""
+    return f"tf_{name.replace('-', '_')}.aa_in1k" if name in EFFICIENTNET_PYTORCH else name
+
+
+def same_network(first: str, second: str) -> bool:
+    return timm_name(first).partition(".")[0] == timm_name(second).partition(".")[0]
+
+
+def check_backbone(name: str, where: object) -> None:
+    """Refuse a name that timm does not list. That includes its `hf-hub:` and `local-dir:` forms."""
+    base, _, tag = timm_name(name).partition(".")
+    if not timm.is_model(base):
+        hint = suggest(name, [*timm.list_models(), *EFFICIENTNET_PYTORCH])
+        raise AptosError(f"{where}: arch.type cannot be {name!r}. {hint} `timm.list_models()` gives all names.")
+    tagged = timm.list_pretrained(f"{base}.*")
+    if tag and timm_name(name) not in tagged:
+        raise AptosError(f"{where}: arch.type {name!r} names weights that timm does not have. {suggest(name, tagged)}")
+
+
+def _timm_settings(name: str) -> Any:
+    return timm.get_pretrained_cfg(timm_name(name))
+
+
+def default_normalization(name: str) -> Normalization:
+    """What the backbone's ImageNet weights were trained with."""
+    settings = _timm_settings(name)
+    return Normalization(mean=settings.mean, std=settings.std) if settings else IMAGENET
+
+
+def has_fixed_size(name: str) -> bool:
+    return bool(getattr(_timm_settings(name), "fixed_input_size", False))
+
+
+class TimmBackbone(nn.Module):
+    def __init__(self, name: str, img_size: int, drop_path: float, **weights: Any) -> None:
+        super().__init__()
+        options: dict[str, Any] = {"img_size": img_size} if has_fixed_size(name) else {}
+        if drop_path:
+            options["drop_path_rate"] = drop_path
+        self.net: Any = timm.create_model(name, num_classes=0, **options, **weights)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Features in the backbone's own layout, for `as_map` or `pool`."""
+        return self.net.forward_features(images)
+
+    def pool(self, features: Tensor) -> Tensor:
+        """(B, C), as the backbone pools for its own classifier."""
+        return self.net.forward_head(features, pre_logits=True)
+
+    def as_map(self, features: Tensor) -> Tensor:
+        """(B, C, H, W)."""
+        if features.ndim == 3:  # tokens, (B, N, C), of which the last square number are patches
+            side = math.isqrt(features.shape[1] - getattr(self.net, "num_prefix_tokens", 0))
+            return features[:, -side * side :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        return features.permute(0, 3, 1, 2) if getattr(self.net, "output_fmt", "") == "NHWC" else features
+
+
+class ReferenceBackbone(nn.Module):
+    """efficientnet-pytorch, the 2019 project's library: slower than timm, and the reference for its files."""
+
+    def __init__(self, name: str, drop_path: float) -> None:
+        from efficientnet_pytorch import EfficientNet
+
+        super().__init__()
+        # With an image size the library fixes its padding for that size; without, it pads as TensorFlow does.
+        self.net = EfficientNet.from_name(name, image_size=None, drop_connect_rate=drop_path)
+        self.net._fc = nn.Identity()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net.extract_features(images)
+
+    def pool(self, features: Tensor) -> Tensor:
+        return features.mean(dim=(2, 3))
+
+    def as_map(self, features: Tensor) -> Tensor:
+        return features
+
+
+Backbone = TimmBackbone | ReferenceBackbone
+
+# efficientnet-pytorch's name for each layer of a block, by timm's: in the first stage, and in the others.
+_FIRST_STAGE = {"conv_dw": "_depthwise_conv", "bn1": "_bn1", "conv_pw": "_project_conv", "bn2": "_bn2"}
+_LATER_STAGES = {
+    **{"conv_pw": "_expand_conv", "bn1": "_bn0", "conv_dw": "_depthwise_conv", "bn2": "_bn1"},
+    **{"conv_pwl": "_project_conv", "bn3": "_bn2"},
+}
+_SQUEEZE = {"se.conv_reduce": "_se_reduce", "se.conv_expand": "_se_expand"}
+_OUTSIDE = {
+    "conv_stem": "_conv_stem",
+    "bn1": "_bn0",
+    "conv_head": "_conv_head",
+    "bn2": "_bn1",
+    "classifier": "_fc",
+}
+
+
+def reference_keys(name: str) -> dict[str, str]:
+    """For one of timm's EfficientNets, efficientnet-pytorch's name for each of its tensors."""
+    blocks: dict[tuple[str, ...], int] = {}
+    keys = {}
+    for key in timm.create_model(timm_name(name)).state_dict():
+        layer, _, tensor = key.rpartition(".")
+        if inside := re.fullmatch(r"blocks\.(\d+)\.(\d+)\.(.+)", layer):
+            number = blocks.setdefault(inside.groups()[:2], len(blocks))
+            names = _SQUEEZE | (_FIRST_STAGE if inside[1] == "0" else _LATER_STAGES)
+            keys[key] = f"_blocks.{number}.{names[inside[3]]}.{tensor}"
+        else:
+            keys[key] = f"{_OUTSIDE[layer]}.{tensor}"
+    return keys
+
+
+def rename_for(name: str, weights: Weights) -> Weights:
+    """A backbone's tensors under the names of the back end that `name` selects."""
+    wanted, found = name in EFFICIENTNET_PYTORCH, "_conv_stem.weight" in weights
+    if wanted == found or not timm_name(name).startswith("tf_efficientnet_"):
+        return weights
+    keys = reference_keys(name)
+    keys = keys if wanted else {theirs: ours for ours, theirs in keys.items()}
+    return {keys.get(key, key): tensor for key, tensor in weights.items()}
+
+
+def _read_weights(path: Path) -> Weights:
+    if not path.is_file():
+        raise AptosError(f"arch.args.pretrained: {path} is not a file. Name a file of weights, or true or false.")
+    stored: dict[str, Any] = read_safetensors(path)[0] if is_safetensors(path) else read_torch(path)
+    if "fc.weight" in stored and any(str(key).startswith("backbone.") for key in stored):
+        raise AptosError(f"arch.args.pretrained: {path} is a model that aptos trained. Fine-tune it with -r instead.")
+    weights = stored.get("state_dict", stored)
+    if not weights:  # timm would take this as a request for the hub's
+        raise AptosError(f"arch.args.pretrained: {path} holds no weights. Name another file.")
+    return {str(key).removeprefix("module."): value for key, value in weights.items()}
+
+
+@contextmanager
+def _explained(name: str, pretrained: bool | Path) -> Iterator[None]:
+    """Say what to do when weights cannot be had. Training on from random weights is never the answer."""
+    try:
+        yield
+    except AptosError:
+        raise
+    except Exception as error:  # the hub's client, its HTTP library and timm each raise their own kinds
+        if isinstance(pretrained, Path):
+            raise AptosError(
+                f"arch.args.pretrained: {pretrained} does not hold weights of {name} ({first_line(error)}). "
+                "Check arch.type, and the file."
+            ) from error
+        repository = getattr(_timm_settings(name), "hf_hub_id", None)
+        origin = f"model.safetensors from https://huggingface.co/{repository}" if repository else "its weights"
+        raise AptosError(
+            f"Could not get ImageNet weights for {name} from the Hugging Face hub ({type(error).__name__}). "
+            f"Download {origin} on a machine that can, and name the file: --set arch.args.pretrained=FILE. "
+            "To start from random weights instead, --set arch.args.pretrained=false."
+        ) from error
+
+
+def load_backbone(backbone: Backbone, name: str, img_size: int, weights: Weights | None) -> None:
+    """Load `weights`, named as by either back end, or else the hub's."""
+    # timm's loader drops the classifier, adapts older key names and resamples position embeddings.
+    overlay = None if weights is None else {"state_dict": rename_for(timm_name(name), weights)}
+    loaded = TimmBackbone(timm_name(name), img_size, 0, pretrained=True, pretrained_cfg_overlay=overlay)
+    backbone.net.load_state_dict(rename_for(name, loaded.net.state_dict()))
+
+
+def build_backbone(name: str, img_size: int, drop_path: float = 0, pretrained: bool | Path = False) -> Backbone:
+    """Without `pretrained` this touches no network."""
+    try:
+        backbone = (
+            ReferenceBackbone(name, drop_path)
+            if name in EFFICIENTNET_PYTORCH
+            else TimmBackbone(name, img_size, drop_path)
+        )
+    except (TypeError, AssertionError, ValueError, RuntimeError) as error:
+        raise AptosError(
+            f"timm cannot build {name} for {img_size} px with drop_path {drop_path} ({first_line(error)}). "
+            "Change data.img_size or arch.args.drop_path."
+        ) from error
+    if pretrained:
+        with _explained(name, pretrained):
+            load_backbone(backbone, name, img_size, _read_weights(pretrained) if isinstance(pretrained, Path) else None)
+    return backbone

@@ -1,0 +1,101 @@
+"""The network: normalisation, a backbone, pooling and a head."""
+
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from aptos.base.base_model import BaseModel
+from aptos.model.backbones import build_backbone, load_backbone, same_network
+from aptos.model.description import Description
+from aptos.model.heads import HEADS
+from aptos.model.pooling import POOLINGS
+from aptos.utils.errors import AptosError, first_line
+
+
+class Grader(BaseModel):
+    """A network built from its description, with random weights unless `pretrained`."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, description: Description, pretrained: bool | Path = False) -> None:
+        super().__init__()
+        self.description = description
+        self.frozen = False
+        for name, values in description.normalization:
+            self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
+
+        size = description.framing.img_size
+        self.backbone = build_backbone(description.backbone, size, description.drop_path, pretrained)
+        width = self._measure_width(size)
+        self.pool: nn.Module = nn.Dropout(description.dropout)  # `avg` is the backbone's own pooling
+        if description.pooling != "avg":
+            self.pool = pool = POOLINGS[description.pooling](width, description.dropout)
+            width = pool.width
+        self.fc = nn.Linear(width, HEADS[description.head].width)
+
+    @torch.no_grad()
+    def _measure_width(self, size: int) -> int:
+        try:
+            width = self._pool_input(self.backbone.eval()(torch.zeros(1, 3, size, size))).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            name = self.description.backbone
+            raise AptosError(f"{name} cannot take {size} px ({first_line(error)}). Change data.img_size.") from error
+        self.backbone.train()
+        return width
+
+    def _pool_input(self, features: Tensor) -> Tensor:
+        return self.backbone.pool(features) if self.description.pooling == "avg" else self.backbone.as_map(features)
+
+    def features(self, images: Tensor) -> Tensor:
+        """The backbone's last features, in its own layout; `backbone.as_map` makes them (B, C, H, W)."""
+        return self.backbone((images - self.mean) / self.std)
+
+    def outputs(self, features: Tensor) -> Tensor:
+        pooled = self.pool(self._pool_input(features))
+        # bf16 has steps of 0.016 between scores of 2 and 4, so the last layer stays in float32.
+        with torch.autocast(pooled.device.type, enabled=False):
+            return self.fc(pooled.to(self.fc.weight.dtype))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.outputs(self.features(images))
+
+    def score(self, outputs: Tensor) -> Tensor:
+        return HEADS[self.description.head].score(outputs)
+
+    def freeze_backbone(self, frozen: bool) -> None:
+        """A frozen backbone keeps its weights and its batch-norm statistics."""
+        self.frozen = frozen
+        self.backbone.requires_grad_(not frozen)
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.backbone.train(mode and not self.frozen)
+        return self
+
+    @torch.no_grad()
+    def start_head(self, mix: Tensor) -> None:
+        """Answer with this mix of grades at first, so that early gradients do not wreck the backbone."""
+        mix = mix.float().clamp(min=1e-3)
+        self.fc.weight.zero_()
+        self.fc.bias.copy_(HEADS[self.description.head].bias(mix / mix.sum()))
+
+    def take_weights(self, other: "Grader", where: object) -> bool:
+        """Copy all that fits from a trained network. Returns whether that included the head."""
+        ours, theirs = self.description, other.description
+        if not same_network(ours.backbone, theirs.backbone):
+            raise AptosError(f"{where} is a {theirs.backbone}, but arch.type is {ours.backbone}. Make them agree.")
+        try:
+            load_backbone(self.backbone, ours.backbone, ours.framing.img_size, other.backbone.net.state_dict())
+        except RuntimeError as error:
+            size = theirs.framing.img_size
+            raise AptosError(f"{where}: this backbone only works at its own size. Set it to {size}.") from error
+        if ours.pooling == theirs.pooling:
+            self.pool.load_state_dict(other.pool.state_dict())
+        same_head = (ours.pooling, ours.head) == (theirs.pooling, theirs.head)
+        if same_head:
+            self.fc.load_state_dict(other.fc.state_dict())
+        return same_head

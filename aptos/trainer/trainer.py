@@ -1,0 +1,225 @@
+"""Training one fold of a grader."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from timm.utils.model_ema import ModelEmaV3
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.tensorboard import SummaryWriter
+
+from aptos.base.base_trainer import BaseTrainer, Figures
+from aptos.base.config import Config
+from aptos.base.run import FoldFolder
+from aptos.data_loader.augmentation import augment
+from aptos.data_loader.batches import Batch, Crops, TrainingBatches
+from aptos.data_loader.crops import CROPS
+from aptos.data_loader.mixup import blend
+from aptos.model.description import Description
+from aptos.model.model_file import write_model
+from aptos.model.network import Grader
+from aptos.model.schedules import Position
+from aptos.trainer.recipe import Recipe
+from aptos.trainer.tally import add_batch, empty_tally, figures
+from aptos.utils.devices import Compute
+from aptos.utils.errors import AptosError
+from aptos.utils.seeds import Stream, generator, seed_torch
+
+CHECK_EVERY = 25  # steps between looks at the loss on a GPU, where each look waits for the device
+
+
+def image_size(config: Config, epoch: int) -> int:
+    """The size to train at in an epoch, counted from 0. It grows in multiples of 16."""
+    start, final = config.training.start_size, config.data.img_size
+    growing = 2 * config.training.epochs // 3
+    if start is None or epoch >= growing:
+        return final
+    return start + (final - start) * epoch // growing // 16 * 16
+
+
+class Objective(nn.Module):
+    """Network and loss as one module, so that DistributedDataParallel also shares a loss's own parameters."""
+
+    def __init__(self, network: Grader, criterion: nn.Module, compute: Compute) -> None:
+        super().__init__()
+        self.network, self.criterion, self.compute = network, criterion, compute
+
+    def forward(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        with self.compute.autocast():
+            outputs = self.network(images.contiguous(memory_format=self.compute.layout))
+        return self.criterion(outputs, targets), self.network.score(outputs.detach())
+
+
+class Trainer(BaseTrainer):
+    def __init__(
+        self,
+        network: Grader,
+        batches: TrainingBatches,
+        held_out: pd.DataFrame,
+        config: Config,
+        compute: Compute,
+        folder: FoldFolder,
+    ) -> None:
+        settings, team = config.training, batches.team
+        monitor = settings.monitor or ("val_qwk" if len(held_out) else "loss")
+        super().__init__(settings, folder, batches.epoch_steps, monitor, team)
+        self.config, self.compute, self.batches = config, compute, batches
+        # Each process scores its own share, without padding, so that every photograph counts once.
+        self.held_out = Crops(held_out.iloc[team.rank :: team.size], config.data) if len(held_out) else None
+
+        recipe = Recipe.of(config)
+        self.network, self.criterion = compute.place(network), recipe.loss.build().to(compute.device)
+        self.objective: nn.Module = Objective(self.network, self.criterion, compute)
+        self.optimizers = [
+            (optimizer.build(parameters), optimizer.lr, schedule)
+            for module, optimizer, schedule in (
+                (self.network, recipe.optimizer, recipe.lr_scheduler),
+                (self.criterion, recipe.loss_optimizer, recipe.loss_lr_scheduler),
+            )
+            if (parameters := list(module.parameters()))
+        ]
+        self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.dtype == torch.float16)
+        # The warm-up keeps a short run from being dominated by its starting weights.
+        self.ema = ModelEmaV3(self.network, settings.ema, use_warmup=True) if settings.ema else None
+        self.tally = empty_tally(compute.device)
+        self.curves: SummaryWriter | None = None
+        self.stream: Iterator[Batch] = iter(())
+
+    @property
+    def kept(self) -> Grader:
+        """The network that is validated and saved."""
+        return self.ema.module if self.ema else self.network
+
+    def fit(self) -> None:
+        if self.team.size > 1:
+            # Looking for unused parameters also fixes the order of the sums, which exact continuing needs beyond two.
+            partial = self.settings.freeze_epochs > 0 or self.network.description.pooling != "avg" or self.team.size > 2
+            self.objective = DistributedDataParallel(self.objective, find_unused_parameters=partial)
+        with ExitStack() as stack:
+            self.stream = stack.enter_context(closing(self.batches.stream(self.step, self.compute.device)))
+            if self.settings.tensorboard and self.team.leads:
+                writer = SummaryWriter(str(self.folder.path / "tensorboard"), purge_step=len(self.history) + 1)
+                self.curves = stack.enter_context(writer)
+            super().fit()
+
+    def train_step(self) -> None:
+        at = Position(self.step, self.epoch_steps, self.settings.epochs)
+        frozen = at.epoch < self.settings.freeze_epochs
+        if not self.network.training or frozen != self.network.frozen:
+            self.network.train().freeze_backbone(frozen)
+        rng = generator(Stream.STEP, *self.batches.seed, self.step, self.team.rank)
+        seed_torch(rng)
+
+        for remaining in reversed(range(self.settings.accumulate)):
+            images, targets = self._inputs(next(self.stream), at, rng)
+            noise = torch.tensor(rng.normal(0, self.settings.label_noise, len(targets)), dtype=torch.float32)
+            with (
+                self.objective.no_sync()
+                if remaining and isinstance(self.objective, DistributedDataParallel)
+                else nullcontext()
+            ):
+                loss, scores = self.objective(images, targets + noise.to(targets.device))
+                self.scaler.scale(loss / self.settings.accumulate).backward()
+            add_batch(self.tally, loss.detach(), scores, targets)
+        self._update(at)
+        if self.compute.is_cpu or self.step % CHECK_EVERY == 0:
+            self._check_finite(self.team.add_up(self.tally))
+
+    def _inputs(self, batch: Batch, at: Position, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        images, targets = self.compute.images(batch.crops), batch.targets.to(self.compute.device)
+        if (size := image_size(self.config, at.epoch)) != images.shape[-1]:
+            images = F.interpolate(images, size, mode="bilinear", antialias=self.compute.device.type != "mps")
+        background = CROPS[self.config.data.crop].background / 255
+        images = augment(images, self.config.augmentation, rng, background, self.network.mean)
+        if batch.weights is not None:
+            weights = batch.weights.to(self.compute.device)
+            images, targets = blend(images, weights), blend(targets, weights)
+        if self.curves and self.step == 0:
+            self.curves.add_images("train/input", images[:16], 1)
+        return images, targets
+
+    def _update(self, at: Position) -> None:
+        if self.settings.clip_norm:
+            self.scaler.unscale_(self.optimizers[0][0])
+            nn.utils.clip_grad_norm_(self.network.parameters(), self.settings.clip_norm)
+        for optimizer, lr, schedule in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = schedule.rate(lr, at)
+            self.scaler.step(optimizer)
+            optimizer.zero_grad()
+        self.scaler.update()
+        if self.ema:
+            self.ema.update(self.network, step=self.step + 1)
+
+    def _check_finite(self, *tensors: Tensor) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            kept = f"The last good checkpoint is {self.folder.last}." if self.folder.last.exists() else ""
+            raise AptosError(
+                f"Training diverged in epoch {len(self.history) + 1}: the loss or the weights are not finite. Start a "
+                f"new run with a lower learning rate, or set training.clip_norm or training.precision=fp32. {kept}"
+            )
+
+    def end_epoch(self) -> Figures:
+        trained = self.team.add_up(self.tally)
+        self._check_finite(trained, *self.network.state_dict().values())
+        self.tally.zero_()
+        results = figures(trained) | {"lr": self.optimizers[0][0].param_groups[0]["lr"]}
+        if self.held_out is not None:
+            results |= figures(self._validate(self.held_out), "val_")
+        if self.curves:
+            for key, value in results.items():
+                tag = f"valid/{key.removeprefix('val_')}" if key.startswith("val_") else f"train/{key}"
+                self.curves.add_scalar(tag, value, len(self.history) + 1)
+            self.curves.flush()
+        return results
+
+    @torch.no_grad()
+    def _validate(self, crops: Crops) -> Tensor:
+        self.team.copy_from_leader(self.kept)
+        objective, tally = (
+            Objective(self.kept.eval(), self.criterion, self.compute),
+            empty_tally(self.compute.device),
+        )
+        for batch in crops.in_order(self.compute.pass_size(self.config.data.img_size)):
+            targets = batch.targets.to(self.compute.device)
+            loss, scores = objective(self.compute.images(batch.crops), targets)
+            add_batch(tally, loss, scores, targets)
+        tally = self.team.add_up(tally)
+        self._check_finite(tally)
+        return tally
+
+    def _description(self) -> Description:
+        return self.network.description.model_copy(update={"epoch": len(self.history)})
+
+    def write_model(self, path: Path) -> None:
+        write_model(path, self._description(), self.kept.state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        tallies = self.team.gather(self.tally.cpu())
+        self._check_finite(*tallies, *self.network.state_dict().values())
+        return {
+            "description": self._description().model_dump_json(),
+            "network": self.network.state_dict(),
+            "ema": self.kept.state_dict() if self.ema else None,
+            "loss": self.criterion.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer, _, _ in self.optimizers],
+            "scaler": self.scaler.state_dict(),
+            "tallies": tallies,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        if self.ema:
+            self.kept.load_state_dict(state["ema"])
+        self.criterion.load_state_dict(state["loss"])
+        for (optimizer, _, _), saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        self.tally.copy_(state["tallies"][self.team.rank])
