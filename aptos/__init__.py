@@ -10,11 +10,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from aptos.utils.errors import AptosError
+from aptos.utils.version import __version__
 
 if TYPE_CHECKING:
     from aptos.main import evaluate, load, train
 
-__version__ = "0.1.0"
 __all__ = ["AptosError", "__version__", "evaluate", "load", "train"]
 
 

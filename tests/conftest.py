@@ -1,7 +1,12 @@
+import logging
 import os
-from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
+from helpers import SHARED, make_dataset, tiny_config
+
+import aptos
+from aptos.cli import cli as command_group
 
 
 def pytest_runtest_setup(item):
@@ -16,9 +21,44 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Every test works in an empty folder, and leaves the logging as it found it."""
+    monkeypatch.chdir(tmp_path)
+    yield
+    logging.getLogger("aptos").handlers.clear()
+    logging.getLogger("aptos").setLevel(logging.NOTSET)
+
+
 @pytest.fixture(scope="session")
 def shared():
     return SHARED
 
 
-SHARED = Path(os.environ.get("APTOS_SHARED", ".")).absolute()
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    """A folder with train.csv and 45 train_images. Tests must not change it; see `own_dataset`."""
+    return make_dataset(tmp_path_factory.mktemp("dataset"), 45)
+
+
+@pytest.fixture
+def own_dataset(tmp_path):
+    return make_dataset(tmp_path / "own", 24, seed=5)
+
+
+@pytest.fixture(scope="session")
+def trained_run(dataset, tmp_path_factory):
+    """All three folds of a tiny network on `dataset`. Tests must not change it."""
+    return aptos.train(tiny_config(dataset), tmp_path_factory.mktemp("runs") / "tiny", fold="all")
+
+
+@pytest.fixture
+def cli():
+    """Run `aptos ARGS` in this process. It must end with `status`, and never with a traceback."""
+
+    def run(*args, status=0):
+        result = CliRunner().invoke(command_group, [str(arg) for arg in args], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run

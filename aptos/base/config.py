@@ -41,6 +41,8 @@ class Source(Columns):
     """`both`: cross-validated. `train`: never held out. `validate`: never trained on."""
     cropped: bool = False
     """The files already hold `data.crop`, as the 2019 `.npy` folders do, and are only resized."""
+    skip_unusable: bool = False
+    """Leave out missing, unreadable and black photographs with a warning, instead of refusing to start."""
     prefix: str = ""
     """Put before this source's ids and patients, where two sources use the same ones."""
 

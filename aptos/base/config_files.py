@@ -5,14 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from aptos.base.config import Config
 from aptos.base.legacy_config import is_legacy, is_legacy_key, translate
 from aptos.base.schema import S, Section, validate
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
-from aptos.utils.yaml_files import parse_yaml, read_yaml
+from aptos.utils.yaml_files import parse_yaml, read_yaml, yaml_text
 
 ConfigLike = Config | Mapping[str, Any] | PathLike
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -108,7 +106,7 @@ def describe_source(source: ConfigLike) -> str:
 
 
 def config_text(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, default_flow_style=None, allow_unicode=True)
+    return yaml_text(config.model_dump(mode="json"))
 
 
 def differences(before: Any, after: Any, path: str = "") -> Iterator[str]:

@@ -34,7 +34,7 @@ class RunRecord(Section):
 def read_frame(path: Path) -> pd.DataFrame:
     """One of the tables that aptos itself wrote."""
     try:
-        return pd.read_csv(path, dtype=_TEXT_COLUMNS, keep_default_na=False, float_precision="round_trip")
+        return pd.read_csv(path, dtype=_TEXT_COLUMNS, keep_default_na=False)
     except (OSError, ValueError) as error:
         raise AptosError(f"{path}: missing or damaged ({first_line(error)}). Restore it from a copy.") from error
 

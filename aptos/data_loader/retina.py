@@ -21,6 +21,8 @@ def _threshold(brightness: np.ndarray) -> float:
     side = max(2, min(brightness.shape) // 25)
     ends = (slice(side), slice(-side, None))
     corners = float(np.median([np.median(brightness[rows, columns]) for rows in ends for columns in ends]))
+    if retina <= corners + 1 and (brighter := sample[sample > corners + THRESHOLD]).size:  # mostly grey surround
+        retina = float(np.median(brighter))
     surround = corners if corners < min(40, 0.75 * retina) else 0  # bright corners show retina
     return max(THRESHOLD, surround + GLOW * (retina - surround))
 

@@ -11,10 +11,15 @@ from aptos.data_loader.cache import Cache, Facts
 from aptos.data_loader.folds import assign_folds, name_groups
 from aptos.data_loader.images import ImageFolder, PhotographError, without_suffix
 from aptos.data_loader.labels import scan_labels
-from aptos.utils.errors import ProblemsError, count
+from aptos.utils.errors import AptosError, ProblemsError, bullets, count
 from aptos.utils.progress import in_threads, progress
 
 logger = logging.getLogger(__name__)
+
+
+def _report_skipped(lines: list[str]) -> None:
+    if lines:
+        logger.warning(f"Warning: left out {count(len(lines), 'photograph')}, as skip_unusable asks:\n{bullets(lines)}")
 
 
 def _read_source(source: Source) -> tuple[pd.DataFrame, list[str], list[str]]:
@@ -34,11 +39,15 @@ def _read_source(source: Source) -> tuple[pd.DataFrame, list[str], list[str]]:
         use=["train" if pseudo else source.use for pseudo in labels.rows["pseudo"]],
         path=np.array(paths, dtype=object),
         cropped=source.cropped,
+        skip=source.skip_unusable,
         labels=str(source.labels),
     )
     problems = labels.problems
     if source.use == "validate" and rows["pseudo"].any():
         problems = [*problems, f"{source.labels}: holds pseudo-labels, which cannot have `use: validate`"]
+    if source.skip_unusable:
+        _report_skipped(missing)
+        missing = []
     return rows.dropna(subset="path"), problems, missing
 
 
@@ -65,7 +74,7 @@ def scan_sources(data: Data) -> tuple[pd.DataFrame, list[str], list[str]]:
 
 def refuse_data(problems: list[str]) -> None:
     if problems:
-        fix = "Mend or restore these, or remove their rows from the label file."
+        fix = "Mend these, or remove their rows. (A source with `skip_unusable: true` leaves out bad photographs.)"
         raise ProblemsError(f"The data has {count(len(problems), 'problem')}:", problems, fix)
 
 
@@ -85,10 +94,15 @@ def prepare_rows(data: Data) -> pd.DataFrame:
 
     work = in_threads(prepare, zip(rows["path"], rows["cropped"], strict=True))
     results = list(progress(work, "Preparing", len(rows), "photo"))
+    unusable = {row: result for row, result in enumerate(results) if isinstance(result, str)}
     # The missing come last: there may be thousands, and a long list is cut short.
-    refuse_data([*bad_rows, *(result for result in results if isinstance(result, str)), *missing])
+    refuse_data([*bad_rows, *(line for row, line in unusable.items() if not rows["skip"][row]), *missing])
+    _report_skipped(list(unusable.values()))
+    if len(unusable) == len(rows):
+        raise AptosError("data.train: none of the photographs can be used. Check the folders that it names.")
 
-    facts = pd.DataFrame(results)
+    facts = pd.DataFrame([result for result in results if isinstance(result, Facts)])
+    rows = rows.drop(index=list(unusable), columns="skip").reset_index(drop=True)
     rows = rows.assign(digest=facts["digest"], camera=facts["camera"])
     ties, pairs = [rows["patient"]], []
     if data.group_duplicates:

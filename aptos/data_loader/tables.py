@@ -84,8 +84,8 @@ def _find_header(text: str, id_names: set[str]) -> tuple[str, int] | None:
     return separator, index
 
 
-def _split(text: str, separator: str) -> Iterator[list[str]]:
-    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+def _split(text: str, separator: str, strict: bool = False) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def read_table(
@@ -94,6 +94,7 @@ def read_table(
     """A table with an id column, whatever its separator and whatever stands above its header."""
     path = Path(path)
     text = _read_text(path, encoding)
+    lines: list[list[str]] = []
     try:
         found = _find_header(text, {plain(name) for name in ([id_column] if id_column else ID_COLUMNS)})
         if found is None:
@@ -103,9 +104,12 @@ def read_table(
                 "or name the column of ids (--id-column, or `id_column` in a config's source)."
             )
         separator, start_row = found
-        lines = [[cell.strip() for cell in row] for row in _split(text, separator)]
+        for row in _split(text, separator, strict=True):  # or an unclosed quote would swallow the rest silently
+            lines.append([cell.strip() for cell in row])
     except csv.Error as error:
-        raise AptosError(f"{path}: not a CSV table ({first_line(error)}). Look for an unclosed quote.") from error
+        raise AptosError(
+            f"{path}, row {len(lines) + 1}: not valid CSV ({first_line(error)}). Look for a stray quote."
+        ) from error
 
     header, rows = lines[start_row], {}
     for number, row in enumerate(lines[start_row + 1 :], start=start_row + 2):

@@ -8,9 +8,9 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from aptos import __version__
 from aptos.base.grades import GRADE_NAMES
 from aptos.utils.errors import count
+from aptos.utils.version import __version__
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -17,8 +17,12 @@ class _Loader(yaml.SafeLoader):
     """The safe loader, reading `1e-3` as a number as YAML 1.2 does."""
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE]-\d+$"), list("-+0123456789")
+class _Dumper(yaml.SafeDumper):
+    """The safe dumper, which therefore puts quotes around the text `1e-3`."""
+
+
+yaml.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE]-\d+$"), list("-+0123456789"), _Loader, _Dumper
 )
 
 
@@ -70,3 +74,7 @@ def read_yaml(path: PathLike) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise AptosError(f"{path}: expected lines of `key: value`. Check that it is the right file.")
     return value
+
+
+def yaml_text(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True)

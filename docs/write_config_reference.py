@@ -1,0 +1,73 @@
+"""Write docs/config.md from the schema: python docs/write_config_reference.py. A test checks that it is current."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from aptos.base.config import Config, Source
+from aptos.base.schema import Component, Section
+from aptos.main.ensembles import Group
+from aptos.model.losses import LOSSES
+from aptos.model.optimizers import OPTIMIZERS
+from aptos.model.schedules import SCHEDULES
+
+INTRODUCTION = """# Config reference
+
+<!-- Written by write_config_reference.py. Edit the schema, not this page. -->
+
+A config is one YAML file of at most 1 MB; only `data.train` is required. Unknown keys are errors. Relative paths
+start at the working folder. `--set key.path=value` changes any key, with YAML for the value and numbers for list
+positions: `--set data.train.0.images=photos --set "augmentation.zoom=[1, 1.2]"`. A part that can be swapped has a
+`type` and `args`; `loss: l1` is short for `loss: {type: l1}`.
+"""
+
+
+def default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    if field.default_factory:
+        return ""
+    value: Any = field.default.type if isinstance(field.default, Component) else field.default
+    return f"`{json.dumps(to_jsonable_python(value))}`".replace('"', "")
+
+
+def rows(schema: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        if isinstance(field.default, Section) and not isinstance(field.default, Component):
+            yield from rows(type(field.default), f"{prefix}{name}.")
+        elif name == "data":
+            yield from rows(field.annotation, "data.")
+        else:
+            options = (field.annotation, *get_args(field.annotation))
+            choices = [f"`{one}`" for option in options if get_origin(option) is Literal for one in get_args(option)]
+            listed = f" One of {', '.join(choices)}." if len(choices) > 2 else ""
+            yield f"| `{prefix}{name}` | {default(field)} | {field.description}{listed} |"
+
+
+def table(title: str, schema: type[Section]) -> str:
+    return "\n".join([f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows(schema), ""])
+
+
+def registry(title: str, parts: dict[str, Any]) -> str:
+    lines = [f"## {title}\n", "| `type` | What it is | `args`, with their defaults |", "|---|---|---|"]
+    for name, part in parts.items():
+        head = f" Head: `{part.head}`." if hasattr(part, "head") else ""
+        args = "<br>".join(
+            f"`{key}` ({default(field)}): {field.description}" for key, field in part.model_fields.items()
+        )
+        lines.append(f"| `{name}` | {part.__doc__}{head} | {args} |")
+    return "\n".join([*lines, ""])
+
+
+def page() -> str:
+    tables = [table("Keys", Config), table("A source in `data.train`", Source)]
+    parts = [registry("Losses", LOSSES), registry("Optimisers", OPTIMIZERS), registry("Schedules", SCHEDULES)]
+    return "\n".join([INTRODUCTION, *tables, *parts, table("A group in an ensemble file", Group)])
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("config.md").write_text(page())

@@ -1,0 +1,14 @@
+# Small images and few epochs: out-of-fold scores of every photograph in minutes, for trying ideas and ensembles.
+name: quick
+
+data:
+  train:
+    - {labels: data/raw/train.csv, images: data/raw/train_images}
+  crop: circle
+  img_size: 128
+  folds: 3
+
+augmentation: {zoom: [0.9, 1.05]}
+arch: {type: tf_efficientnet_lite0}
+optimizer: {type: adamw, args: {lr: 0.0005}}
+training: {epochs: 4, batch_size: 16}

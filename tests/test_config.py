@@ -1,0 +1,126 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, tiny_config, write_yaml
+
+from aptos import AptosError, main
+from aptos.base.config_files import config_text
+from aptos.main.configs import PRESETS
+from aptos.main.ensembles import read_ensemble_config
+
+CONFIG = tiny_config(Path("nowhere"))
+
+
+@pytest.mark.parametrize(
+    ("override", "phrases"),
+    [
+        ("training.epocs=3", ["training.epocs", "'epochs'"]),
+        ("epochs=3", ["'training.epochs'"]),
+        ("data.train.0.lables=x", ["data.train.0.lables", "'labels'"]),
+        ("data.crop=cirlce", ["data.crop", "'circle'"]),
+        ("data.img_size=big", ["data.img_size", "'big'"]),
+        ("data.normalize=imagenet", ["data.normalize", "auto, 2019"]),
+        ("training.epochs=yes", ["training.epochs", "number"]),
+        ("training.monitor=val_kappa", ["training.monitor", "val_qwk"]),
+        ("sampler.alpha=8", ["sampler.alpha", "1", "got 8"]),
+        ("augmentation.zoom=[2, 1]", ["augmentation.zoom", "lowest"]),
+        ("arch.type=tf_efficientnet_b22", ["arch.type", "'tf_efficientnet_b2'"]),
+        ("arch.type=hf-hub:someone/model", ["arch.type"]),
+        ("arch.args.pooling=gme", ["arch.args.pooling", "'gem'"]),
+        ("optimizer.type=rangr", ["optimizer.type", "'ranger'"]),
+        ("optimizer.args.weight_decy=0", ["optimizer.args.weight_decy", "'weight_decay'"]),
+        ("optimizer.args.lr=.nan", ["optimizer.args.lr"]),
+        ("lr_scheduler=StepLR", ["lr_scheduler.args.step_size", "required"]),
+        ("loss=wasserstein", ["loss.type", "arch.args.head: logits"]),
+        ("data.train.3.labels=x", ["data.train is a list of 1"]),
+        ("training.epochs", ["key.path=value"]),
+    ],
+)
+def test_a_mistake_is_named_by_its_path_before_any_work(cli, override, phrases):
+    message = cli("train", "-c", write_yaml(CONFIG), "--set", override, status=1).stderr
+    assert [phrase for phrase in phrases if phrase not in message] == []
+    assert [path.name for path in Path().iterdir()] == ["config.yml"]
+
+
+def test_all_mistakes_are_listed_together():
+    with pytest.raises(AptosError) as error:
+        main.load_config(CONFIG, ["sed=1", "data.folds=1", "training.early_stop=-1"])
+    assert len(error.value.problems) == 3
+
+
+def test_values_as_people_type_them():
+    overrides = [
+        "optimizer.args.lr=3e-4",
+        "data.crop=Ben",
+        "optimizer.type=Ranger",
+        "name=2019",
+        "data.train[0].images=2015",
+    ]
+    config = main.load_config(CONFIG, overrides)
+    assert (config.optimizer.args["lr"], config.optimizer.args["k"]) == (3e-4, 6)
+    assert (config.data.crop, config.name, config.data.train[0].images) == ("ben", "2019", Path("2015"))
+
+
+def test_a_resolved_config_reads_back_the_same():
+    config = main.load_config(CONFIG, ["loss=robust", "data.normalize=2019", "name='1e-3'"])
+    Path("saved.yml").write_text(config_text(config))
+    assert main.load_config("saved.yml").model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("name: !!python/object/apply:os.mkdir [made]", "not valid YAML"),
+        ("seed: 1\nseed: 2", "line 2.*given twice"),
+        ("a: [1\nb: 2", "line 2"),
+        ("- a", "key: value"),
+        ("a: &a [*a]", "expands"),
+        ("#" * 1_000_001, "1 MB"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_file_is_refused(text, cause):
+    Path("bad.yml").write_text(text)
+    with pytest.raises(AptosError, match=cause):
+        main.load_config("bad.yml")
+    assert not Path("made").exists()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/**/*.yml")), ids=lambda path: path.stem)
+def test_every_experiment_loads(path):
+    assert (read_ensemble_config(path) if "ensemble" in path.name else main.load_config(path)).name
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_init_writes_a_config_for_awkward_paths(cli, own_dataset, preset):
+    folder = own_dataset.rename('my: "data" #1 {{ x }}')
+    arguments = ("init", "--labels", folder / "train.csv", "--images", folder / "train_images", "--preset", preset)
+    cli(*arguments, "-o", "my.yml")
+    assert main.load_config("my.yml").data.train[0].images == folder / "train_images"
+    assert "--overwrite" in cli(*arguments, "-o", "my.yml", status=1).stderr
+
+
+def test_a_logging_yml_in_the_working_folder_is_used(cli, dataset):
+    handlers = {"file": {"class": "logging.FileHandler", "filename": "mine.log"}}
+    write_yaml(
+        {"version": 1, "handlers": handlers, "loggers": {"aptos": {"level": "INFO", "handlers": ["file"]}}},
+        "logging.yml",
+    )
+    cli("prepare", "-c", write_yaml(tiny_config(dataset)))
+    assert "45 photographs" in Path("mine.log").read_text()
+
+
+@pytest.mark.parametrize("key", ["()", "class"])
+def test_a_logging_yml_cannot_run_code(cli, key):
+    write_yaml({"version": 1, "handlers": {"h": {key: "os.mkdir", "path": "made"}}}, "logging.yml")
+    assert "would run code" in cli("prepare", "-c", "any.yml", status=1).stderr
+    assert not Path("made").exists()
+
+
+@pytest.mark.parametrize("code", ["import aptos.cli", "from aptos.main import audit, evaluate"])
+def test_what_needs_no_network_does_not_import_torch(code):
+    assert (
+        subprocess.run([sys.executable, "-c", f"{code}; import sys; sys.exit('torch' in sys.modules)"]).returncode == 0
+    )

@@ -1,0 +1,158 @@
+from pathlib import Path
+from typing import get_args
+
+import cv2
+import numpy as np
+import pytest
+from helpers import eye, save_image
+from PIL import Image
+
+from aptos.base.preprocessing import CropName, Framing
+from aptos.data_loader.crops import CROPS, crop_photograph
+from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
+from aptos.data_loader.retina import retina_box
+
+
+def crop(path, name="circle", size=128, **settings):
+    return crop_photograph(Photograph(path), Framing(crop=name, img_size=size, **settings))
+
+
+def distance(first, second):
+    return np.abs(first.astype(float) - second).mean()
+
+
+def crop_as_in_2019(image, name):
+    """The 2019 steps, at full size."""
+    rows, columns = np.nonzero((cv2.GaussianBlur(image, (7, 7), 0) > 12).any(axis=2))
+    image = image[rows.min() : rows.max(), columns.min() : columns.max()]
+
+    def sharpen(image, sigma):
+        return (4.0 * image - 4.0 * cv2.GaussianBlur(image, (0, 0), sigma) + 128).clip(0, 255).astype(np.uint8)
+
+    def disc(image, share, value):
+        height, width = image.shape[:2]
+        y, x = np.ogrid[:height, :width]
+        inside = np.hypot(x - width // 2, y - height // 2) <= int(share * width / 2)
+        return np.where(inside[..., None], image, value).astype(np.uint8)
+
+    def square(image, share):
+        height, width = image.shape[:2]
+        side = min(int(share * width), height)
+        return image[(height - side) // 2 :, (width - side) // 2 :][:side, :side]
+
+    if name == "tight":
+        return square(image, 0.87)
+    if name == "ben_tight":
+        return square(disc(sharpen(image, image.shape[1] // 60), 0.92, 128), 0.85)
+    image = cv2.resize(image, (512, min(512, image.shape[0] * 512 // image.shape[1])), interpolation=cv2.INTER_AREA)
+    return disc(sharpen(image, 8), 0.9, 128) if name == "ben" else disc(image, 0.95, 0)
+
+
+def difference_from_2019(path, name):
+    old = cv2.resize(crop_as_in_2019(Photograph(path).pixels(), name), (64, 64), interpolation=cv2.INTER_AREA)
+    return distance(cv2.resize(crop(path, name, 256, fit="stretch"), (64, 64), interpolation=cv2.INTER_AREA), old)
+
+
+def test_the_config_offers_every_crop():
+    assert set(get_args(CropName)) == set(CROPS)
+
+
+@pytest.mark.parametrize("name", ["ben", "circle", "tight", "ben_tight"])
+@pytest.mark.parametrize("seed", [0, 1, 11])
+def test_crops_have_the_2019_geometry(name, seed):
+    assert difference_from_2019(save_image("a.jpg", eye(3, seed, height=900)), name) < (
+        4.5 if name == "ben_tight" else 2.5  # its filter amplifies a box that differs by one pixel
+    )
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("name", ["ben", "circle", "tight"])
+def test_crops_have_the_2019_geometry_on_real_photographs(shared, name):
+    paths = sorted((shared / "data/full_size").iterdir())[:16]
+    assert np.median([difference_from_2019(path, name) for path in paths]) < 1.5
+
+
+@pytest.mark.parametrize("name", CROPS)
+def test_any_shape_gives_a_square(name):
+    rng = np.random.default_rng(0)
+    for _ in range(8):
+        image, size = cv2.resize(eye(), rng.integers(16, 700, 2).tolist()), int(rng.integers(32, 200))
+        result = crop(save_image("a.png", image), name, size)
+        assert (result.shape, result.dtype) == ((size, size, 3), np.uint8)
+
+
+def test_a_retina_that_the_frame_cuts_stays_round():
+    image = cv2.circle(np.zeros((300, 600, 3), np.uint8), (300, 150), 200, (200, 100, 50), cv2.FILLED)
+    lit = crop(save_image("a.png", image), size=200).any(axis=2)
+    assert (lit.any(axis=0).sum(), lit.any(axis=1).sum()) == pytest.approx((190, 150), abs=2)
+
+
+@pytest.mark.parametrize("surround", ["glow", "grey", "text"])
+def test_the_box_ignores_what_surrounds_the_retina(surround):
+    image = np.full((400, 700, 3), 20 if surround == "grey" else 0, np.uint8)
+    if surround == "glow":
+        cv2.circle(image, (370, 200), 230, (18, 14, 5), cv2.FILLED)
+    if surround == "text":
+        cv2.putText(image, "OD 2019", (5, 25), cv2.FONT_HERSHEY_SIMPLEX, 0.8, (255, 255, 255), 3)
+    rows, columns = retina_box(cv2.circle(image, (350, 200), 180, (200, 100, 50), cv2.FILLED))
+    assert (rows.start, rows.stop, columns.start, columns.stop) == pytest.approx((20, 380, 170, 530), abs=3)
+
+
+def test_one_eye_in_many_forms_gives_one_crop():
+    image = eye(height=700)
+    picture, exif = Image.fromarray(image), Image.Exif()
+    exif[0x0112] = 6
+    picture.transpose(Image.Transpose.ROTATE_90).save("turned.jpg", exif=exif, quality=95)
+    picture.convert("CMYK").save("cmyk.jpg", quality=95)
+    picture.convert("RGBA").save("alpha.png")
+    save_image("deep.png", image.astype(np.uint16) * 257)
+    save_image("bordered.jpg", np.pad(image, ((1000, 1000), (1400, 1400), (0, 0))))
+    for name in ("a.tif", "a.bmp", "a.webp", "müller.JPG"):
+        save_image(name, image)
+    paths, expected = list(Path().iterdir()), crop(save_image("plain.png", image))
+    assert {path.name: round(d, 1) for path in paths if (d := distance(crop(path), expected)) > 3} == {}
+
+
+def test_a_large_jpeg_is_decoded_at_reduced_size(monkeypatch):
+    path, decode, shapes = save_image("a.jpg", cv2.resize(eye(), (3000, 2800))), cv2.imdecode, []
+    monkeypatch.setattr(cv2, "imdecode", lambda *args: shapes.append((image := decode(*args)).shape) or image)
+    crop(path, size=256)
+    assert shapes == [(350, 375, 3)]
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg", ".bmp", ".webp", ".tif"])
+def test_a_truncated_file_is_refused(suffix):
+    path = save_image(f"a{suffix}", eye(height=700))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(PhotographError, match=r"truncated|damaged"):
+        crop(path)
+
+
+def test_a_npy_file_never_unpickles():
+    np.save("a.npy", np.array([{"a": 1}], dtype=object))
+    with pytest.raises(PhotographError, match="not a NumPy array"):
+        Photograph("a.npy")
+
+
+def test_too_many_pixels_are_refused_from_the_header():
+    Image.new("1", (15000, 14000)).save("a.png")
+    with pytest.raises(PhotographError, match="megapixels"):
+        Photograph("a.png")
+
+
+def test_finding_photographs_by_id():
+    for name in ("in/a.png", "in/sub/B.JPG", "in/1.2.3.png", "in/._a.png", "in/twin.png", "in/twin.jpg", "outside.png"):
+        save_image(name, eye())
+    Path("in/Thumbs.db").touch()
+    folder = ImageFolder("in")
+    assert folder.ids == ["1.2.3", "B", "a", "twin"]
+    assert [folder.find(name).name for name in ("a.jpeg", "b", "1.2.3", "twin.jpg")] == [
+        "a.png",
+        "B.JPG",
+        "1.2.3.png",
+        "twin.jpg",
+    ]
+    with pytest.raises(PhotographError, match=r"twin\.jpg.*twin\.png"):
+        folder.find("twin")
+    with pytest.raises(PhotographError, match="no photograph"):
+        folder.find("../outside")

@@ -1,0 +1,117 @@
+import json
+import os
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import timm
+import torch
+from helpers import TINY, tiny_config, tiny_model_file, tiny_network, write_yaml
+from huggingface_hub.errors import LocalEntryNotFoundError
+from safetensors.torch import load_file, save_file
+
+from aptos import AptosError
+from aptos.base.config import HeadName, PoolingName
+from aptos.model.backbones import build_backbone
+from aptos.model.heads import HEADS
+from aptos.model.model_file import load_model, write_model
+from aptos.model.pooling import POOLINGS, GeM
+
+
+def images(size=48):
+    return torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0))
+
+
+def test_the_config_offers_every_head_and_pooling():
+    assert (set(get_args(HeadName)), set(get_args(PoolingName))) == (set(HEADS), {"avg", *POOLINGS})
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_new_head_answers_with_the_mean_grade(head):
+    network = tiny_network(head=head)
+    network.start_head(torch.tensor([50, 10, 25, 5, 10]))
+    assert network.score(network(images())).tolist() == pytest.approx([1.15] * 3, abs=1e-4)
+
+
+@pytest.mark.parametrize("pooling", get_args(PoolingName))
+@pytest.mark.parametrize(
+    "backbone", ["test_resnet", "test_convnext", "test_vit", "test_mambaout", "mobilenetv3_small_050"]
+)
+def test_any_kind_of_backbone_survives_its_model_file(backbone, pooling):
+    network = tiny_network(backbone=backbone, pooling=pooling, img_size=64, head="ordinal")
+    write_model("model.safetensors", network.description, network.state_dict())
+    loaded = load_model("model.safetensors")
+    assert loaded.description == network.description
+    assert torch.equal(loaded(images(64)), network(images(64)))
+    *_, height, width = loaded.backbone.as_map(loaded.features(images(64))).shape
+    assert height == width <= 4
+
+
+def test_gem_lies_between_average_and_maximum():
+    pool, features = GeM(3, 0), images(4)
+    for power, expected in ((1, features.mean(dim=(2, 3))), (150, features.amax(dim=(2, 3)))):
+        pool.power.data.fill_(power)
+        assert torch.allclose(pool(features), expected, atol=0.02)
+
+
+@pytest.mark.parametrize("size", [64, 75])
+def test_both_back_ends_are_the_same_network(size):
+    ours = tiny_network(backbone="tf_efficientnet_b0", img_size=size)
+    theirs = tiny_network(backbone="efficientnet-b0", img_size=size, seed=1)
+    theirs.take_weights(ours, "ours")
+    assert type(theirs.backbone.net).__module__.startswith("efficientnet_pytorch")
+    assert torch.allclose(theirs.double()(images(size).double()), ours.double()(images(size).double()))
+
+
+@pytest.mark.parametrize(("name", "save"), [("w.safetensors", save_file), ("w.pth", torch.save)])
+def test_weights_from_a_file(name, save):
+    weights = timm.create_model(TINY).state_dict()
+    save(weights, name)
+    loaded = build_backbone(TINY, 48, pretrained=Path(name)).net.state_dict()
+    assert all(torch.equal(tensor, weights[key]) for key, tensor in loaded.items())
+    with pytest.raises(AptosError, match="does not hold weights of test_resnet"):
+        build_backbone("test_resnet", 48, pretrained=Path(name))
+
+
+def test_an_unreachable_hub_says_how_to_name_a_file(cli, dataset, monkeypatch):
+    def unreachable(*args, **kwargs):
+        raise LocalEntryNotFoundError("no connection")
+
+    monkeypatch.setattr("timm.models._hub.hf_hub_download", unreachable)
+    config = write_yaml(tiny_config(dataset, {"arch.args.pretrained": True}))
+    assert "--set arch.args.pretrained=FILE" in cli("train", "-c", config, "-o", "run", status=1).stderr
+    assert not Path("run").exists()
+
+
+@pytest.mark.network
+def test_weights_from_the_hub():
+    expected = timm.create_model("resnet18", pretrained=True).conv1.weight
+    assert torch.equal(build_backbone("resnet18", 64, pretrained=True).net.conv1.weight, expected)
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_loading_never_runs_code(zipped):
+    """D14."""
+    torch.save({"state_dict": {}, "config": MakesAFolder()}, "bad.pth", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(AptosError, match="would run code"):
+        load_model("bad.pth")
+    assert not Path("made").exists()
+
+
+def test_files_that_are_no_models_are_refused_by_name():
+    path = tiny_model_file()
+    Path("cut.safetensors").write_bytes(path.read_bytes()[:-100])
+    Path("text.pth").write_text("id_code,diagnosis\n")
+    Path("empty.pt").touch()
+    save_file(load_file(path), "bare.safetensors")
+    save_file(load_file(path), "later.safetensors", {"aptos": json.dumps({"format_version": 99})})
+    for name in ("cut.safetensors", "text.pth", "empty.pt", "bare.safetensors"):
+        with pytest.raises(AptosError, match=name):
+            load_model(name)
+    with pytest.raises(AptosError, match="Upgrade aptos"):
+        load_model("later.safetensors")
