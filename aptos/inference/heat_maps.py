@@ -1,0 +1,86 @@
+"""Heat maps: which places of a photograph raise its score, and by how much.
+
+They are integrated gradients (Sundararajan et al., 2017) from the same eye with its detail smoothed away. The
+method needs only a differentiable score, so it suits every head, pooling and backbone. It also resolves single
+lesions, where a class activation map of the last features, at a 32nd of the input's size, gives one broad blob.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from aptos.base.preprocessing import Framing
+from aptos.inference.predictor import Member
+from aptos.inference.views import VIEW_COUNTS, pooled_scores, view
+from aptos.model.network import Grader
+from aptos.utils.devices import Compute
+
+STEPS = 16  # from the smoothed eye to the real one
+MEDIAN, BLUR = 1 / 4, 1 / 40  # in sides of the crop: the window that removes detail, and the sigma that calms a map
+_VIEWS = VIEW_COUNTS["rot90"]
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    framing: Framing
+    crop: np.ndarray  # (S, S, 3) uint8 RGB
+    heat: np.ndarray  # (S, S), from 0: the grades that 1% of the crop's area adds to the score
+
+
+@dataclass(frozen=True)
+class Explanation:
+    score: float  # as `predict` gives it with rot90 views
+    maps: list[HeatMap]  # one for each way of cropping
+
+
+def _without_detail(crop: np.ndarray) -> np.ndarray:
+    """A median keeps the retina's outline and colour, which a blur would not."""
+    return cv2.medianBlur(crop, min(int(MEDIAN * len(crop)) | 1, 255))  # OpenCV takes no wider window
+
+
+@torch.enable_grad()
+def _contributions(network: Grader, crop: np.ndarray, compute: Compute) -> np.ndarray:
+    """(S, S): what each pixel's detail adds to the score. The steps take the views in turn, which averages them."""
+    start, end = compute.images(torch.from_numpy(np.stack([_without_detail(crop), crop]))).split(1)
+    gradient = torch.zeros_like(end)
+    for step in range(STEPS):
+        image = start.lerp(end, (step + 0.5) / STEPS).requires_grad_()
+        score = network.score(network(view(image, step % _VIEWS).contiguous(memory_format=compute.layout)))
+        gradient += torch.autograd.grad(score, image)[0] / STEPS
+    return (gradient * (end - start))[0].sum(dim=0).cpu().numpy()
+
+
+def _heat_map(members: list[Member], crops: Mapping[Framing, Tensor], score: float, compute: Compute) -> HeatMap:
+    """Of members that differ at most in size, and whose mean score is `score`."""
+    framing = max((member.framing for member in members), key=lambda framing: framing.img_size)
+    size, densities = framing.img_size, []
+    for member in members:
+        pixels = _contributions(member.network, crops[member.framing][0].numpy(), compute)
+        densities.append(cv2.resize(pixels * pixels.size, (size, size)))
+    density = np.average(densities, axis=0, weights=[member.weight for member in members])
+    heat = cv2.GaussianBlur(density, (0, 0), BLUR * size).clip(min=0)
+    # In a healthy eye, what raises the score and what lowers it cancel. So all heat together is at most the score.
+    heat *= np.clip(score / max(heat.mean(), 1e-6), 0, 1)
+    return HeatMap(framing, crops[framing][0].numpy(), heat / 100)
+
+
+def explain_crops(members: Sequence[Member], crops: Mapping[Framing, Tensor], compute: Compute) -> Explanation:
+    """For one photograph, given as a (1, S, S, 3) uint8 crop for each member's framing. The networks do not change.
+
+    Members that differ only in size share a map. Other crops show other parts of the retina, and get their own.
+    """
+    scores = np.array([pooled_scores(one.network, crops[one.framing], _VIEWS, compute).item() for one in members])
+    weights = np.array([member.weight for member in members])
+    alike = defaultdict(list)
+    for index, member in enumerate(members):
+        alike[member.framing.crop, member.framing.fit].append(index)
+    maps = [
+        _heat_map([members[i] for i in group], crops, np.average(scores[group], weights=weights[group]), compute)
+        for group in alike.values()
+    ]
+    return Explanation(float(np.average(scores, weights=weights)), maps)
