@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from aptos.main.ensembles import ensemble_from_config as ensemble_from_config
     from aptos.main.ensembles import ensemble_from_runs as ensemble_from_runs
     from aptos.main.evaluation import evaluate as evaluate
+    from aptos.main.explaining import explain as explain
     from aptos.main.legacy import score_training_set as score_training_set
     from aptos.main.prediction import predict as predict
     from aptos.main.prediction import pseudo_label as pseudo_label
     from aptos.main.previews import preview as preview
+    from aptos.main.reports import report as report
     from aptos.main.training import continue_run as continue_run
     from aptos.main.training import prepare as prepare
     from aptos.main.training import train as train
@@ -30,6 +32,7 @@ _MODULES = {
     "ensemble_from_config": "aptos.main.ensembles",
     "ensemble_from_runs": "aptos.main.ensembles",
     "evaluate": "aptos.main.evaluation",
+    "explain": "aptos.main.explaining",
     "init": "aptos.main.configs",
     "load": "aptos.inference.loading",
     "load_config": "aptos.main.configs",
@@ -37,6 +40,7 @@ _MODULES = {
     "prepare": "aptos.main.training",
     "preview": "aptos.main.previews",
     "pseudo_label": "aptos.main.prediction",
+    "report": "aptos.main.reports",
     "score_training_set": "aptos.main.legacy",
     "train": "aptos.main.training",
 }

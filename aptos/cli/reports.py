@@ -1,0 +1,57 @@
+"""Commands that draw results: report and explain."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from aptos.cli.options import PATH, device_name, device_option, id_options, legacy_model_options
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.option("-o", "--out", type=PATH, metavar="HTML", default="report.html", show_default=True, help="The page.")
+@click.option("--images", type=PATH, metavar="DIR", help="The photographs, if they have moved or RUN is an ensemble.")
+@click.option(
+    "--mistakes", type=click.IntRange(0), default=12, show_default=True, help="How many of the worst to show."
+)
+@device_option
+def report(run: Path, out: Path, images: Path | None, mistakes: int, device: str | None) -> None:
+    """Write one offline page about a run or a fitted ensemble.
+
+    It has the score with its interval, curves, results per grade and camera, and the worst mistakes with heat maps.
+    """
+    device = device_name(device) or "auto"
+    from aptos import main
+
+    main.report(run, out, images=images, mistakes=mistakes, device=device)
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@click.argument("images", type=PATH)
+@click.option("-o", "--out", type=PATH, metavar="DIR", required=True, help="Folder for the pictures.")
+@click.option("--ids", type=PATH, help="A CSV file of the ids to draw, if not all.")
+@device_option
+@legacy_model_options
+@id_options
+def explain(
+    model: Path,
+    images: Path,
+    out: Path,
+    ids: Path | None,
+    device: str | None,
+    crop: Any,
+    img_size: int | None,
+    columns: dict[str, str],
+) -> None:
+    """Draw heat maps of the places that raise a photograph's score.
+
+    Writes DIR/ID.heat.png for each photograph. MODEL and IMAGES are as for `predict`.
+    """
+    device = device_name(device) or "auto"
+    from aptos import main
+    from aptos.base.columns import Columns
+
+    predictor = main.load(model, device=device, crop=crop, img_size=img_size)
+    main.explain(predictor, images, out, ids=ids, columns=Columns(**columns))

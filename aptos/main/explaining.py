@@ -1,0 +1,65 @@
+"""`explain`: a picture for each photograph, with the places that raise its score."""
+
+import logging
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import pandas as pd
+
+from aptos.base.columns import Columns
+from aptos.base.grades import to_grades
+from aptos.data_loader.images import PhotographError, without_suffix
+from aptos.data_loader.labels import read_ids
+from aptos.inference.heat_maps import explain_crops
+from aptos.inference.predictor import Predictor
+from aptos.inference.stream import CropStream, Images
+from aptos.main.prediction import check_outputs
+from aptos.reporting.contact_sheet import save_figure
+from aptos.reporting.heat_pictures import heat_figure
+from aptos.utils.devices import memory_advice
+from aptos.utils.errors import AptosError, count
+from aptos.utils.files import PathLike
+
+logger = logging.getLogger(__name__)
+
+SUFFIX = ".heat.png"
+
+
+def _picture_paths(stream: CropStream, images: Images, out: Path) -> dict[str, Path]:
+    """By id. A picture is named after the file that was found, not the id, so it cannot land outside `out`."""
+    for root in [images] if isinstance(images, str | os.PathLike) else images:
+        if out.resolve().is_relative_to(Path(root).resolve()):
+            raise AptosError(f"{out}: pictures in {root} would be taken for photographs. Name a folder outside it.")
+    photographs = {}
+    for id_code in stream.ids:
+        with suppress(PhotographError):  # the stream names these
+            photographs[id_code] = stream.folder.find(id_code)
+    pictures = {id_code: out / (without_suffix(path.name) + SUFFIX) for id_code, path in photographs.items()}
+    check_outputs([*pictures.values()], [*photographs.values()])
+    return pictures
+
+
+def explain(
+    model: Predictor, images: Images, out: PathLike, *, ids: PathLike | None = None, columns: Columns | None = None
+) -> pd.DataFrame:
+    """Write `ID.heat.png` into the folder `out`, for every photograph or for those in the table `ids`.
+
+    Returns `id_code`, `score`, `diagnosis` and `picture`. Photographs that cannot be graded are an error, once
+    the others have been drawn.
+    """
+    stream = model.stream(images, read_ids(ids, columns or Columns()) if ids else None)
+    pictures, rows = _picture_paths(stream, images, Path(out)), []
+    with memory_advice("Use --device cpu."):
+        for (index,), crops in stream.batches(1, "Explaining", strict=False):
+            id_code, found = stream.ids[index], explain_crops(model.members, crops, model.compute)
+            if not math.isfinite(found.score):
+                stream.failures[index] = PhotographError(id_code, "not_finite", "the model's output is not finite")
+                continue
+            grade = int(to_grades(found.score, model.cut_points))
+            save_figure(heat_figure(id_code, found.score, grade, found.maps), pictures[id_code])
+            rows.append((id_code, found.score, grade, pictures[id_code]))
+    logger.info(f"Wrote {count(len(rows), 'picture')} to {out}.")
+    stream.refuse_failures()
+    return pd.DataFrame(rows, columns=["id_code", "score", "diagnosis", "picture"])

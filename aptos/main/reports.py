@@ -1,0 +1,147 @@
+"""`report`: one page about a run or a fitted ensemble."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from aptos.base.run import Run, read_frame
+from aptos.data_loader.crops import crop_photograph
+from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
+from aptos.inference.ensemble_folder import MANIFEST
+from aptos.inference.heat_maps import HeatMap, explain_crops
+from aptos.inference.loading import load
+from aptos.inference.predictor import Member
+from aptos.main.fine_tuning import name_mark
+from aptos.main.results import METRICS_VERSION
+from aptos.model.description import unpack_marks
+from aptos.reporting.run_report import Mistake, render_run
+from aptos.utils.devices import Compute, memory_advice
+from aptos.utils.errors import AptosError, bullets, count
+from aptos.utils.files import PathLike, check_version, check_writable, write_text
+from aptos.utils.progress import progress
+
+logger = logging.getLogger(__name__)
+
+# From a row of oof.csv to its heat maps. It raises an AptosError that says why there are none.
+Mapper = Callable[[Any], list[HeatMap]]
+
+
+def _heat_maps(photograph: Photograph, cropped: bool, members: Sequence[Member], compute: Compute) -> list[HeatMap]:
+    framings = {member.framing for member in members}
+    crops = {one: torch.from_numpy(crop_photograph(photograph, one, cropped=cropped))[None] for one in framings}
+    with memory_advice("Use --device cpu."):
+        return explain_crops(members, crops, compute).maps
+
+
+def _unchanged(path: Path, digest: str) -> Photograph:
+    photograph = Photograph(path)
+    if photograph.digest != digest:
+        raise PhotographError(path, "changed", "has changed since the run was trained")
+    return photograph
+
+
+def _run_mapper(run: Run, moved: ImageFolder | None, device: str) -> Mapper:
+    """The very file that was scored, through the fold that held it out."""
+    recorded = run.photographs.set_index("id_code")
+    cropped = [source["images"] for source in run.record.config["data"]["train"] if source["cropped"]]
+    fold_model = cache(lambda fold: load(run.fold(fold).model, device=device))
+
+    def maps(row: Any) -> list[HeatMap]:
+        path, digest = Path(recorded["path"][row.id_code]), recorded["digest"][row.id_code]
+        try:
+            photograph = _unchanged(path, digest)
+        except PhotographError:
+            if moved is None:
+                raise
+            photograph = _unchanged(moved.find(path.name), digest)
+        model = fold_model(row.fold)
+        return _heat_maps(photograph, any(map(path.is_relative_to, cropped)), model.members, model.compute)
+
+    return maps
+
+
+def _ensemble_mapper(folder: Path, images: ImageFolder | None, device: str) -> Mapper:
+    """The photograph with that id, through the members that were not trained on it."""
+    model = load(folder, device=device)
+    trained_on = [(member, unpack_marks(member.network.description.trained_on)) for member in model.members]
+
+    def maps(row: Any) -> list[HeatMap]:
+        if images is None:
+            raise AptosError("An ensemble does not record where its photographs are.")
+        members = [member for member, marks in trained_on if name_mark(row.id_code, row.target) not in marks]
+        if not members:
+            raise AptosError(f"{row.id_code}: every member started from weights that were trained on it.")
+        path = images.find(row.id_code)
+        return _heat_maps(Photograph(path), path.suffix.lower() == ".npy", members, model.compute)
+
+    return maps
+
+
+def _worst_mistakes(oof: pd.DataFrame, number: int, mapper: Mapper) -> Iterator[Mistake]:
+    wrong = oof[oof["diagnosis"] != oof["target"]]
+    worst = wrong.loc[(wrong["score"] - wrong["target"]).abs().nlargest(number).index]
+    for row in progress(worst.itertuples(), "Explaining", len(worst), "photo"):
+        facts = (row.id_code, row.target, row.diagnosis, row.score)
+        try:
+            yield Mistake(*facts, maps=mapper(row))
+        except AptosError as error:
+            yield Mistake(*facts, problem=str(error))
+
+
+def _setup(config: dict[str, Any]) -> list[str]:
+    arch, data = config["arch"], config["data"]
+    return [arch["type"], f"{arch['args']['head']} head", f"{data['crop']} crop at {data['img_size']} px"]
+
+
+def report(
+    run: PathLike,
+    out: PathLike = "report.html",
+    *,
+    images: PathLike | None = None,
+    mistakes: int = 12,
+    device: str = "auto",
+) -> Path:
+    """Write one offline page about a run folder, or an ensemble folder whose weights were fitted.
+
+    It shows the worst `mistakes` as photographs. `images` is their folder, for an ensemble or if they have moved.
+    """
+    run, out = Run(run), Path(out)
+    check_writable(out)
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise AptosError(f"{out}: name a page, ending in .html.")
+    is_ensemble = (run.path / MANIFEST).is_file()
+    if is_ensemble and not (run.path / "metrics.json").is_file():
+        raise AptosError(
+            f"{run}: its weights were set by hand, so it has no held-out scores. "
+            "Report on its runs, or fit an ensemble with `aptos ensemble RUN...`."
+        )
+    metrics, oof = run.metrics, run.oof
+    check_version(run.path / "metrics.json", metrics, METRICS_VERSION)
+    Compute.pick(device)  # a wrong name is an error, not a line on the page
+    folder = None if images is None else ImageFolder(images)
+
+    if is_ensemble:
+        name, setup, histories = run.path.resolve().name, [], {}
+        mapper = _ensemble_mapper(run.path, folder, device)
+    else:
+        record, files = run.record, {fold: run.fold(fold).history for fold in metrics["folds"]}
+        name, setup = record.config["name"], _setup(record.config)
+        histories = {fold: read_frame(file) for fold, file in files.items() if file.is_file()}
+        mapper = _run_mapper(run, folder, device)
+        if left := sorted(set(record.folds) - set(metrics["folds"])):
+            metrics["notes"].append(f"Unfinished, and not in these figures: fold {', '.join(map(str, left))}.")
+
+    worst = list(_worst_mistakes(oof, mistakes, mapper))
+    if problems := [mistake.problem for mistake in worst if mistake.problem]:
+        logger.warning(
+            f"Warning: {count(len(problems), 'photograph')} cannot be shown. If they are in another folder, "
+            f"name it with --images.\n{bullets(list(dict.fromkeys(problems)))}"
+        )
+    write_text(out, render_run(name, metrics, oof, histories, worst, setup))
+    logger.info(f"Wrote {out}.")
+    return out
