@@ -14,12 +14,15 @@ import pandas as pd
 import pytest
 import torch
 from helpers import eye, read_csv, same_weights, save_image, tiny_config, write_yaml
+from safetensors.torch import load_file
 
 import aptos
 from aptos import AptosError, main
 from aptos.base.run import Run
+from aptos.data_loader.batches import Crops
 from aptos.main.run_setup import sole_writer
 from aptos.trainer.trainer import Trainer
+from aptos.utils.devices import Compute
 
 # Everything that has state or draws random numbers. An epoch is 5 steps, and Lookahead syncs every 6.
 RECIPE = {
@@ -114,7 +117,10 @@ def test_a_real_signal_with_loader_workers(dataset, unbroken, cli, number):
     command = [sys.executable, "-m", "aptos", "train", "-c", config, "-o", "run", "--fold", "0,1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         wait_for(Run("run").fold(0).best, process)
+        workers = subprocess.run(["pgrep", "-P", str(process.pid)], capture_output=True, check=True).stdout.split()
         os.killpg(process.pid, number)  # as a terminal does
+        for worker in workers if number == signal.SIGTERM else []:  # as a job scheduler does
+            os.kill(int(worker), number)
         errors = process.communicate(timeout=120)[1]
     assert not Path("run/metrics.json").exists()
     if number != signal.SIGKILL:
@@ -204,3 +210,17 @@ def test_two_processes_under_torchrun(dataset):
         main.continue_run("run")
     finished(torchrun("--continue", "run"))
     assert_same_run(Run("run"), whole)
+
+
+def test_continuing_with_another_memory_layout_keeps_the_optimisers_state(dataset, monkeypatch):
+    run = interrupted(tiny_config(dataset, {"arch.type": "test_convnext"}), monkeypatch, steps=6)
+    expected = main.continue_run(shutil.copytree(run, "same"))
+    monkeypatch.setattr(Compute, "layout", torch.contiguous_format)
+    first, second = (load_file(one.fold(0).model) for one in (main.continue_run(run), expected))
+    assert max((first[key] - second[key]).abs().max() for key in first if first[key].ndim == 4) < 1e-4
+
+
+def test_a_killed_loader_worker_gets_a_message(dataset, monkeypatch):
+    monkeypatch.setattr(Crops, "__getitem__", lambda self, draw: os._exit(1))
+    with pytest.raises(AptosError, match=r"data\.workers=0"):
+        aptos.train(tiny_config(dataset, {"data.workers": 1}), "run")

@@ -148,3 +148,10 @@ def test_pseudo_labels_and_their_duplicates_stay_out_of_validation(trained_run, 
     run = aptos.train(config, "run", fold="all")
     assert run.oof[["id_code", "fold"]].equals(trained_run.oof[["id_code", "fold"]])
     assert any("pseudo-labels" in note for note in run.metrics["notes"])
+
+
+def test_pseudo_labels_keep_their_patients(cli, dataset):
+    read_csv(dataset / "train.csv")[:2].assign(who=["p1", "p2"]).to_csv("ids.csv", index=False)
+    options = ("--ids", "ids.csv", "--group-column", "who", "-o", "pseudo.csv")
+    cli("pseudo-label", tiny_model_file(), dataset / "train_images", *options)
+    assert read_csv("pseudo.csv")["patient_id"].tolist() == ["p1", "p2"]

@@ -1,3 +1,5 @@
+import os
+import sys
 from pathlib import Path
 from typing import get_args
 
@@ -7,6 +9,7 @@ import pytest
 from helpers import eye, save_image
 from PIL import Image
 
+from aptos import AptosError
 from aptos.base.preprocessing import CropName, Framing
 from aptos.data_loader.crops import CROPS, crop_photograph
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
@@ -156,3 +159,19 @@ def test_finding_photographs_by_id():
         folder.find("twin")
     with pytest.raises(PhotographError, match="no photograph"):
         folder.find("../outside")
+
+
+def test_an_id_may_name_its_sub_folder():
+    paths = [save_image(f"in/{folder}/a.png", eye()) for folder in ("one", "two")]
+    assert [ImageFolder("in").find(name) for name in ("in/one/a.png", "two\\a")] == paths
+
+
+def test_what_a_folder_hides_is_named(caplog):
+    save_image("in/a.png", eye())
+    Path("in/b.dcm").touch()
+    assert ImageFolder("in").ids == ["a"]
+    assert "b.dcm" in caplog.text
+    if sys.platform == "linux":
+        Path(os.fsdecode(b"in/M\xfcller.png")).touch()
+        with pytest.raises(AptosError, match="not UTF-8"):
+            _ = ImageFolder("in").ids

@@ -107,3 +107,15 @@ def test_public_label_files_as_published(shared, name, graded, ungraded):
     labels = read_labels(shared / "data" / name)
     assert (len(labels.rows), len(labels.ungraded)) == (graded, ungraded)
     assert labels.rows["diagnosis"].tolist() == pd.read_csv(shared / "data" / name).iloc[:, 1].dropna().tolist()
+
+
+def test_unknown_patients_are_not_one_patient():
+    rows = read_labels(table("id_code,diagnosis,patient_id\na,1,NA\nb,1,NA\nc,1,P7\n")).rows
+    assert rows["patient"].tolist() == ["", "", "p7"]
+
+
+def test_a_models_grades_are_not_taken_for_the_truth():
+    path = table("id_code,score,diagnosis,target\na,1.2,1,3\n")
+    with pytest.raises(AptosError, match="prediction file"):
+        read_labels(path)
+    assert read_labels(path, Columns(grade_column="target")).rows["diagnosis"].tolist() == [3]

@@ -112,6 +112,8 @@ def test_set_takes_both_spellings(caplog):
     config = main.load_config(old_config(), overrides)
     assert (config.training.batch_size, config.training.label_noise, config.training.ema) == (9, 0.3, 0.9)
     assert (config.data.crop, caplog.text) == ("ben", "")
+    config = main.load_config(old_config(), ["arch.type=EffNetMaxAvg", "loss=l1_loss"])
+    assert (config.arch.args.pooling, config.loss.type) == ("max_avg", "l1")
 
 
 def test_the_monitor_key_is_checked_first():
@@ -192,6 +194,8 @@ def test_a_2019_checkpoint_is_a_model_everywhere(cli, folders):
     passes = read_csv("test_predictions.csv")[["0", "1"]].to_numpy()
     assert -0.4 <= passes.min() < passes.max() <= 4.4
     cli("pseudo-label", "old.pth", images, "-o", "pseudo.csv")
+    cli("explain", "old.pth", next(Path(images).iterdir()), "--crop", "ben", "-o", "heat")
+    assert len(list(Path("heat").iterdir())) == 1
 
     result = cli("train", "-r", "old.pth", "-o", "tuned", "--set", "lr_scheduler.args.start_lr=0")
     assert "does not record what it was trained on" in result.stderr

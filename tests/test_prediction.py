@@ -175,3 +175,19 @@ def test_the_demo_leaves_its_files_and_prints_its_score(cli, monkeypatch):
     ):
         assert Path("out", name).exists()
     assert "--overwrite" in cli("demo", "-o", "out", status=1).stderr
+
+
+@pytest.mark.parametrize("cropped", [None, False])
+def test_training_and_prediction_agree_on_what_is_cropped(own_dataset, cropped):
+    for path in list((own_dataset / "train_images").iterdir()):
+        np.save(path.with_suffix(""), Photograph(path).pixels())
+        path.unlink()
+    run = aptos.train(tiny_config(own_dataset, {"data.crop": "ben", "data.train.0.cropped": cropped}), "run")
+    scores = aptos.load(run).predict(own_dataset / "train_images", ids=run.oof["id_code"].tolist(), cropped=cropped)
+    assert scores["score"].to_numpy() == pytest.approx(run.oof["score"].to_numpy(), abs=1e-4)
+
+
+def test_a_submission_never_replaces_the_model(cli, dataset):
+    before = tiny_model_file().read_bytes()
+    cli("predict", "model.safetensors", dataset / "train_images", "-o", "model.safetensors", status=1)
+    assert Path("model.safetensors").read_bytes() == before

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -274,3 +275,34 @@ def test_training_on_a_gpu_gives_a_model_that_agrees_with_the_cpu(train, dataset
     run = train({"device": "cuda", "training.precision": precision, **recipe})
     scores = [aptos.load(run, device=device).predict(dataset / "train_images")["score"] for device in ("cpu", "cuda")]
     assert scores[0].to_numpy() == pytest.approx(scores[1].to_numpy(), abs=0.01)
+
+
+def test_overwriting_never_deletes_what_aptos_did_not_write(train):
+    train()
+    Path("run/notes.txt").write_text("mine")
+    with pytest.raises(AptosError, match=r"notes\.txt"):
+        train(overwrite=True)
+    with pytest.raises(AptosError, match="working folder"):
+        train(out=".")
+    assert Run("run").finished_folds == [0]
+
+
+def test_a_run_that_appears_while_the_data_is_prepared_is_kept(train, trained_run, monkeypatch):
+    prepare_rows = training.prepare_rows
+    monkeypatch.setattr(
+        training, "prepare_rows", lambda data: shutil.copytree(trained_run, "run") and prepare_rows(data)
+    )
+    with pytest.raises(AptosError, match="another process"):
+        train()
+    assert Run("run").finished_folds == [0, 1, 2]
+
+
+def test_missing_weights_are_found_before_the_cache_is_filled(own_dataset):
+    with pytest.raises(AptosError, match=r"absent\.pth"):
+        aptos.train(tiny_config(own_dataset, {"arch.args.pretrained": "absent.pth"}))
+    assert not (own_dataset / "cache").exists()
+
+
+def test_the_logged_loss_is_per_photograph_whatever_the_reduction(train):
+    logged = history(train({"loss": {"type": "mse", "args": {"reduction": "sum"}}}))
+    assert logged["val_loss"].tolist() == pytest.approx(logged["val_mse"].tolist())

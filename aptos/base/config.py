@@ -3,6 +3,7 @@
 Losses, optimisers and schedules declare their own `args`, in the modules that own them.
 """
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -27,8 +28,12 @@ def _path_text(value: Any) -> Any:
     return str(value) if type(value) is int else value  # a folder may be called 2015
 
 
+def _from_home(path: Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+
+
 Range = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
-UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(_from_home)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -39,11 +44,11 @@ class Source(Columns):
     """Folder of the photographs."""
     use: Literal["both", "train", "validate"] = "both"
     """`both`: cross-validated. `train`: never held out. `validate`: never trained on."""
-    cropped: bool = False
-    """The files already hold `data.crop`, as the 2019 `.npy` folders do, and are only resized."""
+    cropped: bool | None = None
+    """The files already hold `data.crop`, and are only resized. By default `.npy` files do, as in 2019."""
     skip_unusable: bool = False
     """Leave out missing, unreadable and black photographs with a warning, instead of refusing to start."""
-    prefix: str = ""
+    prefix: Annotated[str, Field(coerce_numbers_to_str=False)] = ""
     """Put before this source's ids and patients, where two sources use the same ones."""
 
 

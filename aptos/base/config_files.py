@@ -70,7 +70,7 @@ def read_config(source: ConfigLike, overrides: Overrides = (), where: object = N
     where = where or describe_source(source)
     pairs = _parse(overrides)
     if is_legacy(tree):
-        old = [(key, value) for key, value in pairs if is_legacy_key(tree, key)]
+        old = [(key, value) for key, value in pairs if is_legacy_key(tree, key, value)]
         for key, value in old:
             _assign(tree, key, value)
         tree, pairs = translate(tree, where, dict(pairs)), [pair for pair in pairs if pair not in old]

@@ -117,11 +117,17 @@ def is_legacy(tree: Mapping[str, Any]) -> bool:
     return "data" not in tree and ("data_loader" in tree or "short_name" in tree)
 
 
-def is_legacy_key(tree: Mapping[str, Any], key: str) -> bool:
+def is_legacy_key(tree: Mapping[str, Any], key: str, value: Any) -> bool:
     """Whether a `--set` key means the 2019 file itself. Any other key is applied to its translation."""
     first, _, rest = key.partition(".")
     if first in ("data_loader", "short_name", "n_gpu", "apex", "metrics"):
         return True
+    if key in ("arch.type", "loss", "loss.type"):
+        return (
+            isinstance(value, str)
+            and value in (*_ARCHS, *_LOSSES)
+            and (key != "loss.type" or isinstance(tree.get("loss"), dict))
+        )
     if first in ("training", "testing"):
         return rest in (_Training if first == "training" else _Testing).model_fields
     if first == "arch":
@@ -201,6 +207,8 @@ def _parts(part: Component, key: str, where: object) -> dict[str, Any]:
 
 def _monitor(training: _Training, where: object) -> dict[str, Any]:
     if training.monitor in (False, "off"):
+        if training.early_stop is not None:
+            logger.warning(f"{where}: as in 2019, training.early_stop is ignored without a training.monitor.")
         return {"keep": "last"}
     choices = {
         f"{'min' if new in ('loss', 'mse') else 'max'} {prefix}{old}": prefix + new

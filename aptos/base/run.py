@@ -12,6 +12,10 @@ from aptos.utils.files import PathLike, check_version, read_json, write_json
 
 RUN_VERSION = 1
 RECORD = "run.json"
+RUN_FILES = (
+    *(RECORD, "config.yml", "folds.csv", "photographs.csv", "oof.csv", "metrics.json"),
+    *("train.log", ".lock", "fold-[0-9]*"),
+)
 _TEXT_COLUMNS = dict.fromkeys(("id_code", "group", "camera", "digest", "path"), str)
 
 
@@ -131,7 +135,7 @@ class Run:
 
     def _result(self, name: str) -> Path:
         if not (self.path / name).is_file():
-            unfinished = set(self.record.folds) - set(self.finished_folds)
-            fix = f"Finish it with `aptos train --continue {self}`." if unfinished else "It held nothing out."
+            held_out = self.folds["fold"].isin(self.record.folds).any()
+            fix = f"Finish it with `aptos train --continue {self}`." if held_out else "It held nothing out."
             raise AptosError(f"{self.path}: has no {name}. {fix}")
         return self.path / name

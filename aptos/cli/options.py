@@ -36,7 +36,7 @@ def column_options(command: Command, names: tuple[str, ...] = tuple(_COLUMNS)) -
     return gathered
 
 
-id_options = functools.partial(column_options, names=("id_column", "encoding"))
+id_options = functools.partial(column_options, names=("id_column", "group_column", "encoding"))
 config_option = click.option("-c", "--config", type=PATH, required=True, help="The config file.")
 set_option = click.option(
     "--set",
@@ -45,7 +45,9 @@ set_option = click.option(
     metavar="KEY.PATH=VALUE",
     help="Change a setting of the config. Repeatable.",
 )
-overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an earlier result in that place.")
+overwrite_option = click.option(
+    "--overwrite", is_flag=True, help="Delete an earlier result there, once the input has been checked."
+)
 device_option = click.option(
     "-d", "--device", help="auto, cpu, mps, cuda or cuda:N; or, as in 2019, the GPUs to make visible (0,1)."
 )

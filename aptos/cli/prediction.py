@@ -37,6 +37,11 @@ def _grading_options(command: Command) -> Command:
             type=click.IntRange(1),
             help="Photographs per pass.  [default: to suit the device]",
         ),
+        click.option(
+            "--cropped/--uncropped",
+            default=None,
+            help="Whether the files already hold the crop.  [default: .npy files do]",
+        ),
         device_option,
         legacy_model_options,
         id_options,

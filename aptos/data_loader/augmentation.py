@@ -48,7 +48,9 @@ def _warp(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> T
     turn = np.stack([np.cos(angle), -np.sin(angle), np.sin(angle), np.cos(angle)], axis=1).reshape(-1, 2, 2)
     source = np.concatenate([turn * (flips / (zoom * stretch))[:, None], shift], axis=2)
     grid = F.affine_grid(_like(images, source), list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, align_corners=False)
+    # Bilinear resampling blurs. A network trained on that scores the sharp images of prediction too low.
+    mode = "bilinear" if images.device.type == "mps" else "bicubic"  # MPS has no bicubic
+    return F.grid_sample(images, grid, mode, align_corners=False)
 
 
 def _erase(images: Tensor, settings: Augmentation, fill: Tensor, rng: np.random.Generator) -> Tensor:

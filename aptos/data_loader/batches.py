@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Generator, Iterator
 from itertools import count
 from typing import NamedTuple
@@ -24,6 +25,8 @@ from aptos.utils.progress import in_threads
 from aptos.utils.seeds import Stream, generator
 
 logger = logging.getLogger(__name__)
+
+GRACE_SECONDS = 30
 
 
 class Draw(NamedTuple):
@@ -67,10 +70,14 @@ class Crops(Dataset[Batch | AptosError]):
         return in_threads(self.load, (Draw(rows[start : start + batch_size]) for start in rows[::batch_size]))
 
 
-def _leave_process_group(worker: int) -> None:
-    """Ctrl-C reaches the whole group. Only the trainer should hear it, and stop its workers once it has saved."""
-    if hasattr(os, "setpgrp"):
+def _outlast_signals(worker: int) -> None:
+    """The trainer needs its workers until it has saved, and then stops them itself.
+
+    Ctrl-C goes to the process group. A job scheduler sends SIGTERM to every process.
+    """
+    if os.name == "posix":
         os.setpgrp()
+        signal.signal(signal.SIGTERM, lambda *_: signal.alarm(GRACE_SECONDS))
 
 
 class TrainingBatches:
@@ -83,6 +90,7 @@ class TrainingBatches:
         self.sampler = BatchSampler(
             grades, training.batch_size, config.sampler.alpha, config.sampler.epoch_batches, self.seed
         )
+        self.grades = grades
         self.mixup = Mixup(grades, training.mixup) if training.mixup else None
 
         # Processes and accumulation take several batches a step. The epoch is rounded up to whole steps.
@@ -97,11 +105,7 @@ class TrainingBatches:
     def grade_mix(self) -> Tensor:
         """How often each grade is drawn."""
         balanced = len(self.sampler.pools) > 1
-        return (
-            torch.tensor(self.sampler.counts)
-            if balanced
-            else self.crops.targets.round().long().bincount(minlength=GRADES)
-        )
+        return torch.tensor(self.sampler.counts if balanced else np.bincount(self.grades, minlength=GRADES))
 
     def draws(self, first_step: int) -> Iterator[Draw]:
         first_epoch, skipped = divmod(first_step, self.epoch_steps)
@@ -124,7 +128,7 @@ class TrainingBatches:
             sampler=self.draws(first_step),
             num_workers=max(0, automatic) if self.workers is None else self.workers,
             pin_memory=device.type == "cuda",
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=_outlast_signals,
             generator=torch.Generator(),  # or starting it would draw from the stream that dropout uses
         )
         for batch in loader:

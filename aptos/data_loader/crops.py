@@ -5,6 +5,7 @@ All images here are (H, W, 3) uint8 RGB. The geometry is the 2019 project's, wor
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -85,15 +86,25 @@ CROPS = {
 }
 
 
-def crop_photograph(photograph: Photograph, framing: Framing, *, cropped: bool = False, decode: int = 0) -> np.ndarray:
+def is_cropped(path: Path, stated: bool | None) -> bool:
+    """Whether a file already holds a crop. Unless the user says, the `.npy` files of 2019 do and no others."""
+    return path.suffix.lower() == ".npy" if stated is None else stated
+
+
+def crop_photograph(
+    photograph: Photograph, framing: Framing, *, cropped: bool | None = None, decode: int = 0
+) -> np.ndarray:
     """The (size, size, 3) uint8 RGB input of a network.
 
-    `cropped` says that the file already holds this crop, as the 2019 `.npy` files do, and is only resized.
+    A file that `is_cropped` is only resized.
     Callers that want several sizes pass the largest as `decode`, and the photograph is decoded once.
     """
     size, crop = framing.img_size, CROPS[framing.crop]
     image, box = locate(photograph, max(size, decode))
-    image = _fit(image, size) if cropped else crop.cut(image if crop.whole_frame else image[box], size)
+    if is_cropped(photograph.path, cropped):
+        image = _fit(image, size)
+    else:
+        image = crop.cut(image if crop.whole_frame else image[box], size)
     if framing.fit == "stretch":
         return cv2.resize(image, (size, size))
     rows, columns = size - image.shape[0], size - image.shape[1]

@@ -5,7 +5,7 @@ fingerprint keeps only the fine detail of the brightness, and two are compared b
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import cv2
@@ -132,6 +132,12 @@ def find_duplicates(number: int, load: Callable[[int], np.ndarray]) -> list[Matc
                 group[group == group[other]] = group[row]
                 matches.append(Match(min(first, second), max(first, second), similarity, mirrored))
     return sorted(matches)
+
+
+def equal_pairs(values: Iterable[Hashable]) -> list[tuple[int, int]]:
+    """Each index with the first one that has the same value. Empty text equals nothing."""
+    first: dict[Hashable, int] = {}
+    return [(first.setdefault(value, index), index) for index, value in enumerate(values) if value != ""]
 
 
 def connected_groups(number: int, pairs: Iterable[tuple[int, int]]) -> np.ndarray:

@@ -1,24 +1,17 @@
 """Groups of photographs that belong together, and stratified folds that never part them."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 from sklearn.model_selection import StratifiedGroupKFold
 
 from aptos.base.config import Data
-from aptos.data_loader.duplicates import connected_groups
+from aptos.data_loader.duplicates import connected_groups, equal_pairs
 from aptos.utils.errors import AptosError, count
 
 NEVER_HELD_OUT = -1
-
-
-def _equal_pairs(keys: Iterable[str]) -> Iterator[tuple[int, int]]:
-    first: dict[str, int] = {}
-    for index, key in enumerate(keys):
-        if key and first.setdefault(key, index) != index:
-            yield first[key], index
 
 
 def name_groups(ids: Sequence[str], ties: Iterable[Iterable[str]], pairs: Iterable[Sequence[int]] = ()) -> np.ndarray:
@@ -26,7 +19,7 @@ def name_groups(ids: Sequence[str], ties: Iterable[Iterable[str]], pairs: Iterab
 
     Rows are joined by `pairs` of indices, and by an equal non-empty value in any column of `ties`.
     """
-    links = [(int(a), int(b)) for a, b in pairs] + [pair for column in ties for pair in _equal_pairs(column)]
+    links = [(int(a), int(b)) for a, b in pairs] + [pair for column in ties for pair in equal_pairs(column)]
     return pd.Series(list(ids)).groupby(connected_groups(len(ids), links)).transform("first").to_numpy()
 
 

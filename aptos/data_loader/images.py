@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import logging
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,10 +15,13 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from aptos.utils.errors import AptosError
+from aptos.utils.errors import AptosError, ProblemsError, count
 from aptos.utils.files import PathLike
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".npy")
+logger = logging.getLogger(__name__)
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".npy")
+_OTHER_PICTURES = (".dcm", ".dicom", ".heic", ".heif", ".avif", ".jp2", ".jxl", ".gif", ".ppm", ".pgm", ".dng")
 MAX_BYTES = 200_000_000
 MAX_PIXELS = 178_000_000  # just under what Pillow agrees to open
 MIN_SIDE = 16
@@ -38,16 +43,26 @@ def without_suffix(name: str) -> str:
     return unicodedata.normalize("NFC", stem if stem and dot + suffix.lower() in SUFFIXES else name)
 
 
+def _unreadable_folder(error: OSError) -> None:
+    logger.warning(f"Warning: passed over the folder {error.filename}, which cannot be read ({error.strerror}).")
+
+
 def _walk(root: Path) -> Iterator[str]:
     """Hidden files and folders, such as the `._a.png` that macOS leaves, are passed over."""
-    visited = set()
-    for folder, folders, names in os.walk(root, followlinks=True):
+    visited, others = set(), []
+    for folder, folders, names in os.walk(root, onerror=_unreadable_folder, followlinks=True):
         visited.add(os.path.realpath(folder))
         visible = sorted(name for name in folders if not name.startswith("."))
         folders[:] = [name for name in visible if os.path.realpath(Path(folder, name)) not in visited]
         for name in sorted(names):
             if name.lower().endswith(SUFFIXES) and not name.startswith("."):
                 yield str(Path(folder, name))
+        others += [name for name in names if name.lower().endswith(_OTHER_PICTURES)]
+    if others:
+        logger.warning(
+            f"Warning: passed over {count(len(others), 'picture')} in {root} whose format aptos does not read "
+            f"(first: {min(others)}). Convert them to PNG or JPEG."
+        )
 
 
 class ImageFolder:
@@ -70,14 +85,22 @@ class ImageFolder:
 
     @property
     def ids(self) -> list[str]:
-        return sorted({without_suffix(Path(path).name) for paths in self._paths.values() for path in paths})
+        ids = sorted({without_suffix(Path(path).name) for paths in self._paths.values() for path in paths})
+        if garbled := [name for name in ids if re.search("[\ud800-\udfff]", name)]:
+            raise ProblemsError(
+                f"{self.root}: these file names are not UTF-8:", list(map(ascii, garbled)), "Rename them."
+            )
+        return ids
 
     def find(self, id_code: str) -> Path:
         """The one file with this id. Suffix and letter case count only where they tell two files apart."""
-        stem = without_suffix(id_code)
+        *folders, name = re.split(r"[/\\]", id_code.removeprefix("./"))  # an id may name its sub-folder
+        stem = without_suffix(name)
         paths = [Path(path) for path in self._paths.get(stem.casefold(), [])]
+        if folders:
+            paths = [path for path in paths if list(path.absolute().parts[-len(folders) - 1 : -1]) == folders]
         paths = (
-            [path for path in paths if path.name == id_code]
+            [path for path in paths if path.name == name]
             or [path for path in paths if without_suffix(path.name) == stem]
             or paths
         )

@@ -29,7 +29,7 @@ GROUP_COLUMNS = ("patient_id", "patient")
 MODEL_LABELLED = "model"  # in the column `labelled_by`, marks a pseudo-label
 USUAL_COLUMNS = Columns()
 
-_NO_GRADE = {"", "na", "n/a", "#n/a", "nan", "null"}
+_NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null"}
 _NAMED_GRADES = {
     **{plain(name + ending): grade for grade, name in enumerate(GRADE_NAMES) for ending in ("", "DR", "NPDR")},
     **{"proliferatedr": 4, "pdr": 4},
@@ -82,6 +82,11 @@ def _grade_cells(table: Table, columns: Columns) -> list[str]:
     return cells
 
 
+def _patients(table: Table, columns: Columns) -> list[str] | None:
+    cells = table.column(GROUP_COLUMNS, "--group-column (`group_column` in a config)", columns.group_column)
+    return cells and ["" if cell.lower() in _NO_VALUE else cell for cell in cells]
+
+
 def _lines(table: Table, problems: dict[int, str]) -> list[str]:
     return [f"{table.path}, row {number}: {problem}" for number, problem in sorted(problems.items())]
 
@@ -100,16 +105,26 @@ def patient_of(id_code: str) -> str:
 def scan_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
     """Read a label file and collect its bad rows, for callers that have more to check before they refuse."""
     table = read_table(path, columns.id_column, columns.encoding)
+    headers = set(map(plain, table.header))
+    if (
+        not columns.grade_column
+        and {"idcode", "diagnosis"} <= headers
+        and ("target" in headers or {"score", "status"} <= headers)
+    ):
+        raise AptosError(
+            f"{path}: looks like a prediction file, whose diagnosis is a model's. Name a file of true grades, or their "
+            "column (--grade-column target). To compare two prediction files, use `aptos evaluate --against`."
+        )
     ids, problems = _ids(table, columns)
     blank = [""] * len(ids)
-    patients = table.column(GROUP_COLUMNS, "--group-column (`group_column` in a config)", columns.group_column)
+    patients = _patients(table, columns)
     labellers = table.column(["labelled_by"], "one column")
     cells = zip(table.rows, ids, _grade_cells(table, columns), patients or blank, labellers or blank, strict=True)
 
     rows, ungraded = [], []
     for number, id_code, cell, patient, labeller in cells:
         target, pseudo = _grade(cell), labeller.lower() == MODEL_LABELLED
-        if cell.lower() in _NO_GRADE:
+        if cell.lower() in _NO_VALUE:
             ungraded += [id_code] if id_code else []
             problems.pop(number, None)
         elif not (0 <= target <= GRADES - 1 and (pseudo or target == int(target))):
@@ -139,6 +154,12 @@ def read_ids(path: PathLike, columns: Columns = USUAL_COLUMNS) -> list[str]:
     ids, problems = _ids(table, columns)
     _refuse(path, _lines(table, problems))
     return ids
+
+
+def read_patients(path: PathLike, columns: Columns = USUAL_COLUMNS) -> dict[str, str]:
+    """By id, from a table's column of patients; empty if it has none."""
+    table = read_table(path, columns.id_column, columns.encoding)
+    return dict(zip(_ids(table, columns)[0], _patients(table, columns) or [], strict=False))
 
 
 def read_predictions(path: PathLike) -> pd.DataFrame:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from aptos.base.config import Data, Source
 from aptos.data_loader.cache import Cache, Facts
+from aptos.data_loader.crops import is_cropped
 from aptos.data_loader.folds import assign_folds, name_groups
 from aptos.data_loader.images import ImageFolder, PhotographError, without_suffix
 from aptos.data_loader.labels import scan_labels
@@ -38,7 +39,7 @@ def _read_source(source: Source) -> tuple[pd.DataFrame, list[str], list[str]]:
         patient=[name and source.prefix + name for name in labels.rows["patient"]],
         use=["train" if pseudo else source.use for pseudo in labels.rows["pseudo"]],
         path=np.array(paths, dtype=object),
-        cropped=source.cropped,
+        cropped=[path is not None and is_cropped(path, source.cropped) for path in paths],
         skip=source.skip_unusable,
         labels=str(source.labels),
     )

@@ -125,9 +125,9 @@ def read_table(
     return Table(path, header, rows)
 
 
-def write_table(path: PathLike, table: pd.DataFrame) -> None:
+def write_table(path: PathLike, table: pd.DataFrame, *, warn: bool = True) -> None:
     """Write a CSV file. Ids are repeated exactly, so one that looks like a formula is warned of."""
-    if "id_code" in table:
+    if warn and "id_code" in table:
         risky = [name for name in table["id_code"] if name.startswith(("=", "+", "-", "@"))]
         if risky:
             logger.warning(

@@ -14,6 +14,7 @@ from aptos.utils.files import check_version, read_json, write_json
 
 ENSEMBLE_VERSION = 1
 MANIFEST = "ensemble.json"
+ENSEMBLE_FILES = (MANIFEST, "member-*.safetensors", "oof.csv", "metrics.json")
 
 
 class Entry(Section):

@@ -63,8 +63,8 @@ class Predictor:
     def batch_size(self) -> int:
         return self.compute.pass_size(max(member.framing.img_size for member in self.members))
 
-    def stream(self, images: Images, ids: Sequence[str] | None = None) -> CropStream:
-        return CropStream(images, ids, (member.framing for member in self.members))
+    def stream(self, images: Images, ids: Sequence[str] | None = None, cropped: bool | None = None) -> CropStream:
+        return CropStream(images, ids, (member.framing for member in self.members), cropped)
 
     def predict(
         self,
@@ -75,15 +75,16 @@ class Predictor:
         on_error: Literal["fail", "fallback"] = "fail",
         fallback_grade: int = 0,
         batch_size: int | None = None,
+        cropped: bool | None = None,
     ) -> pd.DataFrame:
         """Grade a folder of photographs, one photograph, or a list of them.
 
         Returns `id_code`, `score`, `diagnosis` and `status`: one row per id, in the order of `ids`, else sorted.
         A photograph that cannot be graded is an error. With `on_error="fallback"` it gets `fallback_grade`
-        instead, and its status says why.
+        instead, and its status says why. `cropped` says whether the files already hold the model's crop.
         """
         _check_options(ids, on_error, fallback_grade, batch_size)
-        views, stream = view_count(tta), self.stream(images, ids)
+        views, stream = view_count(tta), self.stream(images, ids, cropped)
         scores = np.zeros(len(stream.ids))
         with memory_advice("Lower --batch-size, or use --device cpu."):
             for rows, crops in stream.batches(batch_size or self.batch_size, "Grading", strict=on_error == "fail"):

@@ -22,10 +22,12 @@ class CropStream:
     Those that cannot be used end up in `failures`, by their index in `ids`.
     """
 
-    def __init__(self, images: Images, ids: Sequence[str] | None, framings: Iterable[Framing]) -> None:
+    def __init__(
+        self, images: Images, ids: Sequence[str] | None, framings: Iterable[Framing], cropped: bool | None = None
+    ) -> None:
         self.folder = ImageFolder(images)
         self.ids = self.folder.ids if ids is None else list(ids)
-        self.framings = set(framings)
+        self.framings, self.cropped = set(framings), cropped
         self.failures: dict[int, PhotographError] = {}
 
     def _crops(self, id_code: str) -> dict[Framing, np.ndarray] | PhotographError:
@@ -33,9 +35,9 @@ class CropStream:
         largest = max(framing.img_size for framing in self.framings)
         try:
             photograph = Photograph(self.folder.find(id_code))
-            # A .npy file is a 2019 crop already.
-            cropped = photograph.path.suffix.lower() == ".npy"
-            return {one: crop_photograph(photograph, one, cropped=cropped, decode=largest) for one in self.framings}
+            return {
+                one: crop_photograph(photograph, one, cropped=self.cropped, decode=largest) for one in self.framings
+            }
         except PhotographError as error:
             return PhotographError(str(error), error.status)  # the original's traceback holds the decoded pixels
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GRADES
-from aptos.data_loader.duplicates import connected_groups, find_duplicates, fingerprint
+from aptos.data_loader.duplicates import connected_groups, equal_pairs, find_duplicates, fingerprint
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
 from aptos.data_loader.labels import USUAL_COLUMNS, Labels, scan_labels
 from aptos.data_loader.quality import FLAWS, Measures, measure
@@ -125,15 +125,9 @@ def _read(folder: ImageFolder, entries: list[_Entry]) -> tuple[list[_Seen], list
     return [r for r in results if isinstance(r, _Seen)], [r for r in results if isinstance(r, dict)]
 
 
-def _pairs_with_equal(values: list[Any]) -> list[tuple[int, int]]:
-    """Each index, with the first one that has the same value."""
-    first: dict[Any, int] = {}
-    return [(first.setdefault(value, index), index) for index, value in enumerate(values) if value != ""]
-
-
 def _group_copies(photographs: list[_Seen]) -> np.ndarray:
     matches = find_duplicates(len(photographs), lambda index: photographs[index].fingerprint)
-    same_file = _pairs_with_equal([seen.digest for seen in photographs])  # featureless ones too
+    same_file = equal_pairs([seen.digest for seen in photographs])  # featureless ones too
     return connected_groups(len(photographs), [(m.first, m.second) for m in matches] + same_file)
 
 
@@ -174,8 +168,8 @@ def _per_grade(grades: list[int | None]) -> list[int]:
 
 
 def _shortcut(own: list[_Seen], copies: np.ndarray) -> dict[str, Any] | None:
-    together = _pairs_with_equal(copies[: len(own)].tolist())
-    together += _pairs_with_equal([seen.entry.patient for seen in own])
+    together = equal_pairs(copies[: len(own)].tolist())
+    together += equal_pairs([seen.entry.patient for seen in own])
     graded = [index for index, seen in enumerate(own) if seen.entry.grade is not None]
     shortcut = find_shortcut(
         [own[index].measures for index in graded],

@@ -11,7 +11,7 @@ from aptos.main.configs import render_preset
 from aptos.main.evaluation import evaluate
 from aptos.main.prediction import predict
 from aptos.main.training import train
-from aptos.utils.files import PathLike, check_replaceable, unused_path, write_text
+from aptos.utils.files import PathLike, check_replaceable, reserve_folder, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ TRAIN_SIZE, TEST_SIZE = 750, 200
 
 def demo(out: PathLike | None = None, *, overwrite: bool = False) -> dict[str, Any]:
     """Generate photographs, train, predict and evaluate, in `out` or else a new folder under `saved`."""
-    folder = unused_path(Path("saved/demo")) if out is None else Path(out)
-    check_replaceable(folder, MARKER, "a demo", overwrite)
+    folder = reserve_folder(Path("saved/demo")) if out is None else Path(out)
+    check_replaceable(folder, (MARKER, "config.yml", "data", "run", "submission.csv"), "a demo", overwrite)
     write_text(folder / MARKER, "Made by `aptos demo`.\n")
     data = folder / "data"
 

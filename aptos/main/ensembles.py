@@ -16,7 +16,7 @@ from aptos.base.preprocessing import CropName, ImageSize
 from aptos.base.run import Run
 from aptos.base.schema import NonNegative, Section, validate
 from aptos.data_loader.folds import name_groups
-from aptos.inference.ensemble_folder import MANIFEST, write_ensemble
+from aptos.inference.ensemble_folder import ENSEMBLE_FILES, write_ensemble
 from aptos.inference.loading import load
 from aptos.inference.predictor import Member
 from aptos.main.results import write_results
@@ -76,9 +76,9 @@ def ensemble_from_config(
 ) -> Path:
     """The mean within each group of an ensemble file, then the weighted mean of the groups."""
     settings = read_ensemble_config(config, overrides)
-    check_replaceable(Path(out), MANIFEST, "an ensemble", overwrite)
+    check_replaceable(Path(out), ENSEMBLE_FILES, "an ensemble", overwrite)
     members = _members(settings.groups)
-    with atomic_folder(out) as folder:
+    with atomic_folder(out, overwrite) as folder:
         write_ensemble(folder, members, settings.cut_points)
     logger.info(f"Wrote an ensemble of {count(len(members), 'network')} to {out}.")
     return Path(out)
@@ -117,7 +117,7 @@ def ensemble_from_runs(runs: Sequence[PathLike], out: PathLike, *, overwrite: bo
     """Fit non-negative weights on the runs' out-of-fold scores. Returns the ensemble's `metrics.json`."""
     if len({Path(run).resolve() for run in runs}) < max(2, len(runs)):
         raise AptosError("An ensemble needs two or more different runs. Name each once.")
-    check_replaceable(Path(out), MANIFEST, "an ensemble", overwrite)
+    check_replaceable(Path(out), ENSEMBLE_FILES, "an ensemble", overwrite)
     rows, scores, notes = _common_scores([Run(run) for run in runs])
     truth, groups = rows["target"].to_numpy(), rows["group"].to_numpy()
 
@@ -139,6 +139,6 @@ def ensemble_from_runs(runs: Sequence[PathLike], out: PathLike, *, overwrite: bo
     }
     data = f"{count(len(rows), 'out-of-fold photograph')}, each scored with weights that were fitted on others"
     members = _members([Group(models=[Path(run)], weight=weight) for run, weight in zip(runs, weights, strict=True)])
-    with atomic_folder(out) as folder:
+    with atomic_folder(out, overwrite) as folder:
         write_ensemble(folder, members, cuts.cut_points)
         return write_results(folder, rows.assign(score=held_out), cuts, data, notes, **comparison)

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -85,13 +86,27 @@ def chosen_normalization(config: Config, earlier: Description | None = None) -> 
     return earlier.normalization if earlier else default_normalization(config.arch.type)
 
 
-def starting_network(config: Config, fold: int, training: pd.DataFrame, mix: Tensor, start: Path | None) -> Grader:
-    """The network at step 0. `mix` is how often each grade will be drawn."""
+@dataclass(frozen=True)
+class Start:
+    """A fold's network before the data is read, so that missing or unfitting weights are found at once."""
+
+    network: Grader
+    has_head: bool  # taken from an earlier model
+
+    def for_training(self, rows: pd.DataFrame, mix: Tensor) -> Grader:
+        """The network at step 0. `mix` is how often each grade of `rows` will be drawn."""
+        description = self.network.description
+        marks = unpack_marks(description.trained_on).union(*_marks(rows))
+        self.network.description = description.model_copy(update={"trained_on": pack_marks(marks)})
+        if not self.has_head:
+            self.network.start_head(mix)
+        return self.network
+
+
+def load_start(config: Config, fold: int, start: Path | None) -> Start:
     file = start and start_file(start, fold)
     earlier = load_model(file, config.data.crop) if file else None
-    before = earlier.description if earlier else None
-    marks = unpack_marks(before.trained_on if before else None).union(*_marks(training))
-    args = config.arch.args
+    before, args = earlier.description if earlier else None, config.arch.args
     description = Description(
         backbone=config.arch.type,
         **args.model_dump(exclude={"pretrained"}),
@@ -99,17 +114,17 @@ def starting_network(config: Config, fold: int, training: pd.DataFrame, mix: Ten
         normalization=chosen_normalization(config, before),
         name=config.name,
         fold=fold,
-        trained_on=pack_marks(marks),
+        trained_on=before.trained_on if before else None,
     )
     seed_torch(generator(Stream.WEIGHTS, config.seed, fold))
     network = Grader(description, pretrained=False if earlier else args.pretrained)
-    network.start_head(mix)
-    if earlier:
-        head = "" if network.take_weights(earlier, file) else ", with a new head"
-        logger.info(f"Starting from {file}{head}.")
-        if earlier.description.trained_on is None:
-            logger.warning(
-                f"Warning: {file} does not record what it was trained on. If that includes photographs which are "
-                f"now held out, the score will flatter. Its crop is taken to be data.crop, {config.data.crop}."
-            )
-    return network
+    if earlier is None:
+        return Start(network, has_head=False)
+    has_head = network.take_weights(earlier, file)
+    logger.info(f"Starting from {file}{'' if has_head else ', with a new head'}.")
+    if earlier.description.trained_on is None:
+        logger.warning(
+            f"Warning: {file} does not record what it was trained on. If that includes photographs which are "
+            f"now held out, the score will flatter. Its crop is taken to be data.crop, {config.data.crop}."
+        )
+    return Start(network, has_head)

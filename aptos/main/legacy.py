@@ -17,10 +17,12 @@ from aptos.inference.predictor import Predictor
 from aptos.inference.views import view_outputs
 from aptos.main.configs import load_config
 from aptos.main.fine_tuning import name_mark
+from aptos.main.prediction import check_tables
 from aptos.model.description import unpack_marks
 from aptos.model.metrics import summarize
+from aptos.utils.devices import memory_advice
 from aptos.utils.errors import AptosError
-from aptos.utils.files import PathLike, check_writable
+from aptos.utils.files import PathLike
 
 CLAMP = (-0.4, 4.4)
 
@@ -31,6 +33,7 @@ def load_with_config(config: ConfigLike, model: PathLike, overrides: Overrides =
     return settings, load(model, device=settings.device, crop=settings.data.crop, img_size=settings.testing.img_size)
 
 
+@memory_advice("Use -d cpu.")
 def _pass_scores(predictor: Predictor, images: Path, ids: list[str], passes: int) -> np.ndarray:
     """(photographs, passes). In 2019 a pass was a random flip and crop; here it is the next fixed view."""
     stream, scores = predictor.stream(images, ids), np.zeros((len(ids), passes))
@@ -59,9 +62,9 @@ def score_training_set(
     config: ConfigLike, model: PathLike, out: PathLike = "test_predictions.csv", *, overrides: Overrides = ()
 ) -> dict[str, Any]:
     """`aptos test`: score all of `train.csv` in `testing.data_dir`, and write a column for each pass."""
-    check_writable(out)
     settings, predictor = load_with_config(config, model, overrides)
     folder = settings.testing.data_dir
+    check_tables([out], [folder / "train.csv", folder / "test.csv"])
     rows = read_labels(folder / "train.csv").rows
     passes = _pass_scores(predictor, folder / "train_images", rows["id_code"].tolist(), settings.testing.passes).clip(
         *CLAMP

@@ -10,7 +10,8 @@ from scipy.special import expit
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GRADES, OK
-from aptos.data_loader.labels import MODEL_LABELLED, read_ids
+from aptos.data_loader.images import SUFFIXES
+from aptos.data_loader.labels import MODEL_LABELLED, read_ids, read_patients
 from aptos.data_loader.tables import write_table
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images
@@ -32,6 +33,14 @@ def check_outputs(outputs: list[PathLike | None], inputs: list[PathLike | None])
         taken.add(Path(path).resolve())
 
 
+def check_tables(outputs: list[PathLike | None], inputs: list[PathLike | None]) -> None:
+    """As `check_outputs`; and a slip of the hand must not put a table in place of a model, config or photograph."""
+    check_outputs(outputs, inputs)
+    for path in filter(None, outputs):
+        if Path(path).suffix.lower() in (".safetensors", ".pt", ".pth", ".yml", ".yaml", ".json", *SUFFIXES):
+            raise AptosError(f"{path}: a table is written here. Name a .csv file.")
+
+
 def grade_counts(grades: pd.Series) -> str:
     return ", ".join(f"{grade}: {(grades == grade).sum():,}" for grade in range(GRADES))
 
@@ -47,7 +56,7 @@ def predict(
     **options: Any,
 ) -> pd.DataFrame:
     """Write a submission, and on request the scores. `ids` is a table of ids; `options` go to `model.predict`."""
-    check_outputs([out, scores], [ids])
+    check_tables([out, scores], [ids])
     result = model.predict(images, ids=read_ids(ids, columns or Columns()) if ids else None, **options)
     if scores:
         write_table(scores, result.round({"score": 6}))
@@ -78,7 +87,7 @@ def pseudo_label(
 
     A soft label is the score, limited to 0..4; a hard one is the grade. A fallback grade is never a label.
     """
-    check_outputs([out], [ids])
+    check_tables([out], [ids])
     if Path(out).is_file() and not overwrite:
         raise AptosError(f"{out} exists. Name another file, or add --overwrite.")
     result = model.predict(images, ids=read_ids(ids, columns or Columns()) if ids else None, **options)
@@ -90,6 +99,8 @@ def pseudo_label(
     table = (
         kept[["id_code"]].assign(diagnosis=label, confidence=kept["confidence"], labelled_by=MODEL_LABELLED).round(4)
     )
+    if ids and (patients := read_patients(ids, columns or Columns())):  # so that a held-out patient stays out
+        table["patient_id"] = table["id_code"].map(patients)
     write_table(out, table)
     logger.info(
         f"Wrote {len(kept):,} of {count(len(result), 'photograph')} to {out} ({grade_counts(kept['diagnosis'])}). "

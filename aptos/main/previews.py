@@ -29,9 +29,7 @@ def _candidates(config: Config, images: PathLike | None) -> pd.DataFrame:
         )
     folder = ImageFolder(images)
     paths = [folder.find(name) for name in folder.ids]
-    return pd.DataFrame(
-        {"caption": [name[:24] for name in folder.ids], "path": paths, "cropped": False, "diagnosis": 0}
-    )
+    return pd.DataFrame({"caption": [name[:24] for name in folder.ids], "path": paths, "cropped": None, "diagnosis": 0})
 
 
 def preview(

@@ -31,7 +31,9 @@ logger = logging.getLogger(__name__)
 Mapper = Callable[[Any], list[HeatMap]]
 
 
-def _heat_maps(photograph: Photograph, cropped: bool, members: Sequence[Member], compute: Compute) -> list[HeatMap]:
+def _heat_maps(
+    photograph: Photograph, cropped: bool | None, members: Sequence[Member], compute: Compute
+) -> list[HeatMap]:
     framings = {member.framing for member in members}
     crops = {one: torch.from_numpy(crop_photograph(photograph, one, cropped=cropped))[None] for one in framings}
     with memory_advice("Use --device cpu."):
@@ -48,7 +50,7 @@ def _unchanged(path: Path, digest: str) -> Photograph:
 def _run_mapper(run: Run, moved: ImageFolder | None, device: str) -> Mapper:
     """The very file that was scored, through the fold that held it out."""
     recorded = run.photographs.set_index("id_code")
-    cropped = [source["images"] for source in run.record.config["data"]["train"] if source["cropped"]]
+    sources = run.record.config["data"]["train"]
     fold_model = cache(lambda fold: load(run.fold(fold).model, device=device))
 
     def maps(row: Any) -> list[HeatMap]:
@@ -60,7 +62,8 @@ def _run_mapper(run: Run, moved: ImageFolder | None, device: str) -> Mapper:
                 raise
             photograph = _unchanged(moved.find(path.name), digest)
         model = fold_model(row.fold)
-        return _heat_maps(photograph, any(map(path.is_relative_to, cropped)), model.members, model.compute)
+        cropped = next((source["cropped"] for source in sources if path.is_relative_to(source["images"])), None)
+        return _heat_maps(photograph, cropped, model.members, model.compute)
 
     return maps
 

@@ -10,11 +10,11 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from aptos.base.config import Config
-from aptos.base.config_files import config_text, differences
-from aptos.base.run import Run, RunRecord
+from aptos.base.config_files import absolute_paths, config_text, differences
+from aptos.base.run import RECORD, RUN_FILES, Run, RunRecord
 from aptos.data_loader.tables import write_table
 from aptos.utils.errors import AptosError, ProblemsError
-from aptos.utils.files import atomic_folder, unused_path, write_text
+from aptos.utils.files import PathLike, atomic_folder, check_replaceable, check_writable, reserve_folder, write_text
 
 # Settings that cannot change the weights. The data may move, because it is compared by content.
 _FREE_KEYS = re.compile(
@@ -24,8 +24,17 @@ _FREE_KEYS = re.compile(
 _WHAT_CHANGED = {"digest": "its photograph", "target": "its grade", "group": "its group", "fold": "its fold"}
 
 
-def new_run_path(config: Config) -> Path:
-    return unused_path(config.save_dir / config.name / f"{datetime.now():%m%d_%H%M%S}")
+def check_destination(out: PathLike | None, config: Config, start: Path | None, overwrite: bool) -> None:
+    """Before any work: the run can be written, and would replace nothing that is needed or not ours."""
+    if out is None:
+        check_writable(config.save_dir / config.name / "any" / RECORD)
+        return
+    folder = Path(out)
+    for weights in (start, config.arch.args.pretrained):
+        if isinstance(weights, Path) and weights.resolve().is_relative_to(folder.resolve()):
+            raise AptosError(f"{out} holds the weights that this run starts from. Name another folder with -o.")
+    check_replaceable(folder, RUN_FILES, "a run (--continue goes on with an unfinished one)", overwrite)
+    check_writable(folder / RECORD)
 
 
 @contextmanager
@@ -41,13 +50,17 @@ def sole_writer(run: Run) -> Iterator[None]:
         yield
 
 
-def create_run(run: Run, config: Config, record: RunRecord, rows: pd.DataFrame) -> None:
+def create_run(out: PathLike | None, config: Config, record: RunRecord, rows: pd.DataFrame, overwrite: bool) -> Run:
     """The folder appears whole, and only then replaces an earlier run."""
-    with sole_writer(run) if run.exists else nullcontext(), atomic_folder(run.path) as folder:
-        write_text(Run(folder).config_file, config_text(config))
-        write_table(folder / "folds.csv", rows[["id_code", "diagnosis", "group", "fold"]])
-        write_table(folder / "photographs.csv", rows[["id_code", "target", "use", "camera", "digest", "path"]])
+    run = Run(out or reserve_folder(config.save_dir / config.name / f"{datetime.now():%m%d_%H%M%S}"))
+    with sole_writer(run) if run.exists else nullcontext(), atomic_folder(run.path, overwrite) as folder:
+        write_text(Run(folder).config_file, config_text(absolute_paths(config)))
+        write_table(folder / "folds.csv", rows[["id_code", "diagnosis", "group", "fold"]], warn=False)
+        write_table(
+            folder / "photographs.csv", rows[["id_code", "target", "use", "camera", "digest", "path"]], warn=False
+        )
         Run(folder).write_record(record)
+    return run
 
 
 def check_same_config(run: Run, config: Config) -> None:

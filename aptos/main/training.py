@@ -14,23 +14,25 @@ import torch
 
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, absolute_paths
-from aptos.base.run import RECORD, Run, RunRecord
+from aptos.base.run import Run, RunRecord
 from aptos.data_loader.batches import Crops, TrainingBatches
 from aptos.data_loader.folds import split
 from aptos.data_loader.sources import prepare_rows
 from aptos.data_loader.tables import write_table
 from aptos.inference.views import pooled_scores, view_count
 from aptos.main.configs import load_config
-from aptos.main.fine_tuning import config_of, seen_before, start_digest, starting_network
+from aptos.main.fine_tuning import Start, config_of, load_start, seen_before, start_digest
 from aptos.main.results import finish_run
-from aptos.main.run_setup import check_same_config, check_same_data, create_run, new_run_path, sole_writer
+from aptos.main.run_setup import check_destination, check_same_config, check_same_data, create_run, sole_writer
 from aptos.model.model_file import load_model, read_model, write_model
 from aptos.model.network import Grader
+from aptos.model.schedules import Table
+from aptos.trainer.recipe import Recipe
 from aptos.trainer.trainer import Trainer
 from aptos.utils.devices import Compute, memory_advice
 from aptos.utils.distributed import Team, join_team
 from aptos.utils.errors import AptosError, count
-from aptos.utils.files import PathLike, check_replaceable, check_writable, remove_partials
+from aptos.utils.files import PathLike, remove_partials
 from aptos.utils.logs import log_to
 from aptos.utils.progress import progress
 from aptos.utils.signals import Interrupted
@@ -66,20 +68,16 @@ class _Job:
 
     run: Run
     config: Config
-    start: Path | None
+    record: RunRecord
     rows: pd.DataFrame
     compute: Compute
     team: Team
 
-    def trainer(self, fold: int, fresh: bool) -> Trainer:
+    def trainer(self, fold: int, start: Start | None) -> Trainer:
+        """Without a `start`, for a fold that has a checkpoint."""
         training, held_out = split(self.rows, fold)
-        if held_out.empty and (self.config.training.monitor or "").startswith("val_"):
-            raise AptosError(f"training.monitor is {self.config.training.monitor}, but nothing is held out. Use loss.")
         batches, folder = TrainingBatches(training, self.config, fold, self.team), self.run.fold(fold)
-        if fresh:
-            network = starting_network(self.config, fold, training, batches.grade_mix, self.start)
-        else:
-            network = Grader(read_model(folder.last)[0])
+        network = start.for_training(training, batches.grade_mix) if start else Grader(read_model(folder.last)[0])
         if seen := seen_before(network.description, self.rows, held_out).sum():
             logger.warning(
                 f"Warning: the starting weights were trained on {seen:,} of the {len(held_out):,} photographs that "
@@ -88,14 +86,18 @@ class _Job:
         with memory_advice(_MEMORY_ADVICE):
             return Trainer(network, batches, held_out, self.config, self.compute, folder)
 
-    def train_fold(self, fold: int, trainer: Trainer | None) -> None:
+    def train_fold(self, fold: int, start: Start | None) -> None:
         fresh = self.team.leader_does(lambda: not self.run.fold(fold).last.exists())
-        trainer = trainer or self.trainer(fold, fresh)
+        trainer = self.trainer(fold, (start or load_start(self.config, fold, self.record.start)) if fresh else None)
         logger.info(
             f"Fold {fold}: training {self.config.arch.type} ({trainer.network.parameter_count / 1e6:.1f} M parameters) "
             f"on {count(len(trainer.batches.crops), 'photograph')}, {count(trainer.epoch_steps, 'step')} an epoch, "
             f"on {self.compute}."
         )
+        if isinstance(Recipe.of(self.config).lr_scheduler, Table):
+            logger.info(
+                f"{self.config.lr_scheduler.type} sets the learning rate itself, and ignores optimizer.args.lr."
+            )
         if not fresh:
             trainer.restore()
         with memory_advice(_MEMORY_ADVICE):
@@ -118,11 +120,11 @@ class _Job:
             compute.place(network)
             scores = torch.cat([pooled_scores(network, batch.crops, views, compute) for batch in batches]).numpy()
             seen = seen_before(network.description, self.rows, held_out)
-            write_table(folder.scores, held_out[["id_code"]].assign(score=scores, seen=seen))
+            write_table(folder.scores, held_out[["id_code"]].assign(score=scores, seen=seen), warn=False)
         write_model(folder.model, network.description, network.state_dict())
 
-    def complete(self, folds: list[int], ready: dict[int, Trainer]) -> Run:
-        """Train the folds that are not finished. `ready` has trainers that were already built."""
+    def complete(self, starts: dict[int, Start]) -> Run:
+        """Train the folds that are not finished. `starts` has networks that were already loaded."""
         run, team = self.run, self.team
         with ExitStack() as stack:
 
@@ -130,14 +132,15 @@ class _Job:
                 stack.enter_context(sole_writer(run))
                 stack.enter_context(log_to(run.path / "train.log"))
                 remove_partials(run.path)
+                run.write_record(self.record)
                 return run.finished_folds
 
             finished = team.leader_does(open_folder)
             logger.info(f"Run folder: {run}")
             try:
-                for fold in folds:
+                for fold in self.record.folds:
                     if fold not in finished:
-                        self.train_fold(fold, ready.pop(fold, None))
+                        self.train_fold(fold, starts.pop(fold, None))
                 team.leader_does(lambda: finish_run(run, self.config, self.rows))
             except KeyboardInterrupt:
                 raise Interrupted(f"Stopped. Go on with: aptos train --continue {shlex.quote(str(run))}") from None
@@ -166,11 +169,7 @@ def train(
     folds, saved = _chosen_folds(fold, settings), absolute_paths(settings)
     compute = Compute.pick(settings.device, settings.training.precision)
     team = join_team(compute.device)
-    run = Run(out or team.leader_does(lambda: new_run_path(settings)))
-    check_replaceable(run.path, RECORD, "a run (--continue goes on with an unfinished one)", overwrite)
-    check_writable(run.path / RECORD)
-    if start and start.resolve().is_relative_to(run.path.resolve()):
-        raise AptosError(f"{run} holds the weights that this run starts from. Name another folder with -o.")
+    team.leader_does(lambda: check_destination(out, settings, start, overwrite))
     record = RunRecord(
         folds=folds,
         config=saved.model_dump(mode="json"),
@@ -179,10 +178,13 @@ def train(
         start_digests={number: start_digest(settings, start, number) for number in folds},
     )
 
-    job = _Job(run, settings, start, team.leader_does(lambda: prepare_rows(saved.data)), compute, team)
-    ready = {folds[0]: job.trainer(folds[0], fresh=True)}  # so that missing weights leave no folder behind
-    team.leader_does(lambda: create_run(run, saved, record, job.rows))
-    return job.complete(folds, ready)
+    starts = {folds[0]: load_start(settings, folds[0], start)}
+    rows = team.leader_does(lambda: prepare_rows(saved.data))
+    for number in folds:
+        if split(rows, number)[1].empty and (settings.training.monitor or "").startswith("val_"):
+            raise AptosError(f"training.monitor is {settings.training.monitor}, but nothing is held out. Use loss.")
+    run = team.leader_does(lambda: create_run(out, settings, record, rows, overwrite))
+    return _Job(run, settings, record, rows, compute, team).complete(starts)
 
 
 def continue_run(
@@ -209,5 +211,5 @@ def continue_run(
 
     rows = team.leader_does(lambda: prepare_rows(settings.data))
     check_same_data(run, rows)
-    team.leader_does(lambda: run.write_record(record.model_copy(update={"folds": folds, "start_digests": digests})))
-    return _Job(run, settings, record.start, rows, compute, team).complete(folds, {})
+    record = record.model_copy(update={"folds": folds, "start_digests": digests})
+    return _Job(run, settings, record, rows, compute, team).complete({})

@@ -43,11 +43,13 @@ class Criterion(nn.Module):
         super().__init__()
         self.each, self.reduction = each, reduction
 
-    def reduce(self, losses: Tensor) -> Tensor:
+    def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        losses = self.each(outputs, targets)
         return losses.mean() if self.reduction == "mean" else losses.sum()
 
-    def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.reduce(self.each(outputs, targets))
+    def total(self, loss: Tensor, batch_size: int) -> Tensor:
+        """A batch's loss as the sum over its photographs."""
+        return loss * batch_size if self.reduction == "mean" else loss
 
 
 class Loss(Section):

@@ -14,10 +14,10 @@ def empty_tally(device: torch.device) -> Tensor:
     return torch.zeros(_CELLS + 2, device=device)
 
 
-def add_batch(tally: Tensor, loss: Tensor, scores: Tensor, targets: Tensor) -> None:
+def add_batch(tally: Tensor, total_loss: Tensor, scores: Tensor, targets: Tensor) -> None:
     truth, grades = ((values + 0.5).floor().nan_to_num().clamp(0, GRADES - 1).long() for values in (targets, scores))
     tally.index_add_(0, GRADES * truth + grades, torch.ones_like(scores))
-    tally[_CELLS] += loss * len(scores)
+    tally[_CELLS] += total_loss
     tally[_CELLS + 1] += ((scores - targets) ** 2).sum()
 
 

@@ -85,8 +85,9 @@ class Trainer(BaseTrainer):
             if (parameters := list(module.parameters()))
         ]
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.dtype == torch.float16)
-        # The warm-up keeps a short run from being dominated by its starting weights.
-        self.ema = ModelEmaV3(self.network, settings.ema, use_warmup=True) if settings.ema else None
+        # The decay is at most t / (t + 3) after t steps, or a short run would be dominated by its starting weights.
+        warmup: dict[str, Any] = {"use_warmup": True, "warmup_gamma": 3, "warmup_power": 1}
+        self.ema = ModelEmaV3(self.network, settings.ema, **warmup) if settings.ema else None
         self.tally = empty_tally(compute.device)
         self.curves: SummaryWriter | None = None
         self.stream: Iterator[Batch] = iter(())
@@ -106,7 +107,15 @@ class Trainer(BaseTrainer):
             if self.settings.tensorboard and self.team.leads:
                 writer = SummaryWriter(str(self.folder.path / "tensorboard"), purge_step=len(self.history) + 1)
                 self.curves = stack.enter_context(writer)
-            super().fit()
+            try:
+                super().fit()
+            except RuntimeError as error:  # torch raises this from a signal handler, wherever the loop is
+                if "DataLoader worker" not in str(error):
+                    raise
+                raise AptosError(
+                    "A loader worker died, most often for lack of memory or of space in /dev/shm. "
+                    f"Go on with `aptos train --continue {self.folder.path.parent} --set data.workers=0`."
+                ) from error
 
     def train_step(self) -> None:
         at = Position(self.step, self.epoch_steps, self.settings.epochs)
@@ -126,7 +135,7 @@ class Trainer(BaseTrainer):
             ):
                 loss, scores = self.objective(images, targets + noise.to(targets.device))
                 self.scaler.scale(loss / self.settings.accumulate).backward()
-            add_batch(self.tally, loss.detach(), scores, targets)
+            add_batch(self.tally, self.criterion.total(loss.detach(), len(targets)), scores, targets)
         self._update(at)
         if self.compute.is_cpu or self.step % CHECK_EVERY == 0:
             self._check_finite(self.team.add_up(self.tally))
@@ -189,7 +198,7 @@ class Trainer(BaseTrainer):
         for batch in crops.in_order(self.compute.pass_size(self.config.data.img_size)):
             targets = batch.targets.to(self.compute.device)
             loss, scores = objective(self.compute.images(batch.crops), targets)
-            add_batch(tally, loss, scores, targets)
+            add_batch(tally, self.criterion.total(loss, len(targets)), scores, targets)
         tally = self.team.add_up(tally)
         self._check_finite(tally)
         return tally
@@ -220,6 +229,11 @@ class Trainer(BaseTrainer):
         self.criterion.load_state_dict(state["loss"])
         for (optimizer, _, _), saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
+            # Another device may lay weights out otherwise, and a fused step pairs elements by their place in memory.
+            for weight, moments in optimizer.state.items():
+                for key, value in moments.items():
+                    if isinstance(value, Tensor) and value.ndim == 4:
+                        moments[key] = torch.empty_like(weight).copy_(value)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.tally.copy_(state["tallies"][self.team.rank])

@@ -38,6 +38,12 @@ def _pick_device(name: str) -> torch.device:
     if kind not in present or (index and not index.isdecimal()):
         raise AptosError(f"device cannot be {name!r}. Choose from: auto, cpu, mps, cuda, cuda:N.")
     number = int(index or os.environ.get("LOCAL_RANK", "0"))
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if kind == "cuda" and processes > 1 and (index or processes > torch.cuda.device_count()):
+        raise AptosError(
+            f"Each of the {processes} processes needs a GPU of its own, and {torch.cuda.device_count()} are visible. "
+            "Leave device at auto, and match --nproc-per-node to the GPUs."
+        )
     if not present[kind] or (kind == "cuda" and number >= torch.cuda.device_count()):
         raise AptosError(f"device {name!r} is not available on this machine. Use auto or cpu.")
     return torch.device(kind, number) if kind == "cuda" else torch.device(kind)

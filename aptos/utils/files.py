@@ -1,11 +1,12 @@
 """Writing that never leaves half a file: write under another name, then rename."""
 
+import errno
 import itertools
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -53,18 +54,25 @@ def atomic_file(path: PathLike, *, durable: bool = True) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def atomic_folder(path: PathLike) -> Iterator[Path]:
-    """A new folder that takes the place of `path`, and of all in it, only if the block ends well."""
+def atomic_folder(path: PathLike, replace: bool) -> Iterator[Path]:
+    """A new folder that appears at `path` only if the block ends well.
+
+    Unless `replace`, `path` must then be absent or empty, whatever another process has done meanwhile.
+    """
     path = Path(path).resolve()
     partial, old = _beside(path), _beside(path)
     try:
         partial.mkdir(parents=True)
         yield partial
-        if path.exists():
+        if replace and path.exists():
             path.rename(old)
+        elif os.name == "nt" and path.exists():  # elsewhere a rename takes an empty folder's place
+            path.rmdir()
         partial.rename(path)
         shutil.rmtree(old, ignore_errors=True)
     except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            raise AptosError(f"{path}: another process has filled it meanwhile. Name another folder.") from error
         raise _cannot_write(path, error) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -80,20 +88,36 @@ def check_writable(path: PathLike) -> None:
         raise AptosError(f"{path}: cannot be written, because {folder} is not a writable folder. Name another.")
 
 
-def check_replaceable(folder: Path, marker: str, what: str, overwrite: bool) -> None:
-    """Allow an output folder that is new or empty, or, on request, one of ours: it holds the file `marker`."""
+def check_replaceable(folder: Path, own: Sequence[str], what: str, overwrite: bool) -> None:
+    """Allow an output folder that is new or empty or, on request, holds nothing but an earlier result.
+
+    `own` are patterns of the names that such a result has. The first marks it.
+    """
+    if folder.resolve() == Path.cwd():
+        raise AptosError(f"{folder} is the working folder. Name a new folder inside it for {what}.")
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
-    if not (folder / marker).is_file():
+    if not (folder / own[0]).is_file():
         raise AptosError(f"{folder} exists and is not {what}. Name a new or empty folder.")
     if not overwrite:
         raise AptosError(f"{folder} already holds {what}. Name another folder, or add --overwrite.")
+    patterns = [*own, f".*{PARTIAL}", ".DS_Store"]
+    foreign = sorted(path.name for path in folder.iterdir() if not any(map(path.match, patterns)))
+    if foreign:
+        raise AptosError(f"{folder} also holds {', '.join(foreign[:5])}, which would be lost. Move that out first.")
 
 
-def unused_path(path: Path) -> Path:
-    """`path`, or else the first of `path-2`, `path-3` and so on that does not exist."""
-    names = (path.with_name(f"{path.name}-{number}") if number > 1 else path for number in itertools.count(1))
-    return next(name for name in names if not name.exists())
+def reserve_folder(path: Path) -> Path:
+    """Make `path`, or else the first free one of `path-2`, `path-3` and so on. No two processes get the same."""
+    for number in itertools.count(1):
+        folder = path.with_name(f"{path.name}-{number}") if number > 1 else path
+        try:
+            folder.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not os.path.lexists(folder):
+                raise _cannot_write(folder, error) from error
+    return folder
 
 
 def remove_partials(folder: Path) -> None:
