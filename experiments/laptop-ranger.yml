@@ -12,4 +12,4 @@ sampler: {alpha: 0.3}
 arch: {type: tf_efficientnet_lite0}
 optimizer: {type: ranger, args: {lr: 0.003, weight_decay: 0.0005}}
 lr_scheduler: {type: flat_cosine}
-training: {epochs: 6, batch_size: 16, label_noise: 0.1}
+training: {epochs: 4, batch_size: 16, label_noise: 0.1}

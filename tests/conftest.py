@@ -1,6 +1,9 @@
 import logging
 import os
 
+# Before torch is imported. Tiny networks gain nothing from threads, and results should not depend on the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 from click.testing import CliRunner
 from helpers import SHARED, make_dataset, tiny_config

@@ -8,9 +8,10 @@ import pandas as pd
 
 from aptos.base.schema import Section, validate
 from aptos.utils.errors import AptosError, first_line
-from aptos.utils.files import PathLike, check_version, read_json, write_json
+from aptos.utils.files import PathLike, read_json, write_json
 
 RUN_VERSION = 1
+METRICS_VERSION = 1
 RECORD = "run.json"
 RUN_FILES = (
     *(RECORD, "config.yml", "folds.csv", "photographs.csv", "oof.csv", "metrics.json"),
@@ -99,9 +100,7 @@ class Run:
     def record(self) -> RunRecord:
         if not self.exists:
             raise AptosError(f"{self.path}: not a run folder (it has no {RECORD}). Name one that `aptos train` made.")
-        stored = read_json(self.path / RECORD)
-        check_version(self.path / RECORD, stored, RUN_VERSION)
-        return validate(RunRecord, stored, self.path / RECORD)
+        return validate(RunRecord, read_json(self.path / RECORD, RUN_VERSION), self.path / RECORD)
 
     def write_record(self, record: RunRecord) -> None:
         write_json(self.path / RECORD, record.model_dump(mode="json"))
@@ -131,7 +130,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        return read_json(self._result("metrics.json"))
+        return read_json(self._result("metrics.json"), METRICS_VERSION)
 
     def _result(self, name: str) -> Path:
         if not (self.path / name).is_file():

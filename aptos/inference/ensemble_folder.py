@@ -10,7 +10,7 @@ from aptos.base.schema import Positive, Section, validate
 from aptos.inference.predictor import Member
 from aptos.model.description import CutPoints
 from aptos.model.model_file import write_model
-from aptos.utils.files import check_version, read_json, write_json
+from aptos.utils.files import read_json, write_json
 
 ENSEMBLE_VERSION = 1
 MANIFEST = "ensemble.json"
@@ -32,9 +32,7 @@ class Manifest(Section):
 
 
 def read_manifest(folder: Path) -> Manifest:
-    stored = read_json(folder / MANIFEST)
-    check_version(folder / MANIFEST, stored, ENSEMBLE_VERSION)
-    return validate(Manifest, stored, folder / MANIFEST)
+    return validate(Manifest, read_json(folder / MANIFEST, ENSEMBLE_VERSION), folder / MANIFEST)
 
 
 def write_ensemble(folder: Path, members: Sequence[tuple[str, Member]], cut_points: tuple[float, ...]) -> None:

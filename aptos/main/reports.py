@@ -17,12 +17,11 @@ from aptos.inference.heat_maps import HeatMap, explain_crops
 from aptos.inference.loading import load
 from aptos.inference.predictor import Member
 from aptos.main.fine_tuning import name_mark
-from aptos.main.results import METRICS_VERSION
 from aptos.model.description import unpack_marks
 from aptos.reporting.run_report import Mistake, render_run
 from aptos.utils.devices import Compute, memory_advice
 from aptos.utils.errors import AptosError, bullets, count
-from aptos.utils.files import PathLike, check_version, check_writable, write_text
+from aptos.utils.files import PathLike, check_writable, write_text
 from aptos.utils.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -79,8 +78,7 @@ def _ensemble_mapper(folder: Path, images: ImageFolder | None, device: str) -> M
         members = [member for member, marks in trained_on if name_mark(row.id_code, row.target) not in marks]
         if not members:
             raise AptosError(f"{row.id_code}: every member started from weights that were trained on it.")
-        path = images.find(row.id_code)
-        return _heat_maps(Photograph(path), path.suffix.lower() == ".npy", members, model.compute)
+        return _heat_maps(Photograph(images.find(row.id_code)), None, members, model.compute)
 
     return maps
 
@@ -124,7 +122,6 @@ def report(
             "Report on its runs, or fit an ensemble with `aptos ensemble RUN...`."
         )
     metrics, oof = run.metrics, run.oof
-    check_version(run.path / "metrics.json", metrics, METRICS_VERSION)
     Compute.pick(device)  # a wrong name is an error, not a line on the page
     folder = None if images is None else ImageFolder(images)
 

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from aptos.base.config import Config
-from aptos.base.run import Run, read_frame
+from aptos.base.run import METRICS_VERSION, Run, read_frame
 from aptos.data_loader.tables import write_table
 from aptos.model.cut_points import CutChoice, choose_cut_points
 from aptos.model.metrics import summarize
@@ -14,7 +14,6 @@ from aptos.model.model_file import read_model, write_model
 from aptos.utils.errors import count
 from aptos.utils.files import write_json
 
-METRICS_VERSION = 1
 MAX_CAMERAS, MIN_CAMERA_SIZE = 12, 10  # rarer image sizes are pooled as "other"
 
 

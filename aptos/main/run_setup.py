@@ -13,6 +13,7 @@ from aptos.base.config import Config
 from aptos.base.config_files import absolute_paths, config_text, differences
 from aptos.base.run import RECORD, RUN_FILES, Run, RunRecord
 from aptos.data_loader.tables import write_table
+from aptos.main.configs import load_config
 from aptos.utils.errors import AptosError, ProblemsError
 from aptos.utils.files import PathLike, atomic_folder, check_replaceable, check_writable, reserve_folder, write_text
 
@@ -64,9 +65,9 @@ def create_run(out: PathLike | None, config: Config, record: RunRecord, rows: pd
 
 
 def check_same_config(run: Run, config: Config) -> None:
-    changes = [
-        line for line in differences(run.record.config, config.model_dump(mode="json")) if not _FREE_KEYS.match(line)
-    ]
+    # Read as a config again, so that a key which a later release adds has its default on both sides.
+    before, now = (one.model_dump(mode="json") for one in (load_config(run.record.config), config))
+    changes = [line for line in differences(before, now) if not _FREE_KEYS.match(line)]
     if changes:
         fix = f"Undo that, or fine-tune into a new run with `aptos train -c CONFIG -r {run}`."
         raise ProblemsError(f"{run} cannot be continued, because its config has changed:", changes, fix)

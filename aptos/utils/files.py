@@ -136,11 +136,14 @@ def write_json(path: PathLike, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    """One of our JSON files, of format `version` or earlier."""
     try:
-        return json.loads(path.read_bytes())
+        stored = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise AptosError(f"{path}: missing or damaged ({first_line(error)}). Restore it from a copy.") from error
+    check_version(path, stored, version)
+    return stored
 
 
 def check_version(path: PathLike, stored: Any, supported: int) -> None:
