@@ -8,6 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from aptos.inference.loading import load as load
+    from aptos.kaggle.downloading import download as download
+    from aptos.kaggle.flattening import flatten as flatten
+    from aptos.kaggle.legacy_flatten import flatten_to_text as flatten_to_text
+    from aptos.kaggle.legacy_upload import upload_run as upload_run
+    from aptos.kaggle.submitting import submit as submit
+    from aptos.kaggle.uploading import upload as upload
     from aptos.main.auditing import audit as audit
     from aptos.main.configs import init as init
     from aptos.main.configs import load_config as load_config
@@ -29,10 +35,13 @@ _MODULES = {
     "audit": "aptos.main.auditing",
     "continue_run": "aptos.main.training",
     "demo": "aptos.main.demonstration",
+    "download": "aptos.kaggle.downloading",
     "ensemble_from_config": "aptos.main.ensembles",
     "ensemble_from_runs": "aptos.main.ensembles",
     "evaluate": "aptos.main.evaluation",
     "explain": "aptos.main.explaining",
+    "flatten": "aptos.kaggle.flattening",
+    "flatten_to_text": "aptos.kaggle.legacy_flatten",
     "init": "aptos.main.configs",
     "load": "aptos.inference.loading",
     "load_config": "aptos.main.configs",
@@ -42,7 +51,10 @@ _MODULES = {
     "pseudo_label": "aptos.main.prediction",
     "report": "aptos.main.reports",
     "score_training_set": "aptos.main.legacy",
+    "submit": "aptos.kaggle.submitting",
     "train": "aptos.main.training",
+    "upload": "aptos.kaggle.uploading",
+    "upload_run": "aptos.kaggle.legacy_upload",
 }
 
 

@@ -1,0 +1,21 @@
+"""The files that the script leaves in its working folder."""
+
+from aptos.base.schema import Section
+
+SUBMISSION, SCORES, REPORT = "submission.csv", "scores.csv", "report.json"
+REPORT_VERSION = 1
+
+
+class Report(Section):
+    """How a run went. `submit` reads it before it uses up a submission."""
+
+    format_version: int = REPORT_VERSION
+    photographs: int
+    fallbacks: dict[str, int]
+    """By status, how many got the fallback grade."""
+    dropped: list[str]
+    """What was given up to keep to the time budget, in order."""
+    errors: list[str]
+    """Faults that the script worked around."""
+    devices: list[str]
+    seconds: float

@@ -1,0 +1,59 @@
+"""Reading what a run of the script left, to stop a bad submission before it is used up."""
+
+import csv
+import json
+import logging
+from pathlib import Path
+
+from aptos.base.grades import GRADES
+from aptos.base.schema import validate
+from aptos.kaggle.account import redact
+from aptos.kaggle.kernel.outputs import REPORT, REPORT_VERSION, SUBMISSION, Report
+from aptos.utils.errors import count, first_line
+from aptos.utils.files import read_json
+
+logger = logging.getLogger(__name__)
+
+LOG_LINES = 12
+TOLERATED_FALLBACKS = 0.01  # share of the photographs; one is always allowed
+
+
+def log_tail(folder: Path) -> list[str]:
+    """The last lines of the kernel's log, which Kaggle keeps as a JSON list of pieces."""
+    text = "".join(path.read_text("utf-8", "replace") for path in folder.glob("*.log"))
+    try:
+        text = "".join(piece["data"] for piece in json.loads(text))
+    except (ValueError, TypeError, KeyError):
+        logger.debug("The kernel's log is plain text.")
+    return [line for line in redact(text).splitlines() if line.strip()][-LOG_LINES:]
+
+
+def read_report(folder: Path) -> Report | None:
+    path = folder / REPORT
+    return validate(Report, read_json(path, REPORT_VERSION), path) if path.is_file() else None
+
+
+def output_problems(folder: Path, header: tuple[str, str]) -> list[str]:
+    """Why Kaggle would refuse this output, or why its score would say little about the model."""
+    try:
+        found, *rows = [*csv.reader((folder / SUBMISSION).read_text("utf-8").splitlines())] or [[]]
+    except (OSError, ValueError, csv.Error) as error:
+        return [f"{SUBMISSION} is missing or unreadable ({first_line(error)})"]
+    grades, problems = set(map(str, range(GRADES))), []
+    if tuple(found) != header:
+        problems.append(f"{SUBMISSION} has the header {','.join(found):.80}, not {','.join(header)}")
+    if bad := [row for row in rows if len(row) != 2 or not row[0] or row[1] not in grades]:
+        problems.append(f"{SUBMISSION} has {count(len(bad), 'row')} without an id and a grade 0 to 4 (first: {bad[0]})")
+    elif not rows or len({row[0] for row in rows}) < len(rows):
+        problems.append(f"{SUBMISSION} {'repeats an id' if rows else 'has no rows'}")
+
+    report = read_report(folder)
+    if report is None:
+        logger.warning(f"Warning: the kernel left no {REPORT}, so its fallback grades cannot be counted.")
+        return problems
+    if len(rows) != report.photographs:
+        problems.append(f"{SUBMISSION} has {count(len(rows), 'row')} for {count(report.photographs, 'id')}")
+    if (fallbacks := sum(report.fallbacks.values())) > max(1, TOLERATED_FALLBACKS * report.photographs):
+        causes = ", ".join(f"{status}: {number:,}" for status, number in report.fallbacks.items())
+        problems.append(f"{fallbacks:,} of {count(report.photographs, 'photograph')} got the fallback grade ({causes})")
+    return problems + [f"the script met an error: {error}" for error in report.errors]
