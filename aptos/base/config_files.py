@@ -17,15 +17,15 @@ Overrides = Sequence[str] | Mapping[str, Any]
 _COMPONENTS = ("loss", "optimizer", "lr_scheduler", "loss_optimizer", "loss_lr_scheduler")
 
 
-def _parse(overrides: Overrides) -> list[tuple[str, Any]]:
+def _parse(overrides: Overrides, flag: str = "--set") -> list[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         return list(overrides.items())
     pairs = []
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
-            raise AptosError(f"--set {override}: expected key.path=value, such as training.epochs=5.")
-        pairs.append((key.strip().replace("[", ".").replace("]", ""), parse_yaml(text, f"--set {key}")))
+            raise AptosError(f"{flag} {override}: expected key=value, such as seed=5.")
+        pairs.append((key.strip().replace("[", ".").replace("]", ""), parse_yaml(text, f"{flag} {key}")))
     return pairs
 
 
@@ -81,9 +81,9 @@ def read_config(source: ConfigLike, overrides: Overrides = (), where: object = N
     return validate(Config, tree, f"{where} with --set" if overrides else where)
 
 
-def with_overrides(tree: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+def with_overrides(tree: dict[str, Any], overrides: Overrides, flag: str = "--set") -> dict[str, Any]:
     """`--set` for YAML files that are not training configs."""
-    for key, value in _parse(overrides):
+    for key, value in _parse(overrides, flag):
         _assign(tree, key, value)
     return tree
 

@@ -6,6 +6,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from aptos.cli.adaptation import adaptation_options
 from aptos.cli.options import (
     PATH,
     Command,
@@ -25,6 +26,7 @@ def _grading_options(command: Command) -> Command:
     options = (
         click.option("--ids", type=PATH, help="A CSV file of the ids to grade, in order, such as test.csv."),
         tta_option,
+        adaptation_options,
         click.option(
             "--on-error",
             type=choice("fail", "fallback"),

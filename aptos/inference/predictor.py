@@ -3,34 +3,23 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from aptos.base.grades import GRADES, OK, to_grades
-from aptos.base.preprocessing import Framing
-from aptos.data_loader.images import PhotographError
+from aptos.base.adaptation import Online
+from aptos.base.grades import GRADES, OK
+from aptos.inference.adaptation import AdaptationLike, read_adaptation
+from aptos.inference.adaptation.summary import summarize_adaptation, summary_text
+from aptos.inference.grading import Grading
+from aptos.inference.grading import Member as Member
 from aptos.inference.stream import CropStream, Images
-from aptos.inference.views import pooled_scores, view_count
-from aptos.model.network import Grader
+from aptos.inference.views import view_count
 from aptos.utils.devices import Compute, memory_advice
-from aptos.utils.errors import AptosError, bullets, count
+from aptos.utils.errors import AptosError, count
 
 logger = logging.getLogger(__name__)
-
-SUSPICIOUS_RUN = 20  # this many photographs with one and the same grade deserve a warning
-
-
-@dataclass(frozen=True)
-class Member:
-    network: Grader
-    weight: float  # the weights of a predictor's members add up to 1
-
-    @property
-    def framing(self) -> Framing:
-        return self.network.description.framing
 
 
 def _check_options(ids: Sequence[str] | None, on_error: str, fallback_grade: int, batch_size: int | None) -> None:
@@ -72,6 +61,8 @@ class Predictor:
         *,
         ids: Sequence[str] | None = None,
         tta: str | int = "rot90",
+        adapt: AdaptationLike = None,
+        come: bool = False,
         on_error: Literal["fail", "fallback"] = "fail",
         fallback_grade: int = 0,
         batch_size: int | None = None,
@@ -82,42 +73,31 @@ class Predictor:
         Returns `id_code`, `score`, `diagnosis` and `status`: one row per id, in the order of `ids`, else sorted.
         A photograph that cannot be graded is an error. With `on_error="fallback"` it gets `fallback_grade`
         instead, and its status says why. `cropped` says whether the files already hold the model's crop.
+
+        `adapt` names a method of test-time adaptation, or is a mapping such as `{"method": "memo", "lr": 0.001}`.
+        Each member adapts by itself, on a copy. What that did is logged, and is in the result's `attrs["adaptation"]`.
         """
         _check_options(ids, on_error, fallback_grade, batch_size)
-        views, stream = view_count(tta), self.stream(images, ids, cropped)
-        scores = np.zeros(len(stream.ids))
+        adaptation, strict = read_adaptation(adapt, come), on_error == "fail"
+        if isinstance(adaptation, Online) and batch_size:
+            adaptation = read_adaptation({**dict(adaptation), "batch_size": batch_size})
+        grading = Grading(self.stream(images, ids, cropped), self.cut_points, view_count(tta), adaptation)
+        before, after = np.zeros((2, len(grading.stream.ids)))
         with memory_advice("Lower --batch-size, or use --device cpu."):
-            for rows, crops in stream.batches(batch_size or self.batch_size, "Grading", strict=on_error == "fail"):
-                for member in self.members:
-                    scores[rows] += (
-                        member.weight
-                        * pooled_scores(member.network, crops[member.framing], views, self.compute).numpy()
-                    )
+            scorers = [grading.scorer(member, self.compute) for member in self.members]
+            for rows, crops in grading.batches(batch_size or self.batch_size, strict):
+                for scorer in scorers:
+                    before[rows] += scorer.member.weight * scorer.plain(crops, grading.views)
+                    if adaptation:
+                        names = [grading.stream.ids[row] for row in rows]
+                        after[rows] += scorer.member.weight * scorer.adapted(crops, names)
 
-        for row in np.flatnonzero(~np.isfinite(scores)).tolist():
-            stream.failures[row] = PhotographError(stream.ids[row], "not_finite", "the model's output is not finite")
-        if on_error == "fail":
-            stream.refuse_failures(
-                "Mend or remove them, or add --on-error fallback to give them a marked default grade."
-            )
-
-        result = pd.DataFrame(
-            {
-                "id_code": stream.ids,
-                "score": scores,
-                "diagnosis": to_grades(scores, self.cut_points),
-                "status": OK,
-            }
-        )
-        failed = list(stream.failures)
-        if failed:
-            result.loc[failed, ["score", "diagnosis"]] = fallback_grade
-            result.loc[failed, "status"] = [error.status for error in stream.failures.values()]
-            logger.warning(
-                f"Warning: {len(failed):,} of {count(len(result), 'photograph')} could not be graded, and got the "
-                f"fallback grade {fallback_grade}:\n{bullets(stream.failure_lines)}"
-            )
-        graded = result["diagnosis"].drop(failed)
-        if len(graded) >= SUSPICIOUS_RUN and graded.nunique() == 1:
-            logger.warning(f"Warning: the model gave grade {graded.iloc[0]} to all {len(graded):,} photographs.")
+        result = grading.table(after if adaptation else before, strict, fallback_grade)
+        if methods := [scorer.method for scorer in scorers if scorer.method]:
+            graded = (result["status"] == OK).to_numpy()
+            summary = summarize_adaptation(methods, before[graded], after[graded], self.cut_points)
+            result.attrs["adaptation"] = summary
+            logger.info(summary_text(summary))
+            for warning in summary["warnings"]:
+                logger.warning(f"Warning: {warning}")
         return result

@@ -41,26 +41,43 @@ class CropStream:
         except PhotographError as error:
             return PhotographError(str(error), error.status)  # the original's traceback holds the decoded pixels
 
-    def batches(self, size: int, label: str, strict: bool) -> Iterator[tuple[list[int], dict[Framing, Tensor]]]:
-        """Indices in `ids`, and their (B, S, S, 3) uint8 crops.
+    def shuffled(self, seed: int) -> list[int]:
+        """Indices in `ids`, in a random order that does not depend on the one in which they were given."""
+        by_id = sorted(range(len(self.ids)), key=self.ids.__getitem__)
+        return np.random.default_rng(seed).permutation(by_id).tolist()
+
+    def batches(
+        self, size: int, label: str, strict: bool, order: Sequence[int] | None = None, smallest: int = 1
+    ) -> Iterator[tuple[list[int], dict[Framing, Tensor]]]:
+        """Indices in `ids`, and their (B, S, S, 3) uint8 crops. A last batch under `smallest` joins the one before.
 
         If `strict`, a bad photograph ends the batches; the rest are still read, so that the error names them all.
         """
-        indices, waiting = [], []
-        results = progress(in_threads(self._crops, self.ids, ahead=size), label, len(self.ids), "photo")
-        for index, result in enumerate(results):
+        order = range(len(self.ids)) if order is None else order
+        results = in_threads(self._crops, (self.ids[index] for index in order), ahead=size)
+        waiting: list[tuple[int, dict[Framing, np.ndarray]]] = []
+
+        def take(number: int) -> tuple[list[int], dict[Framing, Tensor]]:
+            indices, crops = zip(*waiting[:number], strict=True)
+            del waiting[:number]
+            return list(indices), {f: torch.from_numpy(np.stack([one[f] for one in crops])) for f in self.framings}
+
+        for result, index in zip(progress(results, label, len(order), "photo"), order, strict=True):
             if isinstance(result, PhotographError):
                 self.failures[index] = result
             else:
-                indices.append(index)
-                waiting.append(result)
-            if waiting and (len(waiting) == size or index == len(self.ids) - 1):
-                if not (strict and self.failures):
-                    yield (
-                        indices,
-                        {f: torch.from_numpy(np.stack([one[f] for one in waiting])) for f in self.framings},
-                    )
-                indices, waiting = [], []
+                waiting.append((index, result))
+            if strict and self.failures:
+                waiting.clear()
+            elif len(waiting) == size + smallest:
+                yield take(size)
+        if waiting:
+            yield take(len(waiting))
+
+    def sample(self, number: int, seed: int, size: int) -> Iterator[dict[Framing, Tensor]]:
+        """Batches of at most `number` photographs, drawn at random. Bad ones are left out."""
+        order = self.shuffled(seed)[:number]
+        return (crops for _, crops in self.batches(size, "Examining", False, order, smallest=-(-size // 2)))
 
     def refuse_failures(self, fix: str = "Mend or remove them.") -> None:
         if self.failures:

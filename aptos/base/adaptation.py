@@ -1,0 +1,179 @@
+"""The settings of each method of test-time adaptation. A default lives on its field and nowhere else."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from aptos.base.config import Seed, UserPath
+from aptos.base.schema import Count, Decay, NonNegative, Positive, Section, Share, validate
+from aptos.utils.errors import AptosError, suggest
+
+NormMode = Literal["running", "batch", "prior"]
+PoolName = Literal["output", "prob"]
+ViewSetName = Literal[
+    "fundus", "rot90", "dihedral", "augmix", "augmix_flip", "augmix_flip_crop", "flip_crop_augmix", "crop", "flip_crop"
+]
+BatchSize = Annotated[int, Field(ge=1, le=4096)]
+USUAL_RATE = 2.5e-4
+
+
+class Adaptation(Section):
+    method: str
+    seed: Seed = 0
+    """Of random views, and of the order in which photographs are taken."""
+
+
+class Norms(Adaptation):
+    bn: NormMode = "running"
+    """Batch-norm statistics: the stored ones (`running`), the current batch's (`batch`), or a blend (`prior`)."""
+    bn_layers: Count | None = None
+    """Apply `bn` to the first so many batch-norm layers only. By default to all."""
+    prior_strength: NonNegative = 16
+    """For `bn=prior`, the N of the stored statistics' share, N / (N + 1)."""
+
+
+class Bridged(Norms):
+    temperature: Positive = 0.15
+    """How softly a regression score becomes probabilities, in grades."""
+
+
+class Viewing(Bridged):
+    views: ViewSetName = "fundus"
+    """The view set."""
+    random_views: Annotated[int, Field(ge=1, le=1024)] = 15
+    """Views that a random set adds to the untouched image."""
+
+
+class Learning(Bridged):
+    come: bool = False
+    """Lower the entropy of the opinion instead of that of the softmax. The same as `--come`."""
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    """torch's optimiser of that name."""
+    lr: NonNegative = USUAL_RATE
+    """Learning rate. 0 is the control that shows what the method does without its gradient."""
+    momentum: Decay = 0
+    """Of `sgd`."""
+    weight_decay: NonNegative = 0
+    """Of the adapted parameters."""
+
+
+class Online(Norms):
+    """The state or the statistics depend on the other photographs."""
+
+    bn: NormMode = "batch"
+    """Batch-norm statistics: the stored ones (`running`), the current batch's (`batch`), or a blend (`prior`)."""
+    batch_size: BatchSize = 64
+    """Photographs that are adapted to together. `--batch-size` sets it too."""
+
+
+class VoteSettings(Viewing):
+    method: Literal["vote"] = "vote"
+    weighted: bool = False
+    """Weigh each view by one over its entropy."""
+    pool: PoolName = "prob"
+    """Average the probabilities, or the raw outputs."""
+
+
+class MemoSettings(Learning, Viewing):
+    method: Literal["memo"] = "memo"
+    steps: Annotated[int, Field(ge=0, le=100)] = 1
+    """Steps on each photograph, each with new views."""
+    loss: Literal["entropy", "weighted", "cut"] = "entropy"
+    """Views count equally, by one over their entropy, or only if they are among the surest."""
+    cut: Decay = 0.9
+    """For `loss=cut`, the share of views that is left out."""
+    prediction: Literal["single", "marginal", "marginal_weighted"] = "single"
+    """From the untouched image alone, or from new views."""
+    pool: PoolName = "output"
+    """For a marginal prediction: average the raw outputs, or the probabilities."""
+    apoz: bool = False
+    """Before predicting, silence the features that are zero in most views. Experimental."""
+    apoz_threshold: Share = 0.9
+    """The share of views above which a feature is silenced."""
+
+
+class BnSettings(Online):
+    method: Literal["bn"] = "bn"
+    bn: Literal["batch", "prior"] = "batch"
+    """Batch-norm statistics: the current batch's (`batch`), or a blend with the stored ones (`prior`)."""
+
+
+class OnlineLearning(Online, Learning):
+    lr: NonNegative | None = None  # type: ignore[assignment]
+    """Learning rate; 0 is the control. By default 0.00025, and less in proportion for batches under 32."""
+    momentum: Decay = 0.9
+    """Of `sgd`."""
+    steps: Annotated[int, Field(ge=1, le=100)] = 1
+    """Steps on each batch."""
+
+    @property
+    def rate(self) -> float:
+        return USUAL_RATE * min(1, self.batch_size / 32) if self.lr is None else self.lr
+
+
+class TentSettings(OnlineLearning):
+    method: Literal["tent"] = "tent"
+
+
+class Filtering(OnlineLearning):
+    entropy_margin: Positive | None = None
+    """Learn only from photographs whose entropy is below this. By default 0.4 ln K, for K classes."""
+
+
+class EataSettings(Filtering):
+    method: Literal["eata"] = "eata"
+    cosine_margin: Positive | None = None
+    """And whose probabilities have a lower cosine with the recent mean. By default 0.05 sqrt(1000 / K)."""
+    beta: NonNegative = 1
+    """Weight of the penalty for moving the parameters that matter. It needs `fisher_images`."""
+    fisher_images: UserPath | None = None
+    """A folder of training photographs, which show which parameters matter. Up to 2,000 are used, without labels."""
+
+
+class SarSettings(Filtering):
+    method: Literal["sar"] = "sar"
+    rho: NonNegative = 0.05
+    """Radius of the neighbourhood in which the loss must be low."""
+    reset_threshold: NonNegative | None = None
+    """Start again when the loss's moving average falls below this. By default 0.2 ln K / ln 1000."""
+
+
+class AutoSettings(Adaptation):
+    method: Literal["auto"] = "auto"
+    sample: Annotated[int, Field(ge=32, le=4096)] = 256
+    """Photographs that are examined, at most."""
+    threshold: NonNegative = 0.25
+    """Adapt if the photographs are further than this from the training ones."""
+
+
+SETTINGS: dict[str, type[Adaptation]] = {
+    "vote": VoteSettings,
+    "bn": BnSettings,
+    "memo": MemoSettings,
+    "tent": TentSettings,
+    "eata": EataSettings,
+    "sar": SarSettings,
+    "auto": AutoSettings,
+}
+AdaptationLike = str | Mapping[str, Any] | Adaptation | None
+
+
+def read_adaptation(given: AdaptationLike, come: bool = False) -> Adaptation | None:
+    """Checked settings from a method's name, or from a mapping with `method` and settings. None for `none`.
+
+    `settings.model_dump(mode="json")` is such a mapping.
+    """
+    values: dict[str, Any] = dict(given) if isinstance(given, Mapping | Adaptation) else {"method": given or "none"}
+    name = str(values.pop("method", "none")).lower()
+    if name != "none" and name not in SETTINGS:
+        raise AptosError(f"--adapt cannot be {name!r}. {suggest(name, ['none', *SETTINGS])}")
+    if come or values.get("come"):
+        if name not in (learners := [key for key, kind in SETTINGS.items() if issubclass(kind, Learning)]):
+            raise AptosError(f"--come changes a loss, and --adapt {name} has none. Choose from: {', '.join(learners)}.")
+        values["come"] = True if come else values["come"]
+    if name == "none":
+        if values:
+            raise AptosError(f"{next(iter(values))} is a setting of test-time adaptation. Name a method with --adapt.")
+        return None
+    return validate(SETTINGS[name], values, f"--adapt {name}")

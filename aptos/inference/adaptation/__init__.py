@@ -1,0 +1,58 @@
+"""Test-time adaptation, for aptos's graders and for any torch classifier.
+
+    tent = adapt(torchvision.models.resnet50(weights="DEFAULT"), "tent", come=True)
+    for images, _ in loader:
+        probabilities = tent(images)
+
+Each method has a file of its own. They share views, the bridge, losses, norm handling and the reset.
+"""
+
+from typing import Any
+
+from torch import nn
+
+from aptos.base.adaptation import Adaptation, AdaptationLike, read_adaptation
+from aptos.data_loader.crops import CROPS
+from aptos.inference.adaptation.auto import Auto
+from aptos.inference.adaptation.eata import Eata
+from aptos.inference.adaptation.memo import Memo
+from aptos.inference.adaptation.method import Method, Subject
+from aptos.inference.adaptation.online import NormStatistics
+from aptos.inference.adaptation.sar import Sar
+from aptos.inference.adaptation.tent import Tent
+from aptos.inference.adaptation.vote import Vote
+from aptos.inference.views import view_count
+from aptos.model.network import Grader
+from aptos.utils.errors import AptosError
+
+__all__ = ["METHODS", "Adaptation", "AdaptationLike", "Method", "Subject", "adapt", "read_adaptation", "subject_of"]
+
+METHODS: dict[str, type[Method]] = {
+    "vote": Vote,
+    "bn": NormStatistics,
+    "memo": Memo,
+    "tent": Tent,
+    "eata": Eata,
+    "sar": Sar,
+    "auto": Auto,
+}
+
+
+def subject_of(model: nn.Module, **known: Any) -> Subject:
+    """A grader says what it is. Any other model is taken to give class logits."""
+    if isinstance(model, Grader):
+        about = model.description
+        background = CROPS[about.framing.crop].background / 255
+        known = {"head": about.head, "cut_points": about.cut_points, "background": background, **known}
+    return Subject(model, **known)
+
+
+def adapt(model: nn.Module, method: str, *, tta: str | int = "none", **settings: Any) -> Method:
+    """A method that works on its own copy of `model`. Call it on each batch of images, on the model's device.
+
+    Random views need images in 0..1, so put the normalisation inside the model, as a `Grader` has it.
+    """
+    checked = read_adaptation({"method": method, **settings})
+    if checked is None:
+        raise AptosError(f"Name a method to adapt with. Choose from: {', '.join(METHODS)}.")
+    return METHODS[checked.method](subject_of(model, tta=view_count(tta)), checked)

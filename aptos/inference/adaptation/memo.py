@@ -1,0 +1,60 @@
+"""MEMO (Zhang, Levine and Finn, 2022): make the views of one image agree, predict, and forget."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from aptos.base.adaptation import MemoSettings
+from aptos.inference.adaptation.losses import marginal_entropy, view_weights
+from aptos.inference.adaptation.method import Learner, Subject, with_autograd
+from aptos.inference.adaptation.norms import watching
+from aptos.inference.adaptation.pooling import pool_views
+from aptos.inference.adaptation.vote import Draw, OneByOne
+from aptos.utils.errors import AptosError
+
+
+def live_channels(features: Tensor, threshold: float) -> Tensor:
+    """Of (A, C) features, the channels whose average percentage of zeros (APoZ) over the views is not above it."""
+    return (features <= 0).sum(dim=0) <= threshold * len(features) + 1e-9  # SiLU gives no exact zeros
+
+
+class Memo(OneByOne[MemoSettings]):
+    @with_autograd()
+    def __init__(self, subject: Subject, settings: MemoSettings) -> None:
+        super().__init__(subject, settings)
+        self.learner = Learner(list(self.model.parameters()), settings, settings.lr, self.counts)
+        self.last_layer = [layer for layer in self.model.modules() if isinstance(layer, nn.Linear)][-1:]
+        if settings.apoz and not self.last_layer:
+            raise AptosError("apoz prunes the input of the last linear layer, and this network has none. Turn it off.")
+
+    def answer_one(self, image: Tensor, draw: Draw) -> Tensor:
+        try:
+            for _ in range(self.settings.steps):
+                self.learner.step(self.learner.gradients(self.loss(draw())))
+            with torch.no_grad(), self._pruned(draw()) if self.settings.apoz else nullcontext():
+                return self._predict(image, draw)
+        finally:
+            if self.settings.steps:
+                self.learner.reset()
+                self.counts["resets"] += 1
+
+    def loss(self, views: Tensor) -> Tensor:
+        settings, logits = self.settings, self.bridge.logits(self.forward(views))
+        return marginal_entropy(logits, view_weights(logits, settings.loss, settings.cut, settings.come), settings.come)
+
+    def _predict(self, image: Tensor, draw: Draw) -> Tensor:
+        if self.settings.prediction == "single":
+            return self.bridge.answer(self.forward(image[None]))
+        weighted = self.settings.prediction == "marginal_weighted"
+        return pool_views(self.forward(draw())[:, None], self.bridge, self.settings.pool, weighted)
+
+    @contextmanager
+    def _pruned(self, views: Tensor) -> Iterator[None]:
+        seen: list[Tensor] = []
+        with watching(self.last_layer, lambda _, features: seen.append(features)):
+            self.forward(views)
+        live = live_channels(seen[-1], self.settings.apoz_threshold)
+        with watching(self.last_layer, lambda _, features: features * live):
+            yield

@@ -1,0 +1,116 @@
+"""What the methods share: a private copy of the model, the bridge, a guarded step, and the way back to the start."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from aptos.base.adaptation import Adaptation, Bridged, Learning, Norms
+from aptos.base.grades import ROUNDING
+from aptos.inference.adaptation.bridge import bridge_for
+from aptos.inference.adaptation.norms import set_statistics
+from aptos.inference.views import view
+
+S = TypeVar("S", bound=Adaptation)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A network, and what the methods need to know of it."""
+
+    model: nn.Module
+    head: str | None = None  # None for a plain classifier
+    cut_points: Sequence[float] = ROUNDING
+    tta: int = 1  # dihedral views that a method averages, unless it draws its own
+    background: float = 0  # of its images, in 0..1
+    layout: torch.memory_format = torch.contiguous_format
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Whatever the caller has turned off."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+class Method(ABC, Generic[S]):
+    """Called on (B, 3, H, W) images, it gives a grader's (B,) scores or a classifier's (B, K) probabilities."""
+
+    @with_autograd()
+    def __init__(self, subject: Subject, settings: S) -> None:
+        self.subject, self.settings = subject, settings
+        # In eval mode throughout, so dropout and stochastic depth are off.
+        self.model = copy.deepcopy(subject.model).eval().requires_grad_(False)
+        temperature = settings.temperature if isinstance(settings, Bridged) else 1
+        self.bridge = bridge_for(subject.head, subject.cut_points, temperature)
+        self.counts: Counter[str] = Counter()  # steps, resets, skipped steps; photographs offered and kept
+        if isinstance(settings, Norms):
+            set_statistics(self.model, settings)
+
+    @with_autograd()
+    def __call__(self, images: Tensor, ids: Sequence[str] | None = None) -> Tensor:
+        """`ids` seed the random views of each image. Without them its pixels do."""
+        return self.answer(images.clone() if images.is_inference() else images.detach(), ids).detach()
+
+    @abstractmethod
+    def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor: ...
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of how the method ran."""
+        return []
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(images.contiguous(memory_format=self.subject.layout))
+
+    @torch.no_grad()
+    def turned(self, images: Tensor, start: int = 0) -> list[Tensor]:
+        """The outputs of the test-time views from `start` on, each as a batch of its own."""
+        return [self.forward(view(images, index)) for index in range(start, self.subject.tta)]
+
+
+class Learner:
+    """Some parameters, their trained values, and their optimiser."""
+
+    def __init__(self, parameters: list[Tensor], settings: Learning, lr: float, counts: Counter[str]) -> None:
+        self.parameters, self.counts = [parameter.requires_grad_() for parameter in parameters], counts
+        self.trained = self.snapshot()
+        kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[settings.optimizer]
+        options = {"momentum": settings.momentum} if settings.optimizer == "sgd" else {}
+        self.optimizer = kind(parameters, lr=lr, weight_decay=settings.weight_decay, foreach=True, **options)
+
+    def snapshot(self) -> list[Tensor]:
+        return [parameter.detach().clone() for parameter in self.parameters]
+
+    @torch.no_grad()
+    def move_to(self, values: list[Tensor]) -> None:
+        torch._foreach_copy_(self.parameters, values)
+
+    def gradients(self, loss: Tensor) -> list[Tensor] | None:
+        """None, and counted as a skipped step, if the loss or a gradient is not finite."""
+        gradients = list(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+        if (loss + nn.utils.get_total_norm(gradients)).isfinite():
+            return gradients
+        self.counts["skipped"] += 1
+        return None
+
+    def step(self, gradients: list[Tensor] | None) -> bool:
+        """Returns whether there was a step to take."""
+        if gradients is None:
+            return False
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.counts["steps"] += 1
+        return True
+
+    def reset(self) -> None:
+        self.move_to(self.trained)
+        self.optimizer.state.clear()
