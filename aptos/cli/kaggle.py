@@ -4,10 +4,72 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from aptos.cli.options import PATH, choice
+from aptos.cli.adaptation import adaptation_options
+from aptos.cli.options import (
+    PATH,
+    Command,
+    choice,
+    device_name,
+    device_option,
+    legacy_model_options,
+    overwrite_option,
+    tta_option,
+)
 
 _owner_option = click.option("--owner", metavar="USER", help="Your Kaggle user name.  [default: the client's]")
+
+
+def _flatten_options(command: Command) -> Command:
+    """Those without a default here take that of `KernelSettings`."""
+    options = (
+        tta_option,
+        adaptation_options,
+        click.option(
+            "--hours",
+            type=click.FloatRange(0, min_open=True),
+            help="The script's time budget. Kaggle allows 9.  [default: 8]",
+        ),
+        click.option(
+            "--fallback-grade", type=click.IntRange(0, 4), help="For a photograph that cannot be graded.  [default: 0]"
+        ),
+        click.option("--gpu/--no-gpu", default=True, help="Whether the kernel asks for GPUs.  [default: gpu]"),
+        click.option("--name", metavar="SLUG", help="Of the kernel on Kaggle.  [default: after MODEL]"),
+        _owner_option,
+        click.option("--competition", metavar="SLUG", help="[default: aptos2019-blindness-detection]"),
+        click.option("--ids-file", metavar="NAME", help="Its table of the ids to grade.  [default: test.csv]"),
+        click.option("--images-folder", metavar="NAME", help="Its folder of photographs.  [default: test_images]"),
+        click.option("--id-column", metavar="NAME", help="Its header of the ids.  [default: id_code]"),
+        click.option("--grade-column", metavar="NAME", help="Its header of the grades.  [default: diagnosis]"),
+        click.option(
+            "--check-images",
+            type=PATH,
+            metavar="DIR",
+            help="Try the script on the first few of these.  [default: generated photographs]",
+        ),
+        device_option,
+        legacy_model_options,
+        overwrite_option,
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _for_flatten(options: dict[str, Any]) -> dict[str, Any]:
+    options = options | {"device": device_name(options["device"])}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _flags_given(but: tuple[str, ...] = ()) -> str:
+    context = click.get_current_context()
+    given = [
+        option.opts[-1]
+        for option in context.command.params
+        if option.name not in but and context.get_parameter_source(str(option.name)) is ParameterSource.COMMANDLINE
+    ]
+    return ", ".join(given)
 
 
 @click.command()
@@ -32,6 +94,28 @@ def download(sets: tuple[str, ...], out: Path, **options: Any) -> None:
 
 
 @click.command()
+@click.argument("model", type=PATH, required=False)
+@click.option("-o", "--out", type=PATH, metavar="DIR", help="The folder to write.")
+@_flatten_options
+def flatten(model: Path | None, out: Path | None, **options: Any) -> None:
+    """Make a Kaggle kernel of a model: DIR/kernel/script.py, and its weights in DIR/dataset.
+
+    The script is tried on a few photographs first, and must give the grades of `predict`. Without any argument, this
+    writes data/flat-imports.txt and data/flat-code.txt, as in 2019.
+    """
+    if not (model and out) and _flags_given():
+        raise click.UsageError("Give MODEL and -o DIR; or, as in 2019, nothing at all.")
+    options = _for_flatten(options)
+    from aptos import main
+
+    if model and out:
+        main.flatten(model, out, **options)
+        click.echo(f"Wrote {out}. Go on with `aptos submit {out}`, which also puts in your user name.", err=True)
+    else:
+        main.flatten_to_text()
+
+
+@click.command()
 @click.argument("folder", type=PATH, required=False, metavar="[DIR]")
 @_owner_option
 @click.option("-r", "--run-directory", "run", type=PATH, help="As in 2019: upload this run's config and checkpoints.")
@@ -53,4 +137,52 @@ def upload(folder: Path | None, owner: str | None, run: Path | None, epochs: tup
         click.echo(main.upload(folder, owner=owner))
 
 
-COMMANDS = (download, upload)
+@click.command()
+@click.argument("source", type=PATH, metavar="DIR|MODEL")
+@click.option("-m", "--message", help="Shown beside the submission.  [default: the model and its options]")
+@click.option("--dry-run", is_flag=True, help="Print the steps, and do none.")
+@click.option("--again", is_flag=True, help="Start anew, even if this very script was submitted before.")
+@click.option(
+    "--kernel-version", type=click.IntRange(1), metavar="N", help="Submit this version, instead of pushing another."
+)
+@click.option("-o", "--out", type=PATH, metavar="DIR", help="Where to flatten a MODEL.  [default: upload/NAME]")
+@_flatten_options
+def submit(
+    source: Path,
+    message: str | None,
+    dry_run: bool,
+    again: bool,
+    kernel_version: int | None,
+    out: Path | None,
+    owner: str | None,
+    **options: Any,
+) -> None:
+    """Upload the weights, run the kernel on Kaggle, check its output, submit it, and show the score.
+
+    DIR is a folder that `flatten` wrote. A MODEL is flattened first, with the options of `flatten`. After an
+    interruption, run the same command again: it goes on from where it stopped, and never submits twice.
+    """
+    options = _for_flatten(options)
+    from aptos.kaggle import submitting
+    from aptos.kaggle.folder import KernelFolder
+
+    sending: dict[str, Any] = {"owner": owner, "again": again}
+    if not dry_run:
+        sending |= {"message": message, "kernel_version": kernel_version}
+    if KernelFolder(source).exists:
+        if flags := _flags_given(but=("source", "message", "dry_run", "again", "kernel_version", "owner")):
+            raise click.UsageError(f"{source} is already flattened. Give {flags} to `aptos flatten`, or name a MODEL.")
+        result = (submitting.plan if dry_run else submitting.submit)(source, **sending)
+    else:
+        from aptos.main.kaggle import plan_model, submit_model
+
+        result = (plan_model if dry_run else submit_model)(source, out, options, **sending)
+
+    if isinstance(result, list):
+        click.echo("\n".join(f"{number}. {step}" for number, step in enumerate(result, start=1)))
+    else:
+        public, private = (score or "not published" for score in (result.public_score, result.private_score))
+        click.echo(f"Submission {result.ref}: public score {public}, private score {private}")
+
+
+COMMANDS = (download, flatten, upload, submit)

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from aptos.kaggle.client import Client
-from aptos.kaggle.metadata import DATASET_METADATA, check_slug, slug_of, write_dataset_metadata
+from aptos.kaggle.metadata import DATASET_METADATA, STAGING, check_slug, slug_of, write_dataset_metadata
 from aptos.kaggle.uploading import find_owner, send_dataset, wait_until_ready
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, atomic_folder, check_replaceable
 
-STAGING = Path("upload")
 _STAGED = (DATASET_METADATA, "config.yaml", "config.yml", "*.pth", "*.safetensors")
 # Where a 2019 run, and one of today, has its config, an epoch and the model that it kept.
 _CONFIGS = ("checkpoints/config.yaml", "config.yml")

@@ -11,6 +11,7 @@ from aptos.utils.files import write_json
 
 APTOS = "aptos2019-blindness-detection"
 DATASET_METADATA, KERNEL_METADATA = "dataset-metadata.json", "kernel-metadata.json"
+STAGING = Path("upload")  # where folders for Kaggle go, unless the user names one
 NO_OWNER = "your-username"  # until `upload` or `submit` knows better
 SHORTEST_SLUG, LONGEST_SLUG = 6, 50
 WEIGHTS_SUFFIX = "-weights"  # a dataset may not have a kernel's title
@@ -23,6 +24,14 @@ def slug_of(text: str, longest: int = LONGEST_SLUG) -> str:
     if len("-".join(words)) < SHORTEST_SLUG:
         words = ["aptos", *(words or ["model"])]
     return "-".join(words)[:longest].rstrip("-")
+
+
+def default_name(model: Path) -> str:
+    """For the kernel of a MODEL. `model.safetensors` and `fold-0` say little, so their folders speak too."""
+    parts = model.resolve().with_suffix("").parts if model.is_file() else model.resolve().parts
+    generic = r"model|best|last|model_best|checkpoints|(checkpoint-)?epoch-?\d+|fold-\d+"
+    first = max(index for index, part in enumerate(parts) if not re.fullmatch(generic, part))
+    return slug_of(" ".join(parts[first:]), LONGEST_NAME)
 
 
 def check_slug(slug: str, longest: int = LONGEST_SLUG) -> str:

@@ -1,0 +1,128 @@
+"""`flatten`: a MODEL as one script and one dataset, tried before they are handed over."""
+
+import shutil
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from aptos.base.adaptation import read_adaptation
+from aptos.base.preprocessing import CropName
+from aptos.base.schema import validate
+from aptos.inference.ensemble_folder import write_ensemble
+from aptos.inference.grading import Member
+from aptos.inference.loading import load
+from aptos.inference.predictor import Predictor
+from aptos.kaggle.folder import CONTENTS, JOURNAL, KERNEL_FOLDER_FILES, SCRIPT, Contents, KernelFolder
+from aptos.kaggle.kernel.inputs import file_hash
+from aptos.kaggle.kernel.settings import KernelSettings
+from aptos.kaggle.locks import only_process
+from aptos.kaggle.metadata import (
+    LONGEST_NAME,
+    NO_OWNER,
+    WEIGHTS_SUFFIX,
+    check_slug,
+    check_word,
+    default_name,
+    write_dataset_metadata,
+    write_kernel_metadata,
+)
+from aptos.kaggle.rehearsal import rehearse
+from aptos.kaggle.script import script_text
+from aptos.kaggle.uploading import known_owner
+from aptos.model.backbones import rename_for, timm_name
+from aptos.model.model_file import build_model
+from aptos.utils.errors import AptosError
+from aptos.utils.files import PathLike, atomic_folder, check_replaceable, write_json, write_text
+
+_BACKBONE = "backbone.net."
+_WHAT = "a flattened model"
+
+
+def _for_kaggle(member: Member) -> Member:
+    """On timm, since Kaggle has no efficientnet-pytorch; and without the marks of the training photographs."""
+    before, weights = member.network.description, member.network.state_dict()
+    after = before.model_copy(update={"backbone": timm_name(before.backbone), "trained_on": None})
+    trunk = {key.removeprefix(_BACKBONE): weights.pop(key) for key in list(weights) if key.startswith(_BACKBONE)}
+    weights |= {_BACKBONE + key: tensor for key, tensor in rename_for(after.backbone, trunk).items()}
+    return Member(build_model(after, weights, before.name), member.weight)
+
+
+def _checked_settings(options: dict[str, Any]) -> KernelSettings:
+    adaptation = read_adaptation(options.pop("adapt", None), options.pop("come", False))
+    options["adapt"] = adaptation and adaptation.model_dump(mode="json")
+    settings = validate(KernelSettings, options, "flatten")
+    if settings.fisher_folder and PureWindowsPath(settings.fisher_folder).parts[:-1]:
+        raise AptosError(
+            f"A kernel cannot see {settings.fisher_folder}. Name a folder of the competition's data instead, as in "
+            "--adapt-set fisher_images=train_images."
+        )
+    check_word(settings.competition, "--competition")
+    for option, value in (("--ids-file", settings.ids_file), ("--images-folder", settings.images_folder)):
+        if PureWindowsPath(value).anchor or ".." in PureWindowsPath(value).parts:
+            raise AptosError(f"{option} cannot be {value!r}. Give its path inside the competition's data.")
+    for option, value in (("--id-column", settings.id_column), ("--grade-column", settings.grade_column)):
+        if not value.isprintable() or not any(map(str.isalnum, value)):
+            raise AptosError(f"{option} cannot be {value!r}. Give the header as sample_submission.csv has it.")
+    if settings.id_column == settings.grade_column:
+        raise AptosError(f"--id-column and --grade-column are both {settings.id_column!r}. Give each its own header.")
+    return settings
+
+
+def _write(
+    folder: KernelFolder, model: Predictor, settings: KernelSettings, owner: str, name: str, gpu: bool
+) -> KernelSettings:
+    """Returns the settings as the script has them."""
+    members = [(member.network.description.name, _for_kaggle(member)) for member in model.members]
+    write_ensemble(folder.dataset, members, model.cut_points)
+    hashes = {path.name: file_hash(path) for path in sorted(folder.dataset.iterdir())}
+    settings = settings.model_copy(update={"dataset": name + WEIGHTS_SUFFIX, "hashes": hashes})
+    write_text(folder.script, script_text(settings))
+    write_dataset_metadata(folder.dataset, owner, settings.dataset, f"Weights for the kernel {name}")
+    write_kernel_metadata(
+        folder.kernel, owner, name, script=SCRIPT, dataset=settings.dataset, competition=settings.competition, gpu=gpu
+    )
+    backbones = Counter(member.network.description.backbone for member in model.members)
+    parts = [name, *(f"{number} x {backbone}" for backbone, number in backbones.items()), settings.method]
+    header = (settings.id_column, settings.grade_column)
+    contents = Contents(summary=", ".join(parts), header=header, hours=settings.hours, hashes=hashes)
+    write_json(folder.path / CONTENTS, contents.model_dump())
+    return settings
+
+
+def flatten(
+    model: PathLike,
+    out: PathLike,
+    *,
+    name: str | None = None,
+    owner: str | None = None,
+    gpu: bool = True,
+    trial: bool = True,
+    check_images: PathLike | None = None,
+    overwrite: bool = False,
+    device: str = "auto",
+    crop: CropName | None = None,
+    img_size: int | None = None,
+    **options: Any,
+) -> Path:
+    """Write `out/kernel/script.py` and `out/dataset/`, each with its Kaggle metadata.
+
+    `options` are the fields of `KernelSettings`, with `adapt` and `come` as for `predict`. In the `trial`, the script
+    runs on `device`, on the first few of `check_images` or on generated photographs, and must agree with `predict`.
+    """
+    target, settings = KernelFolder(Path(out)), _checked_settings(options)
+    name = check_slug(name or default_name(Path(model)), LONGEST_NAME)
+    check_replaceable(target.path, KERNEL_FOLDER_FILES, _WHAT, overwrite)
+    if Path(model).resolve().is_relative_to(target.path.resolve()):
+        raise AptosError(f"{model} lies inside {out}, which would be replaced. Name another folder to write.")
+    owner = known_owner(owner) or NO_OWNER
+    predictor = load(model, device=device, crop=crop, img_size=img_size)
+
+    lock = only_process(target.path, "upload or submission") if target.exists else nullcontext()
+    with lock, atomic_folder(target.path, overwrite) as partial:
+        settings = _write(KernelFolder(partial), predictor, settings, owner, name, gpu)
+        if trial:
+            rehearse(KernelFolder(partial), settings, predictor, check_images)
+        if (target.path / JOURNAL).is_file():  # or what was submitted before would be submitted again
+            shutil.copy(target.path / JOURNAL, partial)
+    return target.path

@@ -1,0 +1,22 @@
+"""The 2019 `flatten`, without arguments: the package's code as two text files, to paste into a kernel by hand."""
+
+import logging
+from pathlib import Path
+
+from aptos.kaggle.bundling import bundle
+from aptos.kaggle.script import KAGGLE_LIBRARIES
+from aptos.utils.files import PathLike, write_text
+
+logger = logging.getLogger(__name__)
+
+PASTED = ("aptos.inference.loading.load", "aptos.main.prediction.predict", "aptos.main.evaluation.evaluate")
+
+
+def flatten_to_text(folder: PathLike = "data") -> tuple[Path, Path]:
+    """Write `flat-imports.txt` and `flat-code.txt`. Run in that order, they define `load`, `predict` and `evaluate`."""
+    source = bundle(PASTED, KAGGLE_LIBRARIES)
+    imports, code = Path(folder, "flat-imports.txt"), Path(folder, "flat-code.txt")
+    write_text(imports, "".join(f"{line}\n" for line in sorted(source.imports, reverse=True)))
+    write_text(code, source.code)
+    logger.info(f"Wrote {imports} and {code}. For a kernel that is ready to run, use `aptos flatten MODEL -o DIR`.")
+    return imports, code

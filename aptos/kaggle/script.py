@@ -1,0 +1,66 @@
+"""The text of the kernel's script: a few settings, and the package's own source."""
+
+import sys
+from itertools import groupby
+from pprint import pformat
+
+from aptos.kaggle.bundling import bundle
+from aptos.kaggle.kernel.settings import KernelSettings
+from aptos.utils.errors import AptosError
+from aptos.utils.version import __version__
+
+MAX_BYTES = 1_000_000
+# What Kaggle's image has. scikit-learn brings joblib, and pydantic its core.
+KAGGLE_LIBRARIES = (
+    *("cv2", "numpy", "pandas", "PIL", "pydantic", "safetensors", "scipy", "sklearn", "timm", "torch", "torchvision"),
+    *("tqdm", "yaml", "joblib", "pydantic_core"),
+)
+ENTRY = "aptos.kaggle.kernel.run.run_kernel"
+
+_TEMPLATE = '''\
+"""Grades a competition's retina photographs, and writes submission.csv. Research software, not a medical device.
+
+`aptos flatten` (version {version}) wrote this file from the package's source. Each part stands under the name of the
+file that it came from. Start reading at `run_kernel`, near the end.
+"""
+
+{imports}
+
+SETTINGS = {settings}
+
+
+{code}
+
+if __name__ == "__main__":
+    run_kernel(SETTINGS)
+'''
+
+
+def _import_block(statements: list[str]) -> str:
+    """The standard library, then the others, with one line for the names from each module."""
+    blocks: tuple[list[str], list[str]] = ([], [])
+    ordered = sorted(statements, key=lambda line: (line.startswith("from "), line.lower()))
+    for head, group in groupby(ordered, lambda line: line.partition(" import ")[0]):
+        names = ", ".join(line.partition(" import ")[2] for line in group)
+        library = head.split()[1].partition(".")[0]
+        blocks[library not in sys.stdlib_module_names].append(f"{head} import {names}" if names else head)
+    return "\n\n".join(map("\n".join, blocks))
+
+
+def _literal(settings: KernelSettings) -> str:
+    """Python's own quoting keeps a user's text a string, whatever it holds."""
+    lines = [
+        f"    {key!r}: {pformat(value, width=110, sort_dicts=False)},".replace("\n", "\n" + " " * (len(key) + 8))
+        for key, value in settings.model_dump(mode="json").items()
+    ]
+    return "\n".join(["{", *lines, "}"])
+
+
+def script_text(settings: KernelSettings) -> str:
+    source = bundle([ENTRY], KAGGLE_LIBRARIES, reserved=["SETTINGS"])
+    text = _TEMPLATE.format(
+        version=__version__, imports=_import_block(source.imports), settings=_literal(settings), code=source.code
+    )
+    if (size := len(text.encode())) >= MAX_BYTES:
+        raise AptosError(f"The script would have {size:,} bytes, and Kaggle takes less than 1 MB. Shorten the options.")
+    return text
