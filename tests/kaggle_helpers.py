@@ -2,6 +2,7 @@
 
 import json
 import os
+import py_compile
 import shutil
 import sys
 from pathlib import Path
@@ -52,9 +53,11 @@ def site(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("site")
     program = folder / "bin/kaggle"
     program.parent.mkdir()
-    # As a module, so that it is compiled once; and without `site`, which halves its start.
-    code = "import runpy, sys; sys.path[0] = sys.argv.pop(1); runpy.run_module('kaggle_stand_in', run_name='__main__')"
-    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S -c "{code}" "{Path(__file__).parent}" "$@"\n')
+    # Compiled once, and without `site`: it is started hundreds of times.
+    compiled = tmp_path_factory.getbasetemp() / "kaggle_stand_in.pyc"
+    if not compiled.exists():
+        py_compile.compile(str(Path(__file__).with_name("kaggle_stand_in.py")), str(compiled), doraise=True)
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{compiled}" "$@"\n')
     program.chmod(0o755)
     for name in [name for name in os.environ if name.startswith(("KAGGLE_", "XDG_CONFIG"))]:
         monkeypatch.delenv(name)

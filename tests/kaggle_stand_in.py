@@ -12,9 +12,7 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 HOME = Path(os.environ["STAND_IN"])
@@ -150,6 +148,9 @@ def run_kernel(kernel, test_set, working):
                 (working / name).write_text(text)
         kernel["log"] = "RuntimeError: the last words of the kernel\n"
         return not fault("kernel_error")
+    import subprocess
+    import tempfile
+
     with tempfile.TemporaryDirectory() as temporary:
         root, new = Path(temporary, "input"), STATE["layout"] == "new"
         for name in kernel["competitions"]:

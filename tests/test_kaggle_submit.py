@@ -53,7 +53,10 @@ def test_the_whole_path_waits_for_each_step_and_submits_once(kaggle, cli):
 
     assert cli("submit", "flat").stdout == result.stdout
     assert counts(kaggle) == (1, 1, 1)
-    cli("submit", "flat", "--again")
+    kaggle.set(slow=0)
+    kaggle.fail("stop_after_submission")
+    cli("submit", "flat", "--again", status=130)
+    assert "Submission 1001" in cli("submit", "flat", "--again").stdout
     assert counts(kaggle) == (1, 2, 2)
 
 

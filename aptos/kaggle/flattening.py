@@ -1,5 +1,6 @@
 """`flatten`: a MODEL as one script and one dataset, tried before they are handed over."""
 
+import logging
 import shutil
 from collections import Counter
 from contextlib import nullcontext
@@ -14,10 +15,12 @@ from aptos.inference.grading import Member
 from aptos.inference.loading import load
 from aptos.inference.predictor import Predictor
 from aptos.kaggle.folder import CONTENTS, JOURNAL, KERNEL_FOLDER_FILES, SCRIPT, Contents, KernelFolder
+from aptos.kaggle.kernel.budget import GRACE
 from aptos.kaggle.kernel.inputs import file_hash
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.kaggle.locks import only_process
 from aptos.kaggle.metadata import (
+    APTOS,
     LONGEST_NAME,
     NO_OWNER,
     WEIGHTS_SUFFIX,
@@ -35,6 +38,9 @@ from aptos.model.model_file import build_model
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, atomic_folder, check_replaceable, write_json, write_text
 
+logger = logging.getLogger(__name__)
+
+APTOS_HOURS = 9
 _BACKBONE = "backbone.net."
 _WHAT = "a flattened model"
 
@@ -52,9 +58,9 @@ def _checked_settings(options: dict[str, Any]) -> KernelSettings:
     adaptation = read_adaptation(options.pop("adapt", None), options.pop("come", False))
     options["adapt"] = adaptation and adaptation.model_dump(mode="json")
     settings = validate(KernelSettings, options, "flatten")
-    if settings.fisher_folder and PureWindowsPath(settings.fisher_folder).parts[:-1]:
+    if (fisher := settings.fisher_folder) and (fisher == ".." or PureWindowsPath(fisher).name != fisher):
         raise AptosError(
-            f"A kernel cannot see {settings.fisher_folder}. Name a folder of the competition's data instead, as in "
+            f"A kernel cannot see {fisher}. Name a folder of the competition's data instead, as in "
             "--adapt-set fisher_images=train_images."
         )
     check_word(settings.competition, "--competition")
@@ -66,6 +72,11 @@ def _checked_settings(options: dict[str, Any]) -> KernelSettings:
             raise AptosError(f"{option} cannot be {value!r}. Give the header as sample_submission.csv has it.")
     if settings.id_column == settings.grade_column:
         raise AptosError(f"--id-column and --grade-column are both {settings.id_column!r}. Give each its own header.")
+    if settings.competition == APTOS and settings.hours * (1 + GRACE) >= APTOS_HOURS:
+        logger.warning(
+            f"Warning: Kaggle stops the kernel after {APTOS_HOURS} h, and with --hours {settings.hours:g} the script "
+            "may not have ended by then. Use 8.5 or less."
+        )
     return settings
 
 

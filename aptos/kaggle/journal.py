@@ -23,6 +23,13 @@ class Attempt(Section):
     tag: str | None = None
     """Set before the submission is sent, and part of its message, so that it can be found if the answer is lost."""
     submission: str | None = None
+    reported: bool = False
+    """Whether the user has been told how the submission ended."""
+
+    @property
+    def is_open(self) -> bool:
+        """Sent, or perhaps sent, without the user knowing. Even `--again` goes on with it: it may be a second run."""
+        return bool(self.tag) and not self.reported
 
 
 class Entries(Section):

@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 
+from aptos.base.grades import OK
 from aptos.data_loader.images import ImageFolder
 from aptos.data_loader.labels import read_predictions
 from aptos.data_loader.synthetic import generate_photographs
@@ -93,7 +94,13 @@ def rehearse(folder: KernelFolder, settings: KernelSettings, model: Predictor, i
             shutil.copytree(data / settings.images_folder, data / str(settings.fisher_folder))
         with _quietly():  # what adaptation makes of so few photographs says nothing
             options: dict[str, Any] = {"tta": settings.tta, "adapt": settings.adaptation(data)}
-            expected = model.predict(data / settings.images_folder, ids=ids, **options)
+            expected = model.predict(data / settings.images_folder, ids=ids, on_error="fallback", **options)
+        if bad := [f"{row.id_code} ({row.status})" for _, row in expected.iterrows() if row.status != OK]:
+            raise ProblemsError(
+                f"The script cannot be tried on {images or 'generated photographs'}. These cannot be graded:",
+                bad,
+                "Check the model, or name other photographs with --check-images.",
+            )
 
         shutil.copytree(folder.dataset, root / "datasets/owner" / settings.dataset)
         script = shutil.copy(folder.script, temporary)

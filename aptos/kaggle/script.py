@@ -1,15 +1,18 @@
 """The text of the kernel's script: a few settings, and the package's own source."""
 
 import sys
+from functools import cache
 from itertools import groupby
 from pprint import pformat
+from textwrap import fill
 
-from aptos.kaggle.bundling import bundle
+from aptos.kaggle.bundling import Bundle, bundle
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.utils.errors import AptosError
 from aptos.utils.version import __version__
 
 MAX_BYTES = 1_000_000
+WIDTH = 120
 # What Kaggle's image has. scikit-learn brings joblib, and pydantic its core.
 KAGGLE_LIBRARIES = (
     *("cv2", "numpy", "pandas", "PIL", "pydantic", "safetensors", "scipy", "sklearn", "timm", "torch", "torchvision"),
@@ -26,6 +29,7 @@ file that it came from. Start reading at `run_kernel`, near the end.
 
 {imports}
 
+# The class `KernelSettings` explains these.
 SETTINGS = {settings}
 
 
@@ -43,6 +47,8 @@ def _import_block(statements: list[str]) -> str:
     for head, group in groupby(ordered, lambda line: line.partition(" import ")[0]):
         names = ", ".join(line.partition(" import ")[2] for line in group)
         library = head.split()[1].partition(".")[0]
+        if len(f"{head} import {names}") > WIDTH:
+            names = "(\n" + fill(f"{names},", WIDTH, initial_indent="    ", subsequent_indent="    ") + "\n)"
         blocks[library not in sys.stdlib_module_names].append(f"{head} import {names}" if names else head)
     return "\n\n".join(map("\n".join, blocks))
 
@@ -56,8 +62,13 @@ def _literal(settings: KernelSettings) -> str:
     return "\n".join(["{", *lines, "}"])
 
 
+@cache
+def _source() -> Bundle:
+    return bundle([ENTRY], KAGGLE_LIBRARIES, reserved=["SETTINGS"])
+
+
 def script_text(settings: KernelSettings) -> str:
-    source = bundle([ENTRY], KAGGLE_LIBRARIES, reserved=["SETTINGS"])
+    source = _source()
     text = _TEMPLATE.format(
         version=__version__, imports=_import_block(source.imports), settings=_literal(settings), code=source.code
     )

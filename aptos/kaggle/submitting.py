@@ -101,6 +101,7 @@ class _Steps:
         try:
             self.note(submission=self.client.find_submission(self.folder.competition, tag))
         except ClientError as error:
+            self.note(reported=True)
             raise AptosError(
                 f"{error}\nAn earlier run may have submitted already, so nothing was sent. Look for `{tag}` at "
                 f"https://www.kaggle.com/competitions/{self.folder.competition}/submissions. If it is not there, "
@@ -110,7 +111,7 @@ class _Steps:
     def send(self, version: int, message: str | None) -> None:
         tag = self.attempt.tag or f"aptos-{uuid.uuid4().hex[:8]}"
         text = f"{tag}: {message or self.folder.contents.summary}"
-        self.note(tag=tag)
+        self.note(tag=tag, reported=False)
         try:
             self.note(submission=self.client.submit(self.folder.competition, self.ref, version, SUBMISSION, text))
         except ClientError as error:
@@ -125,6 +126,7 @@ class _Steps:
             return None if submission.state == "PENDING" else submission
 
         submission = wait_for(f"the score of submission {ref}", scored, RUN_HOURS)
+        self.note(reported=True)
         if submission.state != "COMPLETE":
             raise AptosError(
                 f"Kaggle could not score submission {ref}: {submission.error or 'it gives no reason'}. "
@@ -133,12 +135,13 @@ class _Steps:
         return submission
 
     def run(self, message: str | None, again: bool, kernel_version: int | None) -> Submission:
-        if again:
+        if again and not self.attempt.is_open:
             self.forget()
         if self.attempt.tag and not self.attempt.submission:
             self.recover_submission(self.attempt.tag)
         if self.attempt.submission:
-            logger.info(f"This was submitted before, as {self.attempt.submission}. To repeat that, add --again.")
+            hint = " To repeat that, add --again." if self.attempt.reported else ""
+            logger.info(f"This was submitted before, as {self.attempt.submission}.{hint}")
         else:
             if kernel_version:
                 self.note(pushed=True, kernel_version=kernel_version)
@@ -183,7 +186,8 @@ def plan(folder: PathLike, *, owner: str | None = None, again: bool = False) -> 
     owner, journal = known_owner(owner, opened) or NO_OWNER, Journal(opened.path / JOURNAL)
     dataset, kernel = (f"{owner}/{ref.partition('/')[2]}" for ref in (opened.dataset_ref, opened.kernel_ref))
     upload = journal.upload(opened.dataset_digest(owner))
-    attempt = Attempt() if again else journal.attempt(opened.digest(owner))
+    attempt = journal.attempt(opened.digest(owner))
+    attempt = Attempt() if again and not attempt.is_open else attempt
     megabytes = sum(path.stat().st_size for path in opened.dataset.iterdir()) / 1e6
     steps = {
         f"Upload {megabytes:,.1f} MB as the private dataset {dataset}, or as its next version": upload

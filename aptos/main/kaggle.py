@@ -33,8 +33,8 @@ def _holds(target: KernelFolder, draft: KernelFolder, overwrite: bool) -> bool:
     same = target.exists and target.script.is_file() and target.digest(NO_OWNER) == draft.digest(NO_OWNER)
     if target.exists and not same and not overwrite:
         raise AptosError(
-            f"{target.path} holds another model or other options. Go on with that one by `aptos submit {target.path}`, "
-            "name another folder with -o, or add --overwrite."
+            f"{target.path} was made from another model, other options or another release of aptos. Go on with that "
+            f"one by `aptos submit {target.path}`, name another folder with -o, or add --overwrite."
         )
     return same
 

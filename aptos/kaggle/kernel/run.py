@@ -30,7 +30,7 @@ from aptos.kaggle.kernel.inputs import find_data, find_weights
 from aptos.kaggle.kernel.outputs import REPORT, SCORES, SUBMISSION, Report
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.kaggle.kernel.supervisor import ForgivingStream, Supervisor
-from aptos.utils.errors import MAX_LISTED, AptosError, count
+from aptos.utils.errors import MAX_LISTED, AptosError, count, first_line
 from aptos.utils.files import write_json
 
 logger = logging.getLogger(__name__)
@@ -40,10 +40,20 @@ DEVICES_VARIABLE = "APTOS_KERNEL_DEVICES"  # such as cuda:0,cuda:1
 HOURS_VARIABLE = "APTOS_KERNEL_HOURS"
 
 
+def _works(device: str) -> bool:
+    """torch also counts a card that it has no code for, such as a P100."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        logger.warning(f"Warning: going on without {device} ({first_line(error)}).")
+        return False
+    return True
+
+
 def _devices() -> list[str]:
     if named := os.environ.get(DEVICES_VARIABLE):
         return named.split(",")
-    return [f"cuda:{number}" for number in range(torch.cuda.device_count())] or ["cpu"]
+    return list(filter(_works, (f"cuda:{number}" for number in range(torch.cuda.device_count())))) or ["cpu"]
 
 
 def _require_photographs(stream: CropStream) -> None:

@@ -1,0 +1,57 @@
+"""A kernel's inputs as Kaggle mounts them, and a script run on them."""
+
+import json
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import read_csv, tiny_network
+
+from aptos.data_loader.synthetic import generate_photographs
+from aptos.inference.ensemble_folder import write_ensemble
+from aptos.inference.grading import Member
+
+APTOS = "aptos2019-blindness-detection"
+
+
+@pytest.fixture(scope="session")
+def ensemble(tmp_path_factory):
+    """Three tiny members that differ in crop, size, head and weight. Member 1 is the heaviest, and 2 the lightest."""
+    folder = tmp_path_factory.mktemp("models") / "three-eyes"
+    networks = [tiny_network(0), tiny_network(1, crop="tight", img_size=32), tiny_network(2, crop="ben", head="logits")]
+    members = [("test", Member(network, weight)) for network, weight in zip(networks, (0.3, 0.5, 0.2), strict=True)]
+    write_ensemble(folder, members, (1.8, 1.95, 2.05, 2.2))
+    return folder
+
+
+def make_test_set(folder, number, seed=0):
+    """test.csv, in another order than the sorted one, and test_images. Returns the ids."""
+    table = generate_photographs(Path(folder, "test_images"), number, seed, height=64)
+    table = table[["id_code"]].sort_values("id_code", ascending=False)
+    table.to_csv(Path(folder, "test.csv"), index=False)
+    return table["id_code"].tolist()
+
+
+def mount_weights(flat, parent="input/datasets/alice"):
+    name = json.loads(Path(flat, "dataset/dataset-metadata.json").read_text())["title"]
+    skipped = shutil.ignore_patterns("dataset-metadata.json")
+    return shutil.copytree(Path(flat, "dataset"), Path(parent, name), ignore=skipped, dirs_exist_ok=True)
+
+
+def run_script(flat, devices="cpu"):
+    """On the folder `input`, in this process, which saves importing torch again. Returns the scores."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KAGGLE_INPUT_DIR", "input")
+        patch.setenv("APTOS_KERNEL_DEVICES", devices)
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("aptos", "efficientnet_pytorch")]:
+            patch.setitem(sys.modules, name, None)
+        runpy.run_path(str(Path(flat, "kernel/script.py")), run_name="__main__")
+    return read_csv("scores.csv")
+
+
+def assert_same(found, expected, tolerance=1e-4):
+    columns = ["id_code", "diagnosis", "status"]
+    assert found[columns].to_numpy().tolist() == expected[columns].to_numpy().tolist()
+    assert found["score"].tolist() == pytest.approx(expected["score"].tolist(), abs=tolerance)

@@ -1,0 +1,244 @@
+"""`aptos flatten`, and the script that it writes."""
+
+import ast
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from efficientnet_pytorch import EfficientNet
+from helpers import eye, read_csv, save_image, tiny_model_file
+from kaggle_helpers import site  # noqa: F401
+from kaggle_mounts import APTOS, assert_same, ensemble, make_test_set, mount_weights, run_script  # noqa: F401
+
+import aptos
+from aptos import main
+from aptos.base.adaptation import SETTINGS
+from aptos.kaggle import flattening, rehearsal
+
+DATA = Path("input/competitions", APTOS)
+# Listed apart from the package's own list, from Kaggle's image.
+ON_KAGGLE = {"cv2", "joblib", "numpy", "pandas", "PIL", "pydantic", "pydantic_core", "safetensors", "scipy", "sklearn"}
+ON_KAGGLE |= {"timm", "torch", "torchvision", "tqdm", "yaml", *sys.stdlib_module_names}
+
+
+@pytest.fixture(scope="module")
+def flat(ensemble, tmp_path_factory):  # noqa: F811
+    return main.flatten(ensemble, tmp_path_factory.mktemp("flat"), owner="alice", fallback_grade=1, trial=False)
+
+
+def libraries(source):
+    nodes = list(ast.walk(ast.parse(source)))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    return {name.split(".")[0] for name in names + [node.module for node in nodes if isinstance(node, ast.ImportFrom)]}
+
+
+def test_the_folder_is_what_kaggle_takes(flat):
+    script = (flat / "kernel/script.py").read_text("utf-8")
+    assert len(script.encode()) < 1_000_000
+    assert {"torch", "timm"} < libraries(script) <= ON_KAGGLE
+    assert max(map(len, script.splitlines())) < 140
+    kernel = json.loads((flat / "kernel/kernel-metadata.json").read_text())
+    dataset = json.loads((flat / "dataset/dataset-metadata.json").read_text())
+    assert (kernel["id"], kernel["code_file"], kernel["enable_internet"]) == ("alice/three-eyes", "script.py", False)
+    assert (kernel["dataset_sources"], kernel["competition_sources"]) == ([dataset["id"]], [APTOS])
+    assert all(path.is_file() for path in (flat / "dataset").iterdir())
+
+
+def test_from_a_run_to_a_score_in_new_interpreters(site, trained_run, cli):  # noqa: F811
+    """The trial, the visible run, and the rerun on more and other photographs, one of them broken."""
+    make_test_set(site.folder / "visible", 3)
+    ids = make_test_set(hidden := site.folder / "hidden", 7, seed=1)
+    (hidden / f"test_images/{ids[2]}.png").write_text("not a picture")
+    site.set(run_scripts=True, layout="old")
+    checked = ("submit", trained_run.path, "--check-images")
+    assert f"{ids[2]} (unreadable)" in cli(*checked, hidden / "test_images", status=1).output
+    result = cli(*checked, site.folder / "visible/test_images")
+    assert "agrees with `aptos predict` on 3 photographs" in result.output
+    assert "public score 0.812345" in result.stdout
+    cli("predict", trained_run.path, hidden / "test_images", "--ids", hidden / "test.csv", "--on-error", "fallback")
+    assert (site.folder / "reruns/0/submission.csv").read_text() == Path("submission.csv").read_text()
+    assert aptos.load(trained_run.path).members[0].network.description.trained_on
+    assert aptos.load("upload/aptos-tiny/dataset").members[0].network.description.trained_on is None
+
+
+@pytest.mark.parametrize(
+    ("tta", "adapt", "devices"),
+    [
+        ("dihedral", None, "cpu,cpu"),
+        ("none", {"method": "vote", "random_views": 1, "views": "augmix"}, "cpu,cpu"),
+        ("none", {"method": "bn", "batch_size": 3}, "cpu"),
+        ("none", {"method": "memo", "random_views": 1, "lr": 0.01, "come": True}, "cpu,cpu"),
+        ("rot90", {"method": "tent", "batch_size": 3, "lr": 0.05, "come": True}, "cpu,cpu"),
+        ("none", {"method": "eata", "batch_size": 3, "entropy_margin": 9, "fisher_images": "test_images"}, "cpu"),
+        ("none", {"method": "sar", "batch_size": 3, "lr": 0.05, "entropy_margin": 9}, "cpu,cpu"),
+        ("none", {"method": "auto"}, "cpu,cpu"),
+    ],
+    ids=lambda value: value["method"] if isinstance(value, dict) else value,
+)
+def test_the_script_gives_the_grades_of_predict(ensemble, tta, adapt, devices):  # noqa: F811
+    ids = make_test_set(DATA, 7)
+    mount_weights(main.flatten(ensemble, "flat", tta=tta, adapt=adapt, trial=False))
+    found, model = run_script("flat", devices), aptos.load(ensemble)
+    if adapt and "fisher_images" in adapt:
+        adapt = adapt | {"fisher_images": DATA / "test_images"}
+    expected = model.predict(DATA / "test_images", ids=ids, tta=tta, adapt=adapt)
+    assert_same(found, expected)
+    assert read_csv("submission.csv").equals(found[["id_code", "diagnosis"]])
+    assert json.loads(Path("report.json").read_text())["errors"] == []
+    if adapt and adapt["method"] != "auto":
+        assert expected.attrs["adaptation"]["mean_change"] > 1e-3, "or a script that never adapts would pass"
+
+
+def test_every_method_is_in_the_test_above():
+    (cases,) = (mark.args[1] for mark in test_the_script_gives_the_grades_of_predict.pytestmark)
+    assert {adapt["method"] for _, adapt, _ in cases if adapt} == set(SETTINGS)
+
+
+def test_a_2019_checkpoint_runs_without_its_library():
+    ids = make_test_set(DATA, 3)
+    torch.manual_seed(0)
+    network = EfficientNet.from_name("efficientnet-b0", num_classes=1, image_size=48)
+    for block in network._blocks:  # or a random network this deep amplifies rounding errors without bound
+        torch.nn.init.uniform_(block._bn2.weight, 0.05, 0.15)
+    torch.optim.swa_utils.update_bn([torch.randn(6, 3, 48, 48)], network)
+    torch.save({"state_dict": {f"module.model.{k}": v for k, v in network.state_dict().items()}}, "old.pth")
+    mount_weights(main.flatten("old.pth", "flat", crop="ben", img_size=48, tta="none", trial=False))
+    expected = aptos.load("old.pth", crop="ben", img_size=48).predict(DATA / "test_images", ids=ids, tta="none")
+    assert_same(run_script("flat"), expected)
+    assert expected["score"].std() > 1e-3
+
+
+@pytest.mark.parametrize(("data", "weights"), [(APTOS, ""), ("renamed/inner", "other/deeper")], ids=["old", "unknown"])
+def test_inputs_are_found_in_other_layouts(flat, ensemble, data, weights):  # noqa: F811
+    ids = make_test_set(Path("input", data), 2)
+    mount_weights(flat, Path("input", weights))
+    assert_same(run_script(flat), aptos.load(ensemble).predict(Path("input", data, "test_images"), ids=ids))
+
+
+def test_another_competition_and_any_text_for_a_header(cli, monkeypatch):
+    monkeypatch.setattr(flattening, "rehearse", lambda *arguments: None)
+    header = "level'''\"\"\"); raise SystemExit({0}) # \\"
+    names = (
+        "--ids-file",
+        "lists/ids.csv",
+        "--images-folder",
+        "my photos",
+        "--id-column",
+        "eye",
+        "--grade-column",
+        header,
+    )
+    cli("flatten", tiny_model_file(), "-o", "flat", "--competition", "other-eyes", "--no-gpu", *names)
+    for name in ("00123", "1e5"):
+        save_image(f"input/other-eyes/my photos/{name}.jpg", eye())
+    Path("input/other-eyes/lists").mkdir()
+    Path("input/other-eyes/lists/ids.csv").write_text("site,eye\na,1e5\nb,00123\n")
+    mount_weights("flat")
+    assert run_script("flat")["id_code"].tolist() == ["1e5", "00123"]
+    assert read_csv("submission.csv").columns.tolist() == ["eye", header]
+    kernel = json.loads(Path("flat/kernel/kernel-metadata.json").read_text())
+    assert (kernel["competition_sources"], kernel["enable_gpu"]) == (["other-eyes"], False)
+
+
+def test_a_bad_photograph_gets_the_fallback_grade_and_a_line(flat, ensemble, caplog):  # noqa: F811
+    ids = make_test_set(DATA, 6)
+    paths = [DATA / f"test_images/{name}.png" for name in ids]
+    paths[0].unlink()
+    paths[1].write_text("not a picture")
+    paths[2].write_bytes(paths[2].read_bytes()[:1000])
+    save_image(paths[3], np.zeros((64, 64, 3), np.uint8))
+    mount_weights(flat)
+    found = run_script(flat, "cpu,cpu")
+    assert [name in caplog.text for name in ids] == [True] * 4 + [False] * 2
+    assert found["status"].tolist() == ["missing", "unreadable", "truncated", "black", "ok", "ok"]
+    assert_same(found, aptos.load(ensemble).predict(paths[0].parent, ids=ids, on_error="fallback", fallback_grade=1))
+
+
+def test_a_missing_or_wrong_input_stops_the_script_with_its_cause(flat):
+    def stops(words):
+        with pytest.raises(SystemExit, match=words):
+            run_script(flat)
+        assert not Path("submission.csv").exists()
+
+    stops(f"Found no test.csv of {APTOS}: input holds nothing")
+    make_test_set(DATA, 1)
+    stops("Add the dataset three-eyes-weights")
+    weights = mount_weights(flat)
+    shutil.copy(weights / "member-0.safetensors", weights / "member-1.safetensors")
+    (weights / "member-2.safetensors").unlink()
+    stops("(?s)member-1.safetensors has the hash .*member-2.safetensors is missing")
+    mount_weights(flat)
+    (DATA / "test.csv").write_text("id_code\nother\n")
+    stops("has no photograph for any")
+
+
+WRONG_GRADES = """
+import os, pathlib
+ids = next(pathlib.Path(os.environ["KAGGLE_INPUT_DIR"]).rglob("test.csv")).read_text().split()[1:]
+open("submission.csv", "w").write("id_code,diagnosis\\n" + "".join(f"{name},4\\n" for name in ids))
+open("scores.csv", "w").write("id_code,score,diagnosis,status\\n" + "".join(f"{name},9,4,ok\\n" for name in ids))
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "complaint"),
+    [
+        ("import aptos", "failed in its trial run(?s:.*)import of aptos halted"),
+        ("import sys; sys.audit('socket.connect', None, None)", "A kernel has no network"),
+        ("", "submission.csv is missing"),
+        (WRONG_GRADES, r"did not agree(?s:.*)grade 4 \(score 9.0000, ok\) from the script"),
+    ],
+    ids=["package", "network", "no output", "grades"],
+)
+def test_a_script_that_fails_its_trial_is_not_handed_over(cli, monkeypatch, script, complaint):
+    monkeypatch.setattr(flattening, "script_text", lambda settings: script)
+    monkeypatch.setattr(rehearsal, "PHOTOGRAPHS", 2)
+    assert re.search(complaint, cli("flatten", tiny_model_file(), "-o", "flat", status=1).output)
+    assert [path.name for path in Path().iterdir()] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (("--name", "My_Model"), "such as my-model"),
+        (("--owner", "a/b"), "--owner cannot be"),
+        (("--competition", "https://kaggle.com/c/x"), "--competition cannot be"),
+        (("--ids-file", "/data/test.csv"), "--ids-file cannot be"),
+        (("--id-column", "a\nb"), "--id-column cannot be"),
+        (("--grade-column", "id_code"), "Give each its own header"),
+        (("--adapt", "eata", "--adapt-set", "fisher_images=data/raw/train_images"), "fisher_images=train_images"),
+        (("--adapt", "bn", "--come"), "--come changes a loss"),
+        (("--check-images", "absent"), "absent: no such folder"),
+    ],
+)
+def test_bad_options_are_refused(cli, ensemble, options, words):  # noqa: F811
+    assert words in cli("flatten", ensemble, "-o", "flat", *options, status=1).output
+    assert list(Path().iterdir()) == []
+
+
+def test_nothing_of_the_users_is_replaced(cli, flat, ensemble):  # noqa: F811
+    shutil.copytree(flat, "flat")
+    assert "--overwrite" in cli("flatten", ensemble, "-o", "flat", status=1).output
+    assert "lies inside flat" in cli("flatten", "flat/dataset", "-o", "flat", "--overwrite", status=1).output
+    Path("flat/notes.txt").touch()
+    output = cli("flatten", ensemble, "-o", "flat", "--overwrite", "--hours", 9, status=1).output
+    assert "notes.txt" in output
+    assert "Use 8.5 or less" in output
+    assert "Give MODEL and -o DIR" in cli("flatten", ensemble, status=2).output
+
+
+def test_the_two_text_files_of_2019_run(cli, ensemble):  # noqa: F811
+    cli("flatten")
+    imports, code = (Path(f"data/flat-{name}.txt").read_text("utf-8") for name in ("imports", "code"))
+    assert imports.splitlines() == sorted(set(imports.splitlines()), reverse=True)
+    assert libraries(imports + code) <= ON_KAGGLE
+    names, ids = {"__name__": "__main__"}, make_test_set(".", 3)
+    exec(imports + code, names)
+    found = names["predict"](names["load"](ensemble), "test_images", "pasted.csv", ids="test.csv")
+    assert_same(found, aptos.load(ensemble).predict("test_images", ids=ids))
+    assert names["evaluate"]("pasted.csv", "pasted.csv")["accuracy"] == 1

@@ -1,0 +1,146 @@
+"""How the kernel keeps to its time and outlives faults. The clock is made up: only a network's work moves it."""
+
+import json
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import read_csv
+from kaggle_mounts import APTOS, assert_same, ensemble, make_test_set  # noqa: F401
+
+import aptos
+from aptos.inference.grading import Grading, Scorer
+from aptos.inference.stream import CropStream
+from aptos.kaggle.kernel import run
+from aptos.kaggle.kernel.budget import Budget
+from aptos.kaggle.kernel.settings import KernelSettings
+from aptos.kaggle.output_check import output_problems
+from aptos.utils.devices import Compute
+
+IMAGES = Path("input", APTOS, "test_images")
+BN = {"method": "bn", "batch_size": 2}
+ALL = ["adaptation", "views (4 to 2)", "views (2 to 1)", "member 2", "member 0"]
+
+
+@pytest.fixture
+def kernel(ensemble, monkeypatch):  # noqa: F811
+    """24 photographs in batches of two. A member's view of one takes 100 s, and its adaptation 800 s."""
+    state = SimpleNamespace(now=0, ids=make_test_set(IMAGES.parent, 24), model=aptos.load(ensemble))
+    Path("input/weights").symlink_to(ensemble)
+    plain, adapted = Scorer.plain, Scorer.adapted
+
+    def spend(scores, seconds):
+        state.now += seconds * len(scores)
+        return scores
+
+    def grade(seconds=1e9, devices=("cpu",), **settings):
+        state.budget = Budget(seconds, lambda: state.now)
+        run.grade_competition(KernelSettings(dataset="weights", **settings), Path("input"), devices, state.budget)
+        state.report = json.loads(Path("report.json").read_text())
+        assert read_csv("submission.csv")["id_code"].tolist() == state.ids
+        return read_csv("scores.csv")
+
+    monkeypatch.setattr(Compute, "pass_size", lambda self, size: 2)
+    monkeypatch.setattr(Scorer, "plain", lambda self, crops, views: spend(plain(self, crops, views), 100 * views))
+    monkeypatch.setattr(Scorer, "adapted", lambda self, crops, ids: spend(adapted(self, crops, ids), 800))
+    state.grade = grade
+    return state
+
+
+@pytest.mark.parametrize(("seconds", "steps"), [(58_000, 0), (40_000, 1), (25_000, 2), (16_000, 5)])
+def test_it_gives_up_no_more_than_the_budget_demands(kernel, caplog, seconds, steps):
+    found = kernel.grade(seconds, adapt=BN)
+    assert kernel.report["dropped"] == ALL[:steps]
+    assert [message.split(":")[0] for message in caplog.messages if "Dropping" in message] == [
+        f"Dropping {step}" for step in ALL[:steps]
+    ]
+    assert kernel.budget.spent <= seconds
+    assert set(found["status"]) == {"ok"}
+
+
+def test_when_the_time_is_up_the_rest_get_the_fallback_grade(kernel, ensemble):  # noqa: F811
+    found = kernel.grade(4700, fallback_grade=2)
+    assert kernel.report["dropped"] == ALL[1:]
+    assert found["status"].tolist() == ["ok"] * 6 + ["out_of_time"] * 18
+    assert set(found["diagnosis"][6:]) == {2}
+    heaviest = aptos.load(ensemble / "member-1.safetensors").predict(IMAGES, ids=kernel.ids[4:6], tta="none")
+    assert found["score"][4:6].tolist() == pytest.approx(heaviest["score"].tolist(), abs=1e-4)
+    assert "18 of 24 photographs got the fallback grade" in output_problems(Path(), ("id_code", "diagnosis"))[0]
+
+
+def test_adaptation_that_takes_too_long_to_prepare_is_dropped(kernel, monkeypatch):
+    scorer = Grading.scorer
+
+    def slowly(*arguments):
+        kernel.now += 20_000
+        return scorer(*arguments)
+
+    monkeypatch.setattr(Grading, "scorer", slowly)
+    kernel.grade(100_000, adapt=BN, tta="none")
+    assert (kernel.report["dropped"], kernel.now) == (["adaptation"], 20_000 + 24 * 300)
+
+
+@pytest.mark.parametrize("place", [(Grading, "scorer"), (Scorer, "adapted")], ids=lambda place: place[1])
+def test_an_error_in_adaptation_leaves_the_plain_grades(kernel, monkeypatch, place):
+    def fail(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    expected = kernel.model.predict(IMAGES, ids=kernel.ids, tta="none")
+    monkeypatch.setattr(*place, fail)
+    assert_same(kernel.grade(adapt=BN, tta="none"), expected)
+    assert kernel.report["errors"] == ["OutOfMemoryError: CUDA out of memory"]
+
+
+def test_a_fault_in_one_photograph_or_batch_spares_the_others(kernel, monkeypatch):
+    crops, plain = CropStream._crops, Scorer.plain
+    faults = iter([True])
+    monkeypatch.setattr(CropStream, "_crops", lambda self, name: 1 / 0 if name == kernel.ids[5] else crops(self, name))
+    monkeypatch.setattr(Scorer, "plain", lambda *arguments: 1 / 0 if next(faults, False) else plain(*arguments))
+    found = kernel.grade(tta="none")
+    assert found["status"].tolist() == ["error"] * 2 + ["ok"] * 3 + ["unreadable"] + ["ok"] * 18
+
+
+def test_a_run_that_is_killed_has_left_a_valid_submission(kernel, monkeypatch):
+    def kill(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Scorer, "plain", kill)
+    with pytest.raises(KeyboardInterrupt):
+        kernel.grade(fallback_grade=3)
+    assert read_csv("submission.csv").to_numpy().tolist() == [[name, 3] for name in kernel.ids]
+    assert "(unfinished: 24)" in output_problems(Path(), ("id_code", "diagnosis"))[0]
+
+
+@pytest.mark.parametrize("adapt", [None, BN], ids=["by photographs", "by members"])
+def test_two_devices_work_at_once(kernel, monkeypatch, adapt):
+    """Each waits for the other at its first batch, which one device after the other would never get past."""
+    both, seen = threading.Barrier(2, timeout=60), set()
+    name = "adapted" if adapt else "plain"
+    score = getattr(Scorer, name)
+
+    def meet(scorer, *arguments):
+        if id(scorer.compute) not in seen:
+            seen.add(id(scorer.compute))
+            both.wait()
+        return score(scorer, *arguments)
+
+    monkeypatch.setattr(Scorer, name, meet)
+    kernel.grade(devices=("cpu", "cpu"), adapt=adapt, tta="none")
+    assert (len(seen), kernel.report["errors"]) == (2, [])
+
+
+def test_every_gpu_that_works_is_used(monkeypatch, caplog):
+    def ones(size, device):
+        if device in broken:
+            raise RuntimeError("CUDA error: no kernel image is available")
+        return torch.zeros(size)
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch, "ones", ones)
+    broken = []
+    assert run._devices() == ["cuda:0", "cuda:1"]
+    broken = ["cuda:0", "cuda:1"]
+    assert run._devices() == ["cpu"]
+    assert "without cuda:1 (CUDA error" in caplog.text
