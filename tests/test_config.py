@@ -35,7 +35,7 @@ CONFIG = tiny_config(Path("nowhere"))
         ("lr_scheduler=StepLR", ["lr_scheduler.args.step_size", "required"]),
         ("loss=wasserstein", ["loss.type", "arch.args.head: logits"]),
         ("data.train.3.labels=x", ["data.train is a list of 1"]),
-        ("training.epochs", ["key.path=value"]),
+        ("training.epochs", ["key=value"]),
     ],
 )
 def test_a_mistake_is_named_by_its_path_before_any_work(cli, override, phrases):

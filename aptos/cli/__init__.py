@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 from aptos import __version__
-from aptos.cli import audit, data, kaggle, prediction, reports, scoring, training
+from aptos.cli import adaptation, audit, data, kaggle, prediction, reports, scoring, training
 from aptos.utils.errors import AptosError
 from aptos.utils.logs import configure_logging
 
 COMMANDS = (
     *(training.demo, data.init, audit.audit, data.prepare, data.preview, training.train),
-    *(prediction.predict, scoring.evaluate, scoring.ensemble, prediction.pseudo_label),
+    *(prediction.predict, scoring.evaluate, adaptation.compare, scoring.ensemble, prediction.pseudo_label),
     *(reports.report, reports.explain, scoring.test),
     *kaggle.COMMANDS,
 )

@@ -1,11 +1,12 @@
-"""The options that choose test-time adaptation."""
+"""Test-time adaptation: the options that choose it, and the command that compares its methods."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import click
 
-from aptos.cli.options import Command, choice
+from aptos.cli.options import PATH, Command, choice, column_options, device_name, device_option, legacy_model_options
 
 METHOD_NAMES = ("none", "vote", "bn", "memo", "tent", "eata", "sar", "auto")
 
@@ -43,3 +44,42 @@ def adaptation_options(command: Command) -> Command:
     ):
         option(gathered)
     return gathered
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@click.argument("images", type=PATH)
+@click.argument("labels", type=PATH)
+@click.option("-o", "--out", type=PATH, default="comparison.csv", show_default=True, help="The plot goes beside it.")
+@click.option(
+    "-m",
+    "--method",
+    "methods",
+    multiple=True,
+    metavar="NAME[+come][,KEY=VALUE...]",
+    help="A --tta or --adapt name, such as tent+come or memo,lr=0.005. Repeatable.  [default: all]",
+)
+@click.option(
+    "--shift",
+    "shifts",
+    multiple=True,
+    metavar="NAME[:STRENGTHS]",
+    help="First apply none, colour, exposure, blur, noise, jpeg, field or mix, at strengths from 1 to 5, such as "
+    "blur:2,4. A bare name means 1,3,5. Repeatable.",
+)
+@click.option("--limit", type=click.IntRange(1), help="Take so many photographs at random. MEMO is slow on a CPU.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True, help="Of all that is random.")
+@click.option("--cropped/--uncropped", default=None, help="Whether the files already hold the crop.")
+@device_option
+@legacy_model_options
+@column_options
+def compare(
+    model: Path, device: str | None, crop: Any, img_size: int | None, columns: dict[str, str], **options: Any
+) -> None:
+    """Score every TTA and adaptation method against true grades."""
+    device = device_name(device) or "auto"
+    from aptos import main
+    from aptos.base.columns import Columns
+
+    predictor = main.load(model, device=device, crop=crop, img_size=img_size)
+    main.compare(predictor, columns=Columns(**columns), **options)

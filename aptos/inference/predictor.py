@@ -87,12 +87,13 @@ class Predictor:
             scorers = [grading.scorer(member, self.compute) for member in self.members]
             for rows, crops in grading.batches(batch_size or self.batch_size, strict):
                 for scorer in scorers:
-                    before[rows] += scorer.member.weight * scorer.plain(crops, grading.views)
-                    if adaptation:
-                        names = [grading.stream.ids[row] for row in rows]
-                        after[rows] += scorer.member.weight * scorer.adapted(crops, names)
+                    scores = scorer.plain(crops, grading.views)
+                    before[rows] += scorer.member.weight * scores
+                    if scorer.method and not scorer.method.idle:
+                        scores = scorer.adapted(crops, [grading.stream.ids[row] for row in rows])
+                    after[rows] += scorer.member.weight * scores
 
-        result = grading.table(after if adaptation else before, strict, fallback_grade)
+        result = grading.table(after, strict, fallback_grade)
         if methods := [scorer.method for scorer in scorers if scorer.method]:
             graded = (result["status"] == OK).to_numpy()
             summary = summarize_adaptation(methods, before[graded], after[graded], self.cut_points)

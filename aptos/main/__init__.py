@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from aptos.kaggle.submitting import submit as submit
     from aptos.kaggle.uploading import upload as upload
     from aptos.main.auditing import audit as audit
+    from aptos.main.comparison import compare as compare
     from aptos.main.configs import init as init
     from aptos.main.configs import load_config as load_config
     from aptos.main.demonstration import demo as demo
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "audit": "aptos.main.auditing",
+    "compare": "aptos.main.comparison",
     "continue_run": "aptos.main.training",
     "demo": "aptos.main.demonstration",
     "download": "aptos.kaggle.downloading",

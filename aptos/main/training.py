@@ -19,6 +19,7 @@ from aptos.data_loader.batches import Crops, TrainingBatches
 from aptos.data_loader.folds import split
 from aptos.data_loader.sources import prepare_rows
 from aptos.data_loader.tables import write_table
+from aptos.inference.adaptation.profile import PER_GRADE, measure_profile
 from aptos.inference.views import pooled_scores, view_count
 from aptos.main.configs import load_config
 from aptos.main.fine_tuning import Start, config_of, load_start, seen_before, start_digest
@@ -105,23 +106,24 @@ class _Job:
             self.team.leader_does(lambda: self.finish_fold(fold))
 
     def finish_fold(self, fold: int) -> None:
-        """Score the held-out photographs as `predict` would, with the epoch that is kept."""
-        folder, held_out = self.run.fold(fold), split(self.rows, fold)[1]
-        network = load_model(folder.best if self.config.training.keep == "best" else folder.last)
+        """Score the held-out photographs as `predict` would, with the epoch that is kept, and write the model."""
+        folder, (training, held_out) = self.run.fold(fold), split(self.rows, fold)
+        compute = Compute(self.compute.device, torch.float32)
+        network = compute.place(load_model(folder.best if self.config.training.keep == "best" else folder.last))
+        size, views = compute.pass_size(self.config.data.img_size), view_count(self.config.training.tta)
         if len(held_out):
-            compute = Compute(self.compute.device, torch.float32)
-            size, views = compute.pass_size(self.config.data.img_size), view_count(self.config.training.tta)
             batches = progress(
                 Crops(held_out, self.config.data).in_order(size),
                 "Scoring",
                 -(-len(held_out) // size),
                 "batch",
             )
-            compute.place(network)
             scores = torch.cat([pooled_scores(network, batch.crops, views, compute) for batch in batches]).numpy()
             seen = seen_before(network.description, self.rows, held_out)
             write_table(folder.scores, held_out[["id_code"]].assign(score=scores, seen=seen), warn=False)
-        write_model(folder.model, network.description, network.state_dict())
+        sample = Crops(training.sample(frac=1, random_state=0).groupby("diagnosis").head(PER_GRADE), self.config.data)
+        profile = measure_profile(network, (compute.images(batch.crops) for batch in sample.in_order(size)))
+        write_model(folder.model, network.description.model_copy(update={"profile": profile}), network.state_dict())
 
     def complete(self, starts: dict[int, Start]) -> Run:
         """Train the folds that are not finished. `starts` has networks that were already loaded."""

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from aptos.base.config import HeadName, PoolingName
-from aptos.base.grades import ROUNDING
+from aptos.base.grades import GRADES, ROUNDING
 from aptos.base.preprocessing import Framing, Normalization
 from aptos.base.schema import Decay, Section
 
@@ -24,6 +24,16 @@ def _rising(cuts: tuple[float, ...]) -> tuple[float, ...]:
 
 
 CutPoints = Annotated[tuple[float, ...], Field(min_length=4, max_length=4), AfterValidator(_rising)]
+Packed = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
+
+
+class Profile(Section):
+    """How the training photographs look to the early layers, for `--adapt auto`."""
+
+    counts: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=GRADES, max_length=GRADES)]
+    """Photographs, by their rounded score."""
+    values: Packed
+    """Statistics of each channel: their spread, and then their mean for each grade that has photographs."""
 
 
 class Description(Section):
@@ -40,8 +50,9 @@ class Description(Section):
     """The run's."""
     fold: int | None = None
     epoch: int | None = None
-    trained_on: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")] | None = Field(None, repr=False)
+    trained_on: Packed | None = Field(None, repr=False)
     """Packed marks of the photographs behind these weights, earlier runs included; None if unknown."""
+    profile: Profile | None = Field(None, repr=False)
 
 
 def mark(text: str) -> int:

@@ -67,9 +67,9 @@ def read_model(
     else:
         description = _description(stored.get("description"), path)
         weights = stored.get("ema") or stored.get("network", {})
-    if img_size:
+    if img_size and img_size != description.framing.img_size:
         framing = validate(Framing, {**dict(description.framing), "img_size": img_size}, path)
-        description = description.model_copy(update={"framing": framing})
+        description = description.model_copy(update={"framing": framing, "profile": None})
     return description, weights
 
 

@@ -1,17 +1,99 @@
-"""`--adapt auto`: decide from unlabelled photographs whether to adapt."""
+"""`--adapt auto`: correct for another camera, and never for another mix of grades.
+
+Batch statistics make any set look like the training set, so they also make a sick one look healthier. Here the
+photographs are compared with the training photographs *in the mix of grades that suits them best*. If they still
+differ, the early layers are mapped onto that mix's statistics, and the mix is estimated again from the new grades.
+Then the network is fixed, and grades each photograph by itself.
+"""
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from aptos.base.adaptation import AutoSettings
+from aptos.base.grades import to_grades
 from aptos.inference.adaptation.method import Method
+from aptos.inference.adaptation.norms import stored_statistics, watching
+from aptos.inference.adaptation.profile import Reference, channel_statistics, early_norms, observe
+from aptos.model.network import Grader
+from aptos.utils.errors import AptosError, count
+
+FEWEST = 32  # photographs whose statistics can be trusted
+ROUNDS = 6
+SETTLED = 0.02  # the share of photographs that may still change their grade
+
+
+def _mapping(found: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and shift that take each channel's mean and standard deviation to those wanted."""
+    scale = (wanted[1] / found[1]).clamp(0.1, 10)
+    return scale, wanted[0] - scale * found[0]
 
 
 class Auto(Method[AutoSettings]):
-    def decide(self, batches: Sequence[Tensor], as_images: Callable[[Tensor], Tensor]) -> None:
-        pass
+    reason = ""
+
+    @torch.no_grad()
+    def decide(self, batches: Sequence[Tensor], as_images: Callable[[Tensor], Tensor] = torch.clone) -> None:
+        """Once, from random batches of about 32 of the photographs. `as_images` makes each the network's input."""
+        network, number, self.idle = self.model, sum(map(len, batches)), True
+        if not (layers := early_norms(network)):
+            self.reason = "Chose no adaptation: this network has no batch norm to correct."
+        elif not isinstance(network, Grader) or network.description.profile is None:
+            self.reason = (
+                "Chose no adaptation: this model has no profile of its training photographs to compare with. "
+                "A run's model.safetensors has one, at its own image size."
+            )
+        elif number < FEWEST:
+            self.reason = f"Chose no adaptation: {count(number, 'photograph')} cannot show a shift; it takes {FEWEST}."
+        else:
+            reference = Reference.of(network.description.profile, sum(layer.num_features for layer in layers))
+            statistics, grades = observe(network, map(as_images, batches))
+            distance, threshold = reference.distance(statistics), self.settings.threshold
+            measured = f"(distance {distance:.2f} on {number} photographs; the threshold is {threshold:g})"
+            self.idle = not distance > threshold
+            if self.idle:
+                self.reason = f"Chose no adaptation: they look like the training ones, grades aside {measured}."
+            else:
+                self._correct(reference, grades, batches, as_images)
+                self.reason = f"Corrected for another camera: no mix of training grades looks like them {measured}."
+
+    def _correct(
+        self, reference: Reference, grades: np.ndarray, batches: Sequence[Tensor], as_images: Callable[[Tensor], Tensor]
+    ) -> None:
+        layers = early_norms(self.model)
+        wanted: dict[nn.Module, Tensor] = {}
+        found: dict[nn.Module, list[Tensor]] = {}
+
+        def map_batch(layer: nn.Module, values: Tensor) -> Tensor:
+            found.setdefault(layer, []).append(statistics := channel_statistics(values))
+            shape = (-1, *[1] * (values.ndim - 2))
+            scale, shift = _mapping(statistics.mean(dim=0), wanted[layer])
+            return torch.addcmul(shift.view(shape), values, scale.view(shape))
+
+        for _ in range(ROUNDS):
+            mix = reference.mix_of(grades)
+            expected = torch.from_numpy(reference.expected(mix)).to(stored_statistics(layers[0])[0])
+            wanted.update(zip(layers, expected.split([layer.num_features for layer in layers], dim=1), strict=True))
+            found.clear()
+            with watching(layers, map_batch):
+                scores = torch.cat([self.bridge.answer(self.forward(as_images(batch))) for batch in batches])
+            grades = to_grades(scores.cpu().numpy())
+            if np.abs(reference.mix_of(grades) - mix).sum() / 2 <= SETTLED:
+                break
+
+        for layer in filter(found.__contains__, layers):  # the mapping folds into this copy's stored statistics
+            scale, shift = _mapping(torch.cat(found[layer]).mean(dim=0), wanted[layer])
+            mean, variance = stored_statistics(layer)
+            layer.running_mean = (mean - shift) / scale
+            layer.running_var = (variance + layer.eps) / scale**2 - layer.eps
 
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
+        if not self.reason:
+            raise AptosError("auto must see the photographs first. Call its decide() with some batches of them.")
         return self.bridge.answer(torch.stack(self.turned(images)).mean(dim=0))
+
+    @property
+    def notes(self) -> list[str]:
+        return [self.reason]

@@ -42,6 +42,8 @@ def with_autograd() -> Iterator[None]:
 class Method(ABC, Generic[S]):
     """Called on (B, 3, H, W) images, it gives a grader's (B,) scores or a classifier's (B, K) probabilities."""
 
+    idle = False  # it answers as plain test-time augmentation would
+
     @with_autograd()
     def __init__(self, subject: Subject, settings: S) -> None:
         self.subject, self.settings = subject, settings
