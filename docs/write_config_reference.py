@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from aptos.base.adaptation import SETTINGS
 from aptos.base.config import Config, Source
 from aptos.base.schema import Component, Section
 from aptos.main.ensembles import Group
@@ -63,10 +64,22 @@ def registry(title: str, parts: dict[str, Any]) -> str:
     return "\n".join([*lines, ""])
 
 
+def adaptation() -> str:
+    """A setting that several methods share has one row."""
+    methods: dict[str, list[str]] = {}
+    for method, schema in SETTINGS.items():
+        for row in rows(schema):
+            if not row.startswith("| `method`"):
+                methods.setdefault(row, []).append(method)
+    head = ["## Adaptation settings\n", "For `--adapt-set KEY=VALUE`; see [adaptation](adaptation.md).\n"]
+    lines = [f"{row} {', '.join(names)} |" for row, names in sorted(methods.items())]
+    return "\n".join([*head, "| Key | Default | Meaning | Methods |", "|---|---|---|---|", *lines, ""])
+
+
 def page() -> str:
     tables = [table("Keys", Config), table("A source in `data.train`", Source)]
     parts = [registry("Losses", LOSSES), registry("Optimisers", OPTIMIZERS), registry("Schedules", SCHEDULES)]
-    return "\n".join([INTRODUCTION, *tables, *parts, table("A group in an ensemble file", Group)])
+    return "\n".join([INTRODUCTION, *tables, *parts, table("A group in an ensemble file", Group), adaptation()])
 
 
 if __name__ == "__main__":

@@ -149,8 +149,10 @@ def compare(
     """
     plot = Path(out).with_suffix(".png") if out else None
     check_tables([out], [labels])
-    if plot:
+    if out and plot:
         check_writable(plot)
+        if plot.exists() and not Path(out).exists():
+            raise AptosError(f"The plot would replace {plot}, which no comparison wrote. Give -o another name.")
     sets = list(dict.fromkeys(shift for text in shifts or ["none"] for shift in read_shifts(text)))
     contenders = _workable(model, methods or USUAL, seed, asked=bool(methods))
     truth = read_labels(labels, columns or Columns()).rows.sort_values("id_code")
