@@ -6,7 +6,7 @@ import pytest
 from aptos import AptosError
 from aptos.base.columns import Columns
 from aptos.data_loader.labels import patient_of, read_ids, read_labels
-from aptos.data_loader.tables import write_table
+from aptos.data_loader.tables import write_submission
 
 
 def table(text, encoding="utf-8"):
@@ -86,7 +86,7 @@ def test_patients_are_read_from_ids_that_name_an_eye():
 
 
 def test_an_id_that_looks_like_a_formula_is_written_exactly_and_warned_of(caplog):
-    write_table("out.csv", pd.DataFrame({"id_code": ["=1+1"], "diagnosis": [0]}))
+    write_submission("out.csv", pd.DataFrame({"id_code": ["=1+1"], "diagnosis": [0]}))
     assert Path("out.csv").read_text() == "id_code,diagnosis\n=1+1,0\n"
     assert "formula" in caplog.text
 

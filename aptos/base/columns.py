@@ -11,4 +11,6 @@ class Columns(Section):
     group_column: str | None = None
     """Header of a column, such as the patient, whose equal values must stay in one fold."""
     encoding: str = "utf-8"
-    """Text encoding of the file."""
+    """Text encoding of a CSV file."""
+    sheet: str | None = None
+    """Sheet of an Excel workbook, if several have a column of ids."""

@@ -8,7 +8,10 @@ from numpy.typing import ArrayLike
 GRADE_NAMES = ("No DR", "Mild", "Moderate", "Severe", "Proliferative")
 GRADES = len(GRADE_NAMES)
 REFERABLE = 2  # the lowest grade that is sent on to a specialist
-OK = "ok"  # the status of a grade that the model gave, unlike a fallback
+OK = "ok"
+# The statuses of photographs that are graded, although they are not what a model was made for.
+FLAGS = {"grey_scale": "is grey-scale", "no_retina": "does not look like a retina"}
+GRADED = (OK, *FLAGS)  # the statuses of a grade that the model gave, unlike a fallback
 ROUNDING = (0.5, 1.5, 2.5, 3.5)
 
 

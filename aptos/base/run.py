@@ -9,6 +9,7 @@ import pandas as pd
 from aptos.base.schema import Section, validate
 from aptos.utils.errors import AptosError, first_line
 from aptos.utils.files import PathLike, read_json, write_json
+from aptos.utils.formulas import unguard
 
 RUN_VERSION = 1
 METRICS_VERSION = 1
@@ -39,9 +40,10 @@ class RunRecord(Section):
 def read_frame(path: Path) -> pd.DataFrame:
     """One of the tables that aptos itself wrote."""
     try:
-        return pd.read_csv(path, dtype=_TEXT_COLUMNS, keep_default_na=False)
+        frame = pd.read_csv(path, dtype=_TEXT_COLUMNS, keep_default_na=False)
     except (OSError, ValueError) as error:
         raise AptosError(f"{path}: missing or damaged ({first_line(error)}). Restore it from a copy.") from error
+    return frame.assign(**{name: frame[name].map(unguard) for name in _TEXT_COLUMNS if name in frame})
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from aptos.cli.options import PATH, column_options
 
 
 @click.command()
-@click.option("--labels", type=PATH, metavar="CSV", help="Grades. Without them, all photographs are audited.")
+@click.option("--labels", type=PATH, help="Table or folders of grades. Without it, all photographs are audited.")
 @click.option("--images", type=PATH, metavar="DIR", required=True, help="Folder of photographs.")
 @click.option("--against", type=PATH, metavar="DIR", help="A second set, such as test, to search for copies.")
 @click.option("-o", "--out", type=PATH, metavar="OUT", required=True, help="Folder for the findings.")

@@ -9,18 +9,18 @@ from aptos.cli.options import PATH, choice, column_options, config_option, overw
 
 
 @click.command()
-@click.option("--labels", type=PATH, required=True, help="CSV file of ids and grades.")
+@click.option("--labels", type=PATH, help="CSV or .xlsx file of ids and grades.  [default: one folder per grade]")
 @click.option("--images", type=PATH, required=True, help="Folder of the photographs.")
 @click.option("--preset", type=choice("laptop", "gpu"), default="laptop", show_default=True, help="The recipe.")
 @click.option("-o", "--out", type=PATH, default="config.yml", show_default=True, help="The config to write.")
 @overwrite_option
 @column_options
-def init(labels: Path, images: Path, preset: str, out: Path, overwrite: bool, columns: dict[str, str]) -> None:
+def init(labels: Path | None, images: Path, preset: str, out: Path, overwrite: bool, columns: dict[str, str]) -> None:
     """Write a commented config for your own data."""
     from aptos import main
     from aptos.base.columns import Columns
 
-    number = main.init(labels, images, out, preset=preset, columns=Columns(**columns), overwrite=overwrite)
+    number = main.init(labels or images, images, out, preset=preset, columns=Columns(**columns), overwrite=overwrite)
     click.echo(f"Wrote {out} for {number:,} photographs. Next: aptos train -c {shlex.quote(str(out))}")
 
 

@@ -15,7 +15,8 @@ _COLUMNS = {
     "id_column": "Header of the ids, if it is none of the usual names.",
     "grade_column": "Header of the grades, likewise.",
     "group_column": "Header of a column, such as the patient, that ties photographs together.",
-    "encoding": "Text encoding of the file.  [default: utf-8]",
+    "encoding": "Text encoding of a CSV file.  [default: utf-8]",
+    "sheet": "Sheet of an Excel workbook, if several have a column of ids.",
 }
 
 
@@ -36,7 +37,7 @@ def column_options(command: Command, names: tuple[str, ...] = tuple(_COLUMNS)) -
     return gathered
 
 
-id_options = functools.partial(column_options, names=("id_column", "group_column", "encoding"))
+id_options = functools.partial(column_options, names=("id_column", "group_column", "encoding", "sheet"))
 config_option = click.option("-c", "--config", type=PATH, required=True, help="The config file.")
 set_option = click.option(
     "--set",

@@ -84,13 +84,15 @@ class ImageFolder:
             raise AptosError(f"{self.root}: holds no photographs ({', '.join(SUFFIXES)}). Check the path.")
 
     @property
+    def files(self) -> list[Path]:
+        files = [Path(path) for path in sorted(path for paths in self._paths.values() for path in paths)]
+        if garbled := [ascii(file.name) for file in files if re.search("[\ud800-\udfff]", file.name)]:
+            raise ProblemsError(f"{self.root}: these file names are not UTF-8:", garbled, "Rename them.")
+        return files
+
+    @property
     def ids(self) -> list[str]:
-        ids = sorted({without_suffix(Path(path).name) for paths in self._paths.values() for path in paths})
-        if garbled := [name for name in ids if re.search("[\ud800-\udfff]", name)]:
-            raise ProblemsError(
-                f"{self.root}: these file names are not UTF-8:", list(map(ascii, garbled)), "Rename them."
-            )
-        return ids
+        return sorted({without_suffix(file.name) for file in self.files})
 
     def find(self, id_code: str) -> Path:
         """The one file with this id. Suffix and letter case count only where they tell two files apart."""

@@ -2,15 +2,17 @@
 
 import logging
 import math
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GRADE_NAMES, GRADES, to_grades
-from aptos.data_loader.images import without_suffix
-from aptos.data_loader.tables import ID_COLUMNS, Table, plain, read_table
+from aptos.data_loader.images import ImageFolder, without_suffix
+from aptos.data_loader.tables import ID_COLUMNS, USUAL_COLUMNS, Table, plain, read_table
 from aptos.utils.errors import AptosError, ProblemsError, count
 from aptos.utils.files import PathLike
 
@@ -27,13 +29,18 @@ GRADE_COLUMNS = (
 )
 GROUP_COLUMNS = ("patient_id", "patient")
 MODEL_LABELLED = "model"  # in the column `labelled_by`, marks a pseudo-label
-USUAL_COLUMNS = Columns()
 
 _NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null"}
+# Ours, the international clinical scale's, and those of the public copies that have one folder per grade.
+_NAMES = {**{name: grade for grade, name in enumerate(GRADE_NAMES)}, "Proliferate": 4}
+_DISEASE = ("DR", "retinopathy", "diabetic retinopathy")
+_ENDINGS = ("", "NPDR", *_DISEASE, *(f"non-proliferative {word}" for word in ("", *_DISEASE)))
 _NAMED_GRADES = {
-    **{plain(name + ending): grade for grade, name in enumerate(GRADE_NAMES) for ending in ("", "DR", "NPDR")},
-    **{"proliferatedr": 4, "pdr": 4},
+    **{plain(name + ending): grade for name, grade in _NAMES.items() for ending in _ENDINGS},
+    **{plain(start + word): 0 for start in ("no", "no apparent") for word in _DISEASE},
+    "pdr": 4,
 }
+_SPELLED_OUT = re.compile(r"(?:(?:grade|class|level)[ _-]?)?(\d)(?:[\W_]+([a-z].*))?", re.IGNORECASE)
 _ONE_EYE = re.compile(r"(.+?)[ _-](?:left|right|l|r|od|os)(?:[ _-]?\d{1,2})?", re.IGNORECASE)
 
 
@@ -56,6 +63,10 @@ def _number(cell: str) -> float:
 
 
 def _grade(cell: str) -> float:
+    """From `2`, `2.0`, `Moderate`, `Grade 2` or `2 - Moderate`. NaN for all else, such as `3 - Moderate`."""
+    if match := _SPELLED_OUT.fullmatch(cell):
+        number, name = int(match[1]), match[2]
+        return number if name is None or _NAMED_GRADES.get(plain(name)) == number else math.nan
     return _NAMED_GRADES.get(plain(cell), _number(cell))
 
 
@@ -102,9 +113,41 @@ def patient_of(id_code: str) -> str:
     return match[1].casefold() if match else ""
 
 
+def _frame(rows: list[tuple[str, float, str, bool]]) -> pd.DataFrame:
+    frame = pd.DataFrame(rows, columns=["id_code", "target", "patient", "pseudo"])
+    frame.insert(1, "diagnosis", to_grades(frame["target"].to_numpy(float)))
+    return frame
+
+
+def _scan_folders(root: Path) -> Labels:
+    """Each photograph has the grade that its folder, directly under `root`, is named after."""
+    rows, first, problems = [], dict[str, Path](), []
+    for path in ImageFolder(root).files:
+        id_code, (folder, *inside) = without_suffix(path.name), path.relative_to(root).parts
+        grade = _grade(folder) if inside else math.nan
+        if grade not in range(GRADES):
+            fault = "named after a grade" if inside else "in the folder of a grade"
+            problems.append(f"{root / folder}: is not {fault}")
+        elif first.setdefault(id_code, path) != path:
+            problems.append(f"{path}: id {id_code!r} is repeated from {first[id_code]}")
+        else:
+            rows.append((id_code, float(grade), patient_of(id_code), False))
+    if not rows:
+        raise AptosError(
+            f"{root}: has no photographs in folders named after grades, such as 0 to 4, or No_DR and Mild. "
+            "Name the folder that holds those, or a label file (--labels, or `labels` in a config)."
+        )
+    return Labels(_frame(rows), [], list(dict.fromkeys(problems)))
+
+
 def scan_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
-    """Read a label file and collect its bad rows, for callers that have more to check before they refuse."""
-    table = read_table(path, columns.id_column, columns.encoding)
+    """Read a label file, or a folder that has one folder per grade.
+
+    Bad rows are collected, for callers that have more to check before they refuse.
+    """
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if not permitted)
+        return _scan_folders(Path(path))
+    table = read_table(path, columns)
     headers = set(map(plain, table.header))
     if (
         not columns.grade_column
@@ -136,9 +179,7 @@ def scan_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
         raise AptosError(f"{path}: none of its {count(len(ids), 'row')} has a grade. Name a file with grades.")
     if ungraded:
         logger.warning(f"{path}: left out {count(len(ungraded), 'row')} without a grade (first: {ungraded[0]}).")
-    frame = pd.DataFrame(rows, columns=["id_code", "target", "patient", "pseudo"])
-    frame.insert(1, "diagnosis", to_grades(frame["target"].to_numpy(float)))
-    return Labels(frame, ungraded, _lines(table, problems))
+    return Labels(_frame(rows), ungraded, _lines(table, problems))
 
 
 def read_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
@@ -150,7 +191,7 @@ def read_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
 
 def read_ids(path: PathLike, columns: Columns = USUAL_COLUMNS) -> list[str]:
     """The ids of a table such as `test.csv`, as written and in order."""
-    table = read_table(path, columns.id_column, columns.encoding)
+    table = read_table(path, columns)
     ids, problems = _ids(table, columns)
     _refuse(path, _lines(table, problems))
     return ids
@@ -158,7 +199,7 @@ def read_ids(path: PathLike, columns: Columns = USUAL_COLUMNS) -> list[str]:
 
 def read_patients(path: PathLike, columns: Columns = USUAL_COLUMNS) -> dict[str, str]:
     """By id, from a table's column of patients; empty if it has none."""
-    table = read_table(path, columns.id_column, columns.encoding)
+    table = read_table(path, columns)
     return dict(zip(_ids(table, columns)[0], _patients(table, columns) or [], strict=False))
 
 

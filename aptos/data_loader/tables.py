@@ -1,22 +1,29 @@
-"""The one reader and writer of CSV tables. It takes them as spreadsheets save them, and keeps every cell as text."""
+"""The one reader and writer of tables. It takes them as spreadsheets save them, and keeps every cell as text."""
 
 import csv
 import io
 import logging
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import pandas as pd
 
+from aptos.base.columns import Columns
+from aptos.data_loader.workbooks import SUFFIXES as WORKBOOK_SUFFIXES
+from aptos.data_loader.workbooks import open_sheets
 from aptos.utils.errors import AptosError, count, first_line, suggest
 from aptos.utils.files import PathLike, write_text
+from aptos.utils.formulas import guard, is_formula, unguard
 
 logger = logging.getLogger(__name__)
 
 MAX_BYTES = 100_000_000
+MAX_ROWS = 2_000_000
+USUAL_COLUMNS = Columns()
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50  # rows; titles and notes may stand above it
 # In each list of column names the first is ours, and wins over the others.
@@ -35,7 +42,7 @@ def plain(name: str) -> str:
 class Table:
     path: Path
     header: list[str]
-    rows: dict[int, list[str]]  # by row number in the file; empty rows are left out
+    rows: dict[int, list[str]]  # by row number in the file, without empty rows and a row's empty last cells
 
     def column(self, known: Sequence[str], option: str, chosen: str | None = None) -> list[str] | None:
         """The cells under the `chosen` name, else under one of the `known` ones; None if there is none.
@@ -51,87 +58,135 @@ class Table:
             raise AptosError(f"{self.path}: the columns {which} could each be meant. Rename one, or use {option}.")
         if chosen and not found:
             raise AptosError(f"{self.path}: has no column {chosen!r}. {suggest(chosen, filter(None, self.header))}")
-        return [row[found[0]] for row in self.rows.values()] if found else None
+        return [row[found[0]] if found[0] < len(row) else "" for row in self.rows.values()] if found else None
 
 
 def _read_text(path: Path, encoding: str) -> str:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise AptosError(f"{path}: larger than the 100 MB that a table may be. Check that it is the right file.")
         return path.read_text(encoding).removeprefix("\ufeff")
     except OSError as error:
-        raise AptosError(f"{path}: cannot be read ({error.strerror}). Name a CSV file.") from error
+        raise AptosError(f"{path}: cannot be read ({error.strerror}). Name a CSV or .xlsx file.") from error
     except UnicodeError as error:
         raise AptosError(
-            f"{path}: is not {encoding} text. Save it as 'CSV UTF-8', or name its encoding "
+            f"{path}: is not {encoding} text. Save it as 'CSV UTF-8' or .xlsx, or name its encoding "
             "(--encoding, or `encoding` in a config's source), such as cp1252 or utf-16."
         ) from error
     except LookupError as error:
         raise AptosError(f"{path}: {encoding!r} is no known encoding. Try utf-8, cp1252 or utf-16.") from error
 
 
-def _find_header(text: str, id_names: set[str]) -> tuple[str, int] | None:
-    """The separator, and the index of the first row that names an id column beside others, or else alone."""
-    candidates = [
-        (sum(map(bool, row)) < 2, index, order, separator)
-        for order, separator in enumerate(SEPARATORS)
-        for index, row in enumerate(islice(_split(text, separator), HEADER_WITHIN))
+def _find_header(rows: Iterable[list[str]], columns: Columns) -> tuple[bool, int] | None:
+    """The first row that names an id column beside others, or else alone: whether it is alone, and its index."""
+    id_names = set(map(plain, [columns.id_column] if columns.id_column else ID_COLUMNS))
+    found = [
+        (sum(map(bool, row)) < 2, index)
+        for index, row in enumerate(islice(rows, HEADER_WITHIN))
         if id_names & set(map(plain, row))
     ]
-    if not candidates:
-        return None
-    _, index, _, separator = min(candidates)
-    return separator, index
+    return min(found, default=None)
 
 
-def _split(text: str, separator: str, strict: bool = False) -> Iterator[list[str]]:
-    return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+def _no_header(path: Path, columns: Columns, lines: Iterable[str]) -> AptosError:
+    first = next(filter(None, map(str.strip, lines)), None)
+    return AptosError(
+        f"{path}: found no header with the column {columns.id_column or 'id_code'!r}; "
+        f"{f'it starts with {first[:80]!r}' if first else 'it is empty'}. Add a header row, "
+        "or name the column of ids (--id-column, or `id_column` in a config's source)."
+    )
 
 
-def read_table(
-    path: PathLike, id_column: str | None = None, encoding: str = "utf-8", *, may_be_empty: bool = False
-) -> Table:
-    """A table with an id column, whatever its separator and whatever stands above its header."""
-    path = Path(path)
-    text = _read_text(path, encoding)
-    lines: list[list[str]] = []
+def _table(path: Path, lines: Iterable[list[str]], start: int) -> Table:
+    """`start` is the index of the header among the `lines`."""
+    rows = {}
+    for number, line in enumerate(islice(lines, start, None), start=start + 1):
+        if number > MAX_ROWS:
+            raise AptosError(f"{path}: has more than the {MAX_ROWS:,} rows that a table may have. Split it.")
+        cells = [unguard(cell.strip()) for cell in line]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells or not rows:
+            rows[number] = cells if rows else [cell.strip() for cell in line]
+    return Table(path, rows.pop(start + 1), rows)
+
+
+def _split(path: Path, text: str, separator: str, strict: bool = False) -> Iterator[list[str]]:
+    number = 0
     try:
-        found = _find_header(text, {plain(name) for name in ([id_column] if id_column else ID_COLUMNS)})
-        if found is None:
-            start = f"it starts with {text.strip().splitlines()[0][:80]!r}" if text.strip() else "it is empty"
-            raise AptosError(
-                f"{path}: found no header with the column {id_column or 'id_code'!r}; {start}. Add a header row, "
-                "or name the column of ids (--id-column, or `id_column` in a config's source)."
-            )
-        separator, start_row = found
-        for row in _split(text, separator, strict=True):  # or an unclosed quote would swallow the rest silently
-            lines.append([cell.strip() for cell in row])
+        for row in csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict):
+            number += 1
+            yield row
     except csv.Error as error:
         raise AptosError(
-            f"{path}, row {len(lines) + 1}: not valid CSV ({first_line(error)}). Look for a stray quote."
+            f"{path}, row {number + 1}: not valid CSV ({first_line(error)}). Look for a stray quote."
         ) from error
 
-    header, rows = lines[start_row], {}
-    for number, row in enumerate(lines[start_row + 1 :], start=start_row + 2):
-        if any(row[len(header) :]):
+
+def _read_csv(path: Path, columns: Columns) -> Table:
+    text = _read_text(path, columns.encoding)
+    headers = {mark: found for mark in SEPARATORS if (found := _find_header(_split(path, text, mark), columns))}
+    if not headers:
+        raise _no_header(path, columns, io.StringIO(text))
+    separator = min(headers, key=headers.__getitem__)
+    # Strictly, or an unclosed quote would swallow the rest silently.
+    table = _table(path, _split(path, text, separator, strict=True), headers[separator][1])
+    for number, row in table.rows.items():
+        if len(row) > len(table.header):
             raise AptosError(
                 f"{path}, row {number}: has more cells than the header ({separator.join(row):.80}). "
                 f"Put quotes around a value that contains {separator!r}."
             )
-        if any(row):
-            rows[number] = row + [""] * (len(header) - len(row))
-    if not rows and not may_be_empty:
+    return table
+
+
+def _read_workbook(path: Path, columns: Columns) -> Table:
+    with open_sheets(path) as sheets:
+        titles = [title for title in sheets if columns.sheet is None or title.casefold() == columns.sheet.casefold()]
+        if columns.sheet and not titles:
+            raise AptosError(f"{path}: has no sheet {columns.sheet!r}. {suggest(columns.sheet, sheets)}")
+        tops = {title: list(islice(sheets[title], HEADER_WITHIN)) for title in titles}
+        headers = {title: found for title, top in tops.items() if (found := _find_header(top, columns))}
+        if not headers:
+            raise _no_header(path, columns, (" ".join(row) for top in tops.values() for row in top))
+        if len(headers) > 1:
+            raise AptosError(
+                f"{path}: the sheets {' and '.join(map(repr, headers))} could each be meant. "
+                "Choose one with --sheet (`sheet` in a config)."
+            )
+        ((title, (_, start)),) = headers.items()
+        return _table(path, chain(tops[title], sheets[title]), start)
+
+
+def read_table(path: PathLike, columns: Columns = USUAL_COLUMNS, *, may_be_empty: bool = False) -> Table:
+    """A CSV file or Excel sheet with an id column, whatever its separator and whatever stands above its header."""
+    path = Path(path)
+    if os.path.isfile(path) and path.stat().st_size > MAX_BYTES:  # noqa: PTH113 (Path.is_file raises if not permitted)
+        raise AptosError(f"{path}: larger than the 100 MB that a table may be. Check that it is the right file.")
+    table = (_read_workbook if path.suffix.lower() in WORKBOOK_SUFFIXES else _read_csv)(path, columns)
+    if not table.rows and not may_be_empty:
         raise AptosError(f"{path}: has a header but no rows. Check that it is the right file.")
-    return Table(path, header, rows)
+    return table
+
+
+def _write(path: PathLike, table: pd.DataFrame) -> None:
+    write_text(path, table.to_csv(index=False, lineterminator="\n"))
+
+
+def write_submission(path: PathLike, table: pd.DataFrame) -> None:
+    """Write a CSV file that repeats the ids of its first column exactly, even those that look like formulas."""
+    if risky := list(filter(is_formula, table.iloc[:, 0])):
+        logger.warning(
+            f"Warning: {path} has {count(len(risky), 'id')} that a spreadsheet would take for a formula "
+            f"(first: {risky[0]!r}). Import the file as text instead of opening it."
+        )
+    _write(path, table)
 
 
 def write_table(path: PathLike, table: pd.DataFrame, *, warn: bool = True) -> None:
-    """Write a CSV file. Ids are repeated exactly, so one that looks like a formula is warned of."""
-    if warn and "id_code" in table:
-        risky = [name for name in table["id_code"] if name.startswith(("=", "+", "-", "@"))]
-        if risky:
-            logger.warning(
-                f"Warning: {path} has {count(len(risky), 'id')} that a spreadsheet would take for a formula "
-                f"(first: {risky[0]!r}). Import the file as text instead of opening it."
-            )
-    write_text(path, table.to_csv(index=False, lineterminator="\n"))
+    """Write a CSV file that is safe in a spreadsheet: text like `=1+1` gets an apostrophe, which our readers drop."""
+    if warn and (risky := list(filter(is_formula, table.get("id_code", [])))):
+        logger.warning(
+            f"Warning: {path} has an apostrophe before {count(len(risky), 'id')} that a spreadsheet would take for "
+            f"a formula (first: {risky[0]!r}). aptos reads such ids without it."
+        )
+    text = table.select_dtypes(exclude="number")
+    _write(path, table.assign(**{str(name): text[name].map(guard) for name in text}))

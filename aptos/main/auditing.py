@@ -11,10 +11,10 @@ from aptos.base.columns import Columns
 from aptos.base.grades import GRADES
 from aptos.data_loader.duplicates import connected_groups, equal_pairs, find_duplicates, fingerprint
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
-from aptos.data_loader.labels import USUAL_COLUMNS, Labels, scan_labels
+from aptos.data_loader.labels import Labels, scan_labels
 from aptos.data_loader.quality import FLAWS, Measures, measure
 from aptos.data_loader.shortcuts import find_shortcut
-from aptos.data_loader.tables import write_table
+from aptos.data_loader.tables import USUAL_COLUMNS, write_table
 from aptos.reporting.audit_report import render_audit
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, check_writable, write_json, write_text
