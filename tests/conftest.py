@@ -55,6 +55,13 @@ def trained_run(dataset, tmp_path_factory):
     return aptos.train(tiny_config(dataset), tmp_path_factory.mktemp("runs") / "tiny", fold="all")
 
 
+@pytest.fixture(scope="session")
+def able_model(tmp_path_factory):
+    """A model file that has learnt to tell the grades apart."""
+    folder = make_dataset(tmp_path_factory.mktemp("able"), 150, seed=2)
+    return aptos.train(tiny_config(folder, {"training.epochs": 12}), folder / "run").fold(0).model
+
+
 @pytest.fixture
 def cli():
     """Run `aptos ARGS` in this process. It must end with `status`, and never with a traceback."""

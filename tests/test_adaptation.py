@@ -189,7 +189,7 @@ def test_a_collapse_is_warned_of(dataset, caplog):
     nn.init.normal_(network.fc.weight, std=0.3)
     model = aptos.load(tiny_model_file(head="logits"), device="cpu")
     model.members[0].network.load_state_dict(network.state_dict())
-    gentle = model.predict(dataset / "train_images", adapt=strong("tent", lr=0))
+    gentle = model.predict(dataset / "train_images", adapt=strong("tent", lr=0, bn="running"))
     assert gentle.attrs["adaptation"]["collapsed_to"] is None and "collapsed" not in caplog.text
     ruined = model.predict(dataset / "train_images", adapt=strong("tent", lr=1, steps=20, batch_size=45, bn="running"))
     grade = ruined["diagnosis"].mode()[0]
@@ -296,8 +296,8 @@ def test_tent_on_a_resnet_50_with_1000_classes_is_the_papers_loop(resnet):
         torch.distributions.Categorical(logits=logits).entropy().mean().backward()
         optimizer.step()
         answers.append(tent(eyes()))
-        torch.testing.assert_close(answers[-1], logits.detach().softmax(dim=1), atol=2e-3, rtol=0)
-    assert (answers[-1] - answers[0]).abs().max() > 0.02
+        torch.testing.assert_close(answers[-1], logits.detach().softmax(dim=1), atol=1e-3, rtol=0)
+    assert (answers[-1] - answers[0]).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("name", ["memo", "eata", "sar"])

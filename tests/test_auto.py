@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import eye, make_dataset, save_image, tiny_config, tiny_model_file
+from helpers import eye, save_image, tiny_model_file
 
 import aptos
 from aptos.inference.adaptation import adapt
@@ -11,10 +11,9 @@ from aptos.model.model_file import read_model, write_model
 from aptos.utils.errors import AptosError
 
 
-@pytest.fixture(scope="module")
-def file(tmp_path_factory):
-    folder = make_dataset(tmp_path_factory.mktemp("auto"), 150, seed=2)
-    return aptos.train(tiny_config(folder, {"training.epochs": 12}), folder / "run").fold(0).model
+@pytest.fixture
+def file(able_model):
+    return able_model
 
 
 def clinic(name, grades, tint=(1, 1, 1)):

@@ -25,23 +25,30 @@ def compare(cli, dataset):
     return run
 
 
-def test_the_table_holds_the_kappa_of_what_predict_gives(compare, trained_run, dataset):
+def test_the_table_holds_the_kappa_of_what_predict_gives(compare, able_model, dataset):
     methods = {"rot90": {}, "none": {"tta": "none"}, "bn,tta=none": {"adapt": "bn", "tta": "none"}}
     methods["tent+come,lr=0.1,batch_size=8"] = {"adapt": {"method": "tent", "lr": 0.1, "batch_size": 8}, "come": True}
-    file = trained_run.fold(0).model
-    output = compare(*(word for name in methods for word in ("-m", name)), model=file)
+    output = compare(*(word for name in methods for word in ("-m", name)), model=able_model)
     table, truth = pd.read_csv("comparison.csv").set_index("method"), read_csv(dataset / "train.csv")
+    model = aptos.load(able_model)
     for name, options in methods.items():
-        grades = aptos.load(file).predict(dataset / "train_images", ids=list(truth["id_code"]), **options)["diagnosis"]
-        kappa, row = cohen_kappa_score(truth["diagnosis"], grades, labels=range(5), weights="quadratic"), table.loc[name]
+        grades = model.predict(dataset / "train_images", ids=list(truth["id_code"]), **options)["diagnosis"]
+        kappa, row = (
+            cohen_kappa_score(truth["diagnosis"], grades, labels=range(5), weights="quadratic"),
+            table.loc[name],
+        )
         assert row["qwk"] == pytest.approx(kappa, abs=1e-4)
         assert row["gain"] == pytest.approx(kappa - table.loc["rot90", "qwk"], abs=1e-4)
         assert row["gain_low"] <= row["gain"] <= row["gain_high"]
         assert row["accuracy"] == pytest.approx((grades == truth["diagnosis"]).mean(), abs=1e-4)
         assert name in output
     assert table["qwk"].nunique() > 1
-    assert "was trained on 30 of these 45 photographs" in output
+    assert "was trained on" not in output
     assert Image.open("comparison.png").width > 400
+
+
+def test_photographs_that_the_model_was_trained_on_are_warned_of(compare, trained_run):
+    assert "was trained on 30 of these 45 photographs" in compare("-m", "none", model=trained_run.fold(0).model)
 
 
 def test_by_default_every_method_runs_and_those_that_cannot_are_left_out(compare):
@@ -52,10 +59,15 @@ def test_by_default_every_method_runs_and_those_that_cannot_are_left_out(compare
     assert "Left out bn:" in output and "bn" not in set(pd.read_csv("comparison.csv")["method"])
 
 
-def test_each_shift_and_strength_has_its_rows(compare, dataset, trained_run):
-    compare("-m", "none", "--shift", "none", "--shift", "Exposure:1,5", "--shift", "mix:1", model=trained_run.path)
+def test_each_shift_and_strength_has_its_rows(compare, dataset, able_model):
+    compare("-m", "none", "--shift", "none", "--shift", "Exposure:1,5", "--shift", "mix:1", model=able_model)
     table = pd.read_csv("comparison.csv").query("method == 'rot90'")
-    assert table[["shift", "strength"]].to_numpy().tolist() == [["none", 0], ["exposure", 1], ["exposure", 5], ["mix", 1]]
+    assert table[["shift", "strength"]].to_numpy().tolist() == [
+        ["none", 0],
+        ["exposure", 1],
+        ["exposure", 5],
+        ["mix", 1],
+    ]
     healthy = (read_csv(dataset / "train.csv")["diagnosis"] == 0).sum()
     assert table["n"].tolist() == [45, 45, 45, 45 - healthy + healthy // 2]
     assert table["qwk"].iloc[2] != table["qwk"].iloc[0]
