@@ -6,21 +6,39 @@ import shutil
 import sys
 from pathlib import Path
 
+import cv2
 import pytest
 from helpers import read_csv, tiny_network
 
 from aptos.data_loader.synthetic import generate_photographs
+from aptos.inference.adaptation.profile import measure_profile
 from aptos.inference.ensemble_folder import write_ensemble
 from aptos.inference.grading import Member
+from aptos.inference.stream import CropStream
 
 APTOS = "aptos2019-blindness-detection"
 
 
+def with_profile(network, images):
+    """As if it had been trained on that folder."""
+    framing = network.description.framing
+    batches = CropStream(images, None, [framing]).batches(32, "Profile", strict=True)
+    profile = measure_profile(network, (crops[framing].permute(0, 3, 1, 2) / 255 for _, crops in batches))
+    network.description = network.description.model_copy(update={"profile": profile})
+    return network
+
+
 @pytest.fixture(scope="session")
 def ensemble(tmp_path_factory):
-    """Three tiny members that differ in crop, size, head and weight. Member 1 is the heaviest, and 2 the lightest."""
+    """Three tiny members that differ in crop, size, head and weight. Member 1 is the heaviest, and 2 the lightest.
+
+    All but member 2 have a profile, of the photographs in `test_images` beside the ensemble.
+    """
     folder = tmp_path_factory.mktemp("models") / "three-eyes"
+    make_test_set(folder.parent, 32)
     networks = [tiny_network(0), tiny_network(1, crop="tight", img_size=32), tiny_network(2, crop="ben", head="logits")]
+    for network in networks[:2]:
+        with_profile(network, folder.with_name("test_images"))
     members = [("test", Member(network, weight)) for network, weight in zip(networks, (0.3, 0.5, 0.2), strict=True)]
     write_ensemble(folder, members, (1.8, 1.95, 2.05, 2.2))
     return folder
@@ -32,6 +50,12 @@ def make_test_set(folder, number, seed=0):
     table = table[["id_code"]].sort_values("id_code", ascending=False)
     table.to_csv(Path(folder, "test.csv"), index=False)
     return table["id_code"].tolist()
+
+
+def tint(paths):
+    """As another camera would have taken them."""
+    for path in paths:
+        cv2.imwrite(str(path), (cv2.imread(str(path)) * (1, 0.8, 0.5)).astype("uint8"))
 
 
 def mount_weights(flat, parent="input/datasets/alice"):

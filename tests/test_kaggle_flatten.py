@@ -11,14 +11,25 @@ import numpy as np
 import pytest
 import torch
 from efficientnet_pytorch import EfficientNet
-from helpers import eye, read_csv, save_image, tiny_model_file
+from helpers import calibrate, eye, read_csv, save_image, tiny_model_file, tiny_network
 from kaggle_helpers import site  # noqa: F401
-from kaggle_mounts import APTOS, assert_same, ensemble, make_test_set, mount_weights, run_script  # noqa: F401
+from kaggle_mounts import (
+    APTOS,
+    assert_same,
+    ensemble,  # noqa: F401
+    make_test_set,
+    mount_weights,
+    run_script,
+    tint,
+    with_profile,
+)
 
 import aptos
 from aptos import main
 from aptos.base.adaptation import SETTINGS
 from aptos.kaggle import flattening, rehearsal
+from aptos.model.model_file import write_model
+from aptos.utils.errors import AptosError
 
 DATA = Path("input/competitions", APTOS)
 # Listed apart from the package's own list, from Kaggle's image.
@@ -76,7 +87,6 @@ def test_from_a_run_to_a_score_in_new_interpreters(site, trained_run, cli):  # n
         ("rot90", {"method": "tent", "batch_size": 3, "lr": 0.05, "come": True}, "cpu,cpu"),
         ("none", {"method": "eata", "batch_size": 3, "entropy_margin": 9, "fisher_images": "test_images"}, "cpu"),
         ("none", {"method": "sar", "batch_size": 3, "lr": 0.05, "entropy_margin": 9}, "cpu,cpu"),
-        ("none", {"method": "auto"}, "cpu,cpu"),
     ],
     ids=lambda value: value["method"] if isinstance(value, dict) else value,
 )
@@ -90,21 +100,65 @@ def test_the_script_gives_the_grades_of_predict(ensemble, tta, adapt, devices): 
     assert_same(found, expected)
     assert read_csv("submission.csv").equals(found[["id_code", "diagnosis"]])
     assert json.loads(Path("report.json").read_text())["errors"] == []
-    if adapt and adapt["method"] != "auto":
+    if adapt:
         assert expected.attrs["adaptation"]["mean_change"] > 1e-3, "or a script that never adapts would pass"
 
 
-def test_every_method_is_in_the_test_above():
+@pytest.mark.parametrize("camera", ["same", "other"])
+def test_auto_chooses_in_the_script_as_in_predict(ensemble, caplog, camera):  # noqa: F811
+    ids, images = make_test_set(DATA, 34), DATA / "test_images"
+    (images / f"{ids[3]}.png").write_text("not a picture")
+    if camera == "other":
+        tint(images / f"{name}.png" for name in ids if name != ids[3])
+    mount_weights(main.flatten(ensemble, "flat", tta="none", adapt="auto", trial=False))
+    assert "auto will leave 1 of 3 networks unadapted" in caplog.text
+    expected = aptos.load(ensemble).predict(images, ids=ids, tta="none", adapt="auto", on_error="fallback")
+    assert_same(run_script("flat", "cpu,cpu"), expected)
+    assert (expected.attrs["adaptation"]["mean_change"] > 1e-3) == (camera == "other")
+    notes = json.loads(Path("report.json").read_text())["notes"]
+    assert [note.split(":")[0] for note in notes] == ["Member 0", "Member 1", "Member 2"]
+    assert ["Corrected" in note for note in notes] == [camera == "other"] * 2 + [False]
+
+
+def test_the_trial_has_enough_photographs_for_auto_to_adapt(ensemble, monkeypatch):  # noqa: F811
+    """A script that leaves the adaptation out must not pass."""
+    text = flattening.script_text
+    monkeypatch.setattr(flattening, "script_text", lambda settings: text(settings.model_copy(update={"adapt": None})))
+    make_test_set("clinic", 32)
+    tint(Path("clinic/test_images").iterdir())
+    with pytest.raises(AptosError, match="did not agree"):
+        main.flatten(ensemble / "member-1.safetensors", "flat", tta="none", adapt="auto", check_images="clinic")
+
+
+def test_every_method_is_in_the_tests_above():
     (cases,) = (mark.args[1] for mark in test_the_script_gives_the_grades_of_predict.pytestmark)
-    assert {adapt["method"] for _, adapt, _ in cases if adapt} == set(SETTINGS)
+    assert {"auto", *(adapt["method"] for _, adapt, _ in cases if adapt)} == set(SETTINGS)
+
+
+def calm(blocks):
+    """Or a random network this deep amplifies rounding errors without bound."""
+    for block in blocks:
+        torch.nn.init.uniform_(block._bn2.weight, 0.05, 0.15)
+
+
+def test_a_profile_outlives_the_move_to_timm(ensemble):  # noqa: F811
+    network = tiny_network(backbone="efficientnet-b0", img_size=32)
+    calm(network.backbone.net._blocks)
+    with_profile(calibrate(network, 32), ensemble.with_name("test_images"))
+    write_model("b0.safetensors", network.description, network.state_dict())
+    make_test_set(".", 32)
+    tint(Path("test_images").iterdir())
+    models = ("b0.safetensors", main.flatten("b0.safetensors", "flat", trial=False) / "dataset")
+    expected, found = (aptos.load(model).predict("test_images", tta="none", adapt="auto") for model in models)
+    assert found["score"].tolist() == pytest.approx(expected["score"].tolist(), rel=0.01, abs=0.01)
+    assert expected.attrs["adaptation"]["mean_change"] > 1, "far more than that tolerance"
 
 
 def test_a_2019_checkpoint_runs_without_its_library():
     ids = make_test_set(DATA, 3)
     torch.manual_seed(0)
     network = EfficientNet.from_name("efficientnet-b0", num_classes=1, image_size=48)
-    for block in network._blocks:  # or a random network this deep amplifies rounding errors without bound
-        torch.nn.init.uniform_(block._bn2.weight, 0.05, 0.15)
+    calm(network._blocks)
     torch.optim.swa_utils.update_bn([torch.randn(6, 3, 48, 48)], network)
     torch.save({"state_dict": {f"module.model.{k}": v for k, v in network.state_dict().items()}}, "old.pth")
     mount_weights(main.flatten("old.pth", "flat", crop="ben", img_size=48, tta="none", trial=False))

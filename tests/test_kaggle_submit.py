@@ -168,8 +168,10 @@ def test_bad_output_is_not_submitted(kaggle, cli):
         kaggle.set(output=report() | output)
         assert words in cli("submit", "flat", status=1).output
     assert counts(kaggle) == (1, len(outputs), 0)
-    kaggle.set(output=report(seconds=30))
-    assert "the hidden set would take 36.1 h" in cli("submit", "flat").output
+    kaggle.set(output=report(seconds=30, notes=["Member 0: Corrected for another camera."]))
+    output = cli("submit", "flat").output
+    assert "the hidden set would take 36.1 h" in output
+    assert "Member 0: Corrected for another camera." in output
 
 
 def test_a_folder_changed_by_hand_is_not_sent(kaggle, cli):

@@ -35,7 +35,7 @@ from aptos.kaggle.script import script_text
 from aptos.kaggle.uploading import known_owner
 from aptos.model.backbones import rename_for, timm_name
 from aptos.model.model_file import build_model
-from aptos.utils.errors import AptosError
+from aptos.utils.errors import AptosError, count
 from aptos.utils.files import PathLike, atomic_folder, check_replaceable, write_json, write_text
 
 logger = logging.getLogger(__name__)
@@ -78,6 +78,16 @@ def _checked_settings(options: dict[str, Any]) -> KernelSettings:
             "may not have ended by then. Use 8.5 or less."
         )
     return settings
+
+
+def _warn_of_idle_members(model: Predictor, settings: KernelSettings) -> None:
+    """Now, since nobody sees the log of the run that is scored."""
+    without = sum(member.network.description.profile is None for member in model.members)
+    if without and settings.adapt and settings.adapt["method"] == "auto":
+        logger.warning(
+            f"Warning: --adapt auto will leave {without} of {count(len(model.members), 'network')} unadapted. It needs "
+            "batch norm and a profile of the training photographs, which a run's model.safetensors has at its own size."
+        )
 
 
 def _write(
@@ -128,6 +138,7 @@ def flatten(
         raise AptosError(f"{model} lies inside {out}, which would be replaced. Name another folder to write.")
     owner = known_owner(owner) or NO_OWNER
     predictor = load(model, device=device, crop=crop, img_size=img_size)
+    _warn_of_idle_members(predictor, settings)
 
     lock = only_process(target.path, "upload or submission") if target.exists else nullcontext()
     with lock, atomic_folder(target.path, overwrite) as partial:

@@ -13,11 +13,13 @@ from typing import Any
 
 import pandas as pd
 
+from aptos.base.adaptation import AutoSettings
 from aptos.base.grades import OK
 from aptos.data_loader.images import ImageFolder
 from aptos.data_loader.labels import read_predictions
 from aptos.data_loader.synthetic import generate_photographs
 from aptos.data_loader.tables import write_table
+from aptos.inference.adaptation.auto import FEWEST
 from aptos.inference.predictor import Predictor
 from aptos.kaggle.folder import KernelFolder
 from aptos.kaggle.kernel.outputs import SCORES
@@ -58,15 +60,15 @@ def _quietly() -> Iterator[None]:
         inference.setLevel(level)
 
 
-def _mount_photographs(folder: Path, images: PathLike | None) -> list[str]:
-    """The first few of `images`, or generated ones. Returns their ids."""
+def _mount_photographs(folder: Path, images: PathLike | None, number: int) -> list[str]:
+    """The first `number` of `images`, or generated ones. Returns their ids."""
     if images is None:
-        return generate_photographs(folder, PHOTOGRAPHS, seed=0, height=384)["id_code"].tolist()
+        return generate_photographs(folder, number, seed=0, height=384)["id_code"].tolist()
     found = ImageFolder(images)
     folder.mkdir(parents=True)
-    for name in found.ids[:PHOTOGRAPHS]:
+    for name in found.ids[:number]:
         shutil.copy(found.find(name), folder)
-    return found.ids[:PHOTOGRAPHS]
+    return found.ids[:number]
 
 
 def _differences(expected: pd.DataFrame, found: pd.DataFrame, cut_points: tuple[float, ...]) -> list[str]:
@@ -88,12 +90,14 @@ def rehearse(folder: KernelFolder, settings: KernelSettings, model: Predictor, i
     with tempfile.TemporaryDirectory(prefix="aptos-") as temporary:
         root, working = Path(temporary, "input"), Path(temporary, "working")
         data = root / "competitions" / settings.competition
-        ids = _mount_photographs(data / settings.images_folder, images)
+        adaptation = settings.adaptation(data)
+        number = FEWEST if isinstance(adaptation, AutoSettings) else PHOTOGRAPHS  # on fewer, auto does nothing
+        ids = _mount_photographs(data / settings.images_folder, images, number)
         write_table(data / settings.ids_file, pd.DataFrame({settings.id_column: ids}), warn=False)
         if settings.fisher_folder not in (None, settings.images_folder):
             shutil.copytree(data / settings.images_folder, data / str(settings.fisher_folder))
         with _quietly():  # what adaptation makes of so few photographs says nothing
-            options: dict[str, Any] = {"tta": settings.tta, "adapt": settings.adaptation(data)}
+            options: dict[str, Any] = {"tta": settings.tta, "adapt": adaptation}
             expected = model.predict(data / settings.images_folder, ids=ids, on_error="fallback", **options)
         if bad := [f"{row.id_code} ({row.status})" for _, row in expected.iterrows() if row.status != OK]:
             raise ProblemsError(

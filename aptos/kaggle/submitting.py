@@ -87,6 +87,8 @@ class _Steps:
                 f"The kernel graded {count(report.photographs, 'photograph')} in {report.seconds / 60:.1f} min on "
                 f"{' and '.join(report.devices)}, {sum(report.fallbacks.values())} of them by fallback."
             )
+            for note in report.notes:
+                logger.info(note)
             hours = report.seconds / 3600 * HIDDEN_PHOTOGRAPHS / report.photographs
             if report.dropped:
                 logger.warning(f"Warning: to keep to its time budget, it dropped {', '.join(report.dropped)}.")

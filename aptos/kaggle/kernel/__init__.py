@@ -1,1 +1,1 @@
-"""What runs on Kaggle. `flatten` joins `run.main` and all that it uses into one script."""
+"""What runs on Kaggle. `flatten` joins `run.run_kernel` and all that it uses into one script."""

@@ -32,6 +32,12 @@ class Crew:
         heaviest_first = np.argsort(-self.weights, kind="stable").tolist()
         return Effort(self.grading.adaptation is not None, self.grading.views, tuple(heaviest_first))
 
+    @property
+    def notes(self) -> list[str]:
+        """What each member's method says of itself, such as the choice that `auto` made."""
+        methods = [(member, scorer.method) for (_, member), scorer in self.adapters.items() if scorer.method]
+        return list(dict.fromkeys(f"Member {member}: {note}" for member, method in methods for note in method.notes))
+
     def prepare_adaptation(self) -> Iterator[float]:
         """Member by member, since a method may first examine hundreds of photographs. Yields the share done."""
         devices, members = range(len(self.copies)), range(len(self.weights))
@@ -51,8 +57,9 @@ class Crew:
         for member in sorted(effort.members) if ids else ():
             if not effort.adapting:
                 scores = Scorer(copy.members[member], copy.compute, None).plain(crops, effort.views)
-            elif (device, member) in self.adapters:
-                scores = self.adapters[device, member].adapted(crops, ids)
+            elif scorer := self.adapters.get((device, member)):
+                idle = scorer.method and scorer.method.idle
+                scores = scorer.plain(crops, effort.views) if idle else scorer.adapted(crops, ids)
             else:
                 continue
             sums[rows] += self.weights[member] * scores

@@ -17,5 +17,7 @@ class Report(Section):
     """What was given up to keep to the time budget, in order."""
     errors: list[str]
     """Faults that the script worked around."""
+    notes: list[str] = []
+    """What adaptation says of itself."""
     devices: list[str]
     seconds: float

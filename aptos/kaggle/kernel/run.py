@@ -18,7 +18,7 @@ from aptos.base.grades import OK
 from aptos.base.schema import validate
 from aptos.data_loader.images import PhotographError
 from aptos.data_loader.labels import read_ids
-from aptos.data_loader.tables import write_table
+from aptos.data_loader.tables import write_submission, write_table
 from aptos.inference.ensemble_folder import MANIFEST
 from aptos.inference.grading import Grading
 from aptos.inference.loading import load
@@ -69,13 +69,14 @@ def _require_photographs(stream: CropStream) -> None:
 
 def _write_outputs(table: pd.DataFrame, settings: KernelSettings, supervisor: Supervisor) -> None:
     submission = table[["id_code", "diagnosis"]].set_axis([settings.id_column, settings.grade_column], axis=1)
-    write_table(SUBMISSION, submission, warn=False)
+    write_submission(SUBMISSION, submission)
     write_table(SCORES, table.round({"score": 6}), warn=False)
     report = Report(
         photographs=len(table),
         fallbacks=Counter(status for status in table["status"] if status != OK),
         dropped=supervisor.dropped,
         errors=supervisor.errors,
+        notes=supervisor.crew.notes,
         devices=[str(copy.compute.device) for copy in supervisor.crew.copies],
         seconds=round(supervisor.budget.spent, 1),
     )

@@ -64,8 +64,7 @@ class Supervisor:
                     return
         except Exception as error:
             self._drop(self._note_error(error))
-        scorers = self.crew.adapters.values()
-        for note in dict.fromkeys(note for scorer in scorers if scorer.method for note in scorer.method.notes):
+        for note in self.crew.notes:
             logger.info(note)
 
     def _fail(self, rows: Sequence[int], status: str, reason: str) -> None:
