@@ -168,9 +168,9 @@ def test_an_id_may_name_its_sub_folder():
 
 def test_what_a_folder_hides_is_named(caplog):
     save_image("in/a.png", eye())
-    Path("in/b.dcm").touch()
+    Path("in/b.heic").touch()
     assert ImageFolder("in").ids == ["a"]
-    assert "b.dcm" in caplog.text
+    assert "b.heic" in caplog.text
     if sys.platform == "linux":
         Path(os.fsdecode(b"in/M\xfcller.png")).touch()
         with pytest.raises(AptosError, match="not UTF-8"):

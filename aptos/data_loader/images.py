@@ -1,40 +1,36 @@
 """The one image reader: finding photographs by id, and decoding no more of them than is needed."""
 
 import hashlib
-import io
 import logging
+import math
 import os
 import re
+import threading
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
 
+from aptos.data_loader.decoders import DICOM_SUFFIXES, decoder_for
+from aptos.data_loader.decoders import PhotographError as PhotographError
 from aptos.utils.errors import AptosError, ProblemsError, count
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".npy")
-_OTHER_PICTURES = (".dcm", ".dicom", ".heic", ".heif", ".avif", ".jp2", ".jxl", ".gif", ".ppm", ".pgm", ".dng")
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", *DICOM_SUFFIXES, ".npy")
+_OTHER_PICTURES = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".gif", ".ppm", ".pgm", ".dng")
 MAX_BYTES = 200_000_000
-MAX_PIXELS = 178_000_000  # just under what Pillow agrees to open
+MAX_PIXELS = 200_000_000
 MIN_SIDE = 16
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
-_JPEG_FLAGS = {2: cv2.IMREAD_REDUCED_COLOR_2, 4: cv2.IMREAD_REDUCED_COLOR_4, 8: cv2.IMREAD_REDUCED_COLOR_8}
-
-
-class PhotographError(AptosError):
-    """One photograph cannot be used. `status` is the word for the scores file, `reason` the whole cause."""
-
-    def __init__(self, where: object, status: str = "unreadable", reason: str = "") -> None:
-        self.status, self.reason = status, reason
-        super().__init__(f"{where}: {reason}" if reason else where)
+# Threads take turns to decode photographs with more pixels than this, so that memory does not grow with the cores.
+HUGE = 50_000_000
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def without_suffix(name: str) -> str:
@@ -125,34 +121,17 @@ class Photograph:
         try:
             if self.path.stat().st_size > MAX_BYTES:
                 raise PhotographError(path, "too_large", "larger than the limit of 200 MB")
+            if not self.path.is_file():  # a pipe or a device may never end
+                raise PhotographError(path, "unreadable", "not a plain file")
             self._data = self.path.read_bytes()
         except OSError as error:
             raise PhotographError(path, "unreadable", f"cannot be read ({error.strerror})") from error
-        self.size, self._is_jpeg = self._read_array() if self.path.suffix.lower() == ".npy" else self._read_header()
+        self.size, self._reductions = decoder_for(self.path, self._data)
+        width, height = self.size
+        if width * height > MAX_PIXELS:
+            raise PhotographError(path, "too_large", f"{width} x {height} pixels, over the limit of 200 megapixels")
         if min(self.size) < MIN_SIDE:
-            raise PhotographError(path, "too_small", f"only {self.size[0]} x {self.size[1]} pixels")
-
-    def _read_array(self) -> tuple[tuple[int, int], bool]:
-        try:
-            array = np.lib.format.read_array(io.BytesIO(self._data), allow_pickle=False)
-        except (ValueError, EOFError, MemoryError) as error:
-            raise PhotographError(self.path, "unreadable", "truncated, or not a NumPy array") from error
-        if array.dtype != np.uint8 or array.shape[2:] != (3,):
-            raise PhotographError(self.path, "unreadable", f"{array.dtype} {array.shape}, not uint8 (H, W, 3)")
-        self._decoded[1] = np.ascontiguousarray(array)
-        return (array.shape[1], array.shape[0]), False
-
-    def _read_header(self) -> tuple[tuple[int, int], bool]:
-        too_large = PhotographError(self.path, "too_large", "more pixels than the limit of 178 megapixels")
-        try:
-            header = Image.open(io.BytesIO(self._data), formats=_FORMATS)
-        except Image.DecompressionBombError as error:
-            raise too_large from error
-        except (OSError, ValueError) as error:
-            raise PhotographError(self.path, "unreadable", "not an image, or damaged") from error
-        if header.width * header.height > MAX_PIXELS:
-            raise too_large
-        return header.size, header.format in ("JPEG", "MPO")
+            raise PhotographError(path, "too_small", f"only {width} x {height} pixels")
 
     @cached_property
     def digest(self) -> str:
@@ -164,21 +143,18 @@ class Photograph:
         reduction = 1
         while min_side and min(self.size) / (2 * reduction) >= min_side:
             reduction *= 2
-        return self._reduced(reduction)
+        with _ONE_AT_A_TIME if math.prod(self.size) > HUGE else nullcontext():
+            return self._reduced(reduction)
 
     def _reduced(self, reduction: int) -> np.ndarray:
-        if reduction not in self._decoded:
-            if reduction == 1 or (self._is_jpeg and reduction in _JPEG_FLAGS):
-                image = self._decode(_JPEG_FLAGS.get(reduction, cv2.IMREAD_COLOR))
-            else:  # an exact halving takes OpenCV's fast path
-                image = self._reduced(reduction // 2)
-                height, width = image.shape[0] // 2, image.shape[1] // 2
-                image = cv2.resize(image[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
+        if reduction in self._decoded:
+            return self._decoded[reduction]
+        if reduction in self._reductions:
+            image = self._reductions[reduction]()
+        else:  # an exact halving takes OpenCV's fast path
+            image = self._reduced(reduction // 2)
+            height, width = image.shape[0] // 2, image.shape[1] // 2
+            image = cv2.resize(image[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
+        if math.prod(image.shape[:2]) <= HUGE:
             self._decoded[reduction] = image
-        return self._decoded[reduction]
-
-    def _decode(self, flags: int) -> np.ndarray:
-        image = cv2.imdecode(np.frombuffer(self._data, np.uint8), flags)
-        if image is None:
-            raise PhotographError(self.path, "truncated", "truncated or damaged")
-        return cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)
+        return image

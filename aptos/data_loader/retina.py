@@ -7,9 +7,36 @@ from aptos.data_loader.images import Photograph, PhotographError
 
 THRESHOLD = 12  # a pixel is not lit unless some channel is brighter
 GLOW = 0.12  # nor is it lit below this share of the way from the surround's level to the retina's
+WHITE = 230  # a pixel is white if every channel is at least as bright
 THUMBNAIL = 384  # longer side of the copy on which the box is found
 # Photographs are decoded to at least this height, so all sizes up to it are cut from the same pixels.
 DECODE_SIDE = 320
+
+
+def _thumbnail(image: np.ndarray) -> np.ndarray:
+    height, width = image.shape[:2]
+    scale = min(1, THUMBNAIL / max(height, width))
+    return cv2.resize(image, (max(1, round(width * scale)), max(1, round(height * scale))))
+
+
+def _corners(image: np.ndarray) -> list[np.ndarray]:
+    side = max(2, min(image.shape[:2]) // 25)
+    ends = (slice(side), slice(-side, None))
+    return [image[rows, columns] for rows in ends for columns in ends]
+
+
+def on_black(image: np.ndarray) -> np.ndarray:
+    """An (H, W, 3) uint8 image with its white surround made black; the same array if it has none."""
+    if sum(np.count_nonzero(corner >= WHITE) > 0.8 * corner.size for corner in _corners(image)) < 3:
+        return image
+    coloured = cv2.medianBlur(255 - cv2.inRange(image, np.full(3, WHITE), np.full(3, 255)), 3)
+    shapes = cv2.findContours(coloured, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+    largest = max(shapes, key=cv2.contourArea, default=None)
+    if largest is None or cv2.contourArea(largest) < 0.02 * coloured.size:  # a blank page, or writing
+        return image
+    # A retina is convex, so its hull keeps glare at the rim. The erosion takes the pixels that blend into the white.
+    kept = cv2.fillConvexPoly(np.zeros_like(coloured), cv2.convexHull(largest), (255,))
+    return cv2.copyTo(image, cv2.erode(kept, np.ones((3, 3), np.uint8)))
 
 
 def _threshold(brightness: np.ndarray) -> float:
@@ -18,9 +45,7 @@ def _threshold(brightness: np.ndarray) -> float:
     if sample.max() <= THRESHOLD:
         return THRESHOLD
     retina = float(np.median(sample[sample > THRESHOLD]))
-    side = max(2, min(brightness.shape) // 25)
-    ends = (slice(side), slice(-side, None))
-    corners = float(np.median([np.median(brightness[rows, columns]) for rows in ends for columns in ends]))
+    corners = float(np.median([np.median(corner) for corner in _corners(brightness)]))
     if retina <= corners + 1 and (brighter := sample[sample > corners + THRESHOLD]).size:  # mostly grey surround
         retina = float(np.median(brighter))
     surround = corners if corners < min(40, 0.75 * retina) else 0  # bright corners show retina
@@ -30,9 +55,7 @@ def _threshold(brightness: np.ndarray) -> float:
 def retina_box(image: np.ndarray) -> tuple[slice, slice] | None:
     """The rows and columns of an (H, W, 3) uint8 image that hold the retina; None if nothing is lit."""
     height, width = image.shape[:2]
-    scale = min(1, THUMBNAIL / max(height, width))
-    small = cv2.resize(image, (max(1, round(width * scale)), max(1, round(height * scale))))
-    red, green, blue = cv2.split(small)
+    red, green, blue = cv2.split(_thumbnail(image))
     brightness = cv2.medianBlur(cv2.max(cv2.max(red, green), blue), 3)
     lit = brightness > _threshold(brightness)
 
@@ -52,13 +75,14 @@ def retina_box(image: np.ndarray) -> tuple[slice, slice] | None:
 def locate(photograph: Photograph, size: int = DECODE_SIDE) -> tuple[np.ndarray, tuple[slice, slice]]:
     """The photograph, reduced as far as leaves `size` pixels across its retina, and the retina's box in it."""
     wanted: float = max(size, DECODE_SIDE)
-    image = photograph.pixels(wanted)
+    image = on_black(photograph.pixels(wanted))
     box = retina_box(image)
     if box is None:
         raise PhotographError(photograph.path, "black", "all black, or too dark to find a retina")
     across = max(image[box].shape[:2])
     if across < 0.75 * wanted:  # wide borders: the retina is much smaller than the frame
         finer = photograph.pixels(wanted * min(image.shape[:2]) / across)
-        if finer is not image:
+        if finer.shape != image.shape:
+            finer = on_black(finer)
             return finer, retina_box(finer) or (slice(None), slice(None))
     return image, box

@@ -1,0 +1,134 @@
+"""From a file's bytes to pixels, with a decoder for each kind of file. Each knows the size before it decodes."""
+
+import io
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.Image import DecompressionBombError
+from PIL.ImageFile import ImageFile
+from PIL.ImageOps import exif_transpose
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import TiffImageFile
+from PIL.WebPImagePlugin import WebPImageFile
+
+from aptos.utils.errors import AptosError, first_line
+
+DICOM_SUFFIXES = (".dcm", ".dicom")
+# Rather than `Image.open`, whose limit on pixels is lower than ours, and can be changed only for the whole process.
+_HEADERS = (JpegImageFile, PngImageFile, TiffImageFile, BmpImageFile, WebPImageFile)
+_FLAGS = {
+    1: cv2.IMREAD_COLOR,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+}
+
+
+class PhotographError(AptosError):
+    """One photograph cannot be used. `status` is the word for the scores file, `reason` the whole cause."""
+
+    def __init__(self, where: object, status: str = "unreadable", reason: str = "") -> None:
+        self.status, self.reason = status, reason
+        super().__init__(f"{where}: {reason}" if reason else where)
+
+
+class Decoder(NamedTuple):
+    size: tuple[int, int]  # (width, height), as stored
+    reductions: dict[int, Callable[[], np.ndarray]]  # each gives (H, W, 3) uint8 RGB, upright, that many times smaller
+
+
+def _array(path: Path, data: bytes) -> Decoder:
+    try:
+        array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    except (ValueError, EOFError, MemoryError) as error:
+        raise PhotographError(path, "unreadable", "truncated, or not a NumPy array") from error
+    if array.dtype != np.uint8 or array.shape[2:] != (3,):
+        raise PhotographError(path, "unreadable", f"{array.dtype} {array.shape}, not uint8 (H, W, 3)")
+    return Decoder((array.shape[1], array.shape[0]), {1: lambda: np.ascontiguousarray(array)})
+
+
+def _header(path: Path, data: bytes) -> ImageFile:
+    for kind in _HEADERS:
+        with suppress(SyntaxError, OSError, ValueError):  # the first is how Pillow says "another format"
+            return kind(io.BytesIO(data))
+    raise PhotographError(path, "unreadable", "not an image, or damaged")
+
+
+def _opaque_pixels(path: Path, data: bytes, flags: int) -> np.ndarray:
+    with suppress(cv2.error):
+        if (image := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is not None:
+            return cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)
+    raise PhotographError(path, "truncated", "truncated or damaged")
+
+
+def _masked_pixels(path: Path, data: bytes) -> np.ndarray:
+    """Black where the picture is transparent, whatever colour is stored there."""
+    picture = _header(path, data)
+    try:
+        exif_transpose(picture, in_place=True)
+        rgba = np.asarray(picture if picture.mode == "RGBA" else picture.convert("RGBA"))
+    except DecompressionBombError as error:
+        raise PhotographError(path, "too_large", "too large for a TIFF with alpha; save it without") from error
+    except (SyntaxError, OSError, ValueError) as error:
+        raise PhotographError(path, "truncated", "truncated or damaged") from error
+    picture.close()
+    alpha = cv2.extractChannel(rgba, 3)
+    shown = alpha >= (int(alpha.max()) + 1) // 2  # alpha is a mask: a faded picture keeps its colours
+    return cv2.copyTo(cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB), shown.view(np.uint8))
+
+
+def _picture(path: Path, data: bytes) -> Decoder:
+    header = _header(path, data)
+    if header.has_transparency_data:
+        return Decoder(header.size, {1: partial(_masked_pixels, path, data)})
+    reductions = _FLAGS if header.format == "JPEG" else [1]
+    return Decoder(header.size, {times: partial(_opaque_pixels, path, data, _FLAGS[times]) for times in reductions})
+
+
+def _dicom_pixels(path: Path, dataset: Any) -> np.ndarray:
+    from pydicom.pixels import apply_color_lut, pixel_array
+
+    try:
+        image, bits = pixel_array(dataset), dataset.BitsStored  # YBR arrives as RGB
+        if dataset.PhotometricInterpretation == "PALETTE COLOR":
+            image, bits = apply_color_lut(image, dataset), dataset.RedPaletteColorLookupTableDescriptor[2]
+        image = cv2.convertScaleAbs(image, alpha=255 / (2**bits - 1))
+    except Exception as error:  # pydicom and the codecs that it calls fail in many ways
+        reason = f"damaged, or its compression needs `pip install python-gdcm` ({first_line(error)})"
+        raise PhotographError(path, "unreadable", reason) from error
+    if dataset.PhotometricInterpretation == "MONOCHROME1":  # its lowest value is white
+        image = 255 - image
+    return cv2.cvtColor(image, cv2.COLOR_GRAY2RGB if image.ndim == 2 else cv2.COLOR_RGBA2RGB)
+
+
+def _dicom(path: Path, data: bytes) -> Decoder:
+    try:
+        from pydicom import dcmread
+        from pydicom.filereader import read_file_meta_info
+    except ImportError as error:
+        raise AptosError(
+            f"{path}: DICOM needs the `dicom` extra. In the aptos folder, run: pip install '.[dicom]'"
+        ) from error
+    try:
+        if read_file_meta_info(path).TransferSyntaxUID.is_deflated:  # it would be unpacked whole, to any size
+            raise ValueError("it is deflated; export it uncompressed or as JPEG")
+        dataset = dcmread(io.BytesIO(data))
+        size, frames = (int(dataset.Columns), int(dataset.Rows)), int(dataset.get("NumberOfFrames") or 1)
+    except Exception as error:  # likewise
+        raise PhotographError(path, "unreadable", f"not a DICOM photograph ({first_line(error)})") from error
+    if frames > 1:
+        raise PhotographError(path, "unreadable", f"holds {frames} frames, not one photograph")
+    return Decoder(size, {1: partial(_dicom_pixels, path, dataset)})
+
+
+def decoder_for(path: Path, data: bytes) -> Decoder:
+    """`data` is the content of `path`. A picture's format is told by its content, so a wrong suffix does no harm."""
+    suffix = path.suffix.lower()
+    return (_array if suffix == ".npy" else _dicom if suffix in DICOM_SUFFIXES else _picture)(path, data)
