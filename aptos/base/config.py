@@ -39,7 +39,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 class Source(Columns):
     labels: UserPath
-    """CSV file of ids and grades."""
+    """CSV or .xlsx file of ids and grades, or a folder that has one folder per grade."""
     images: UserPath
     """Folder of the photographs."""
     use: Literal["both", "train", "validate"] = "both"
@@ -174,6 +174,8 @@ class Training(Section):
     """`fit`: use cut points fitted on the held-out scores, if they beat rounding on others."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto`: bf16 on a CUDA card that has it, fp16 on an older one, fp32 elsewhere."""
+    compile: bool | Literal["auto"] = "auto"
+    """Use `torch.compile`, which takes a while to start. `auto`: on CUDA, for 10,000 batches or more."""
     save_period: Count | None = None
     """Also keep a model file of every so-many-th epoch."""
     save_minutes: NonNegative = 5

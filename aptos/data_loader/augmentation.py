@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aptos.base.config import Augmentation
+from aptos.utils.devices import send
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _AROUND_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)  # the cross product with the grey axis
 
 
 def _like(images: Tensor, values: np.ndarray) -> Tensor:
-    return torch.from_numpy(values.astype(np.float32)).to(images.device)
+    return send(torch.from_numpy(values.astype(np.float32)), images.device)
 
 
 def _recolour(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> Tensor:

@@ -1,7 +1,7 @@
 """Training one fold of a grader."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from timm.utils.model_ema import ModelEmaV3
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.tensorboard import SummaryWriter
@@ -25,13 +24,15 @@ from aptos.model.description import Description
 from aptos.model.model_file import write_model
 from aptos.model.network import Grader
 from aptos.model.schedules import Position
+from aptos.trainer.average import MovingAverage
+from aptos.trainer.compiling import CompiledForward, wants_compiling
 from aptos.trainer.recipe import Recipe
 from aptos.trainer.tally import add_batch, empty_tally, figures
-from aptos.utils.devices import Compute
+from aptos.utils.devices import Compute, Readback, send, tuned_kernels
 from aptos.utils.errors import AptosError
 from aptos.utils.seeds import Stream, generator, seed_torch
 
-CHECK_EVERY = 25  # steps between looks at the loss on a GPU, where each look waits for the device
+CHECK_EVERY = 25  # steps between looks at the loss on a GPU
 
 
 def image_size(config: Config, epoch: int) -> int:
@@ -46,13 +47,16 @@ def image_size(config: Config, epoch: int) -> int:
 class Objective(nn.Module):
     """Network and loss as one module, so that DistributedDataParallel also shares a loss's own parameters."""
 
-    def __init__(self, network: Grader, criterion: nn.Module, compute: Compute) -> None:
+    def __init__(
+        self, network: Grader, criterion: nn.Module, compute: Compute, faster: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """`faster` stands in for the network's forward pass."""
         super().__init__()
-        self.network, self.criterion, self.compute = network, criterion, compute
+        self.network, self.criterion, self.compute, self.faster = network, criterion, compute, faster
 
     def forward(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         with self.compute.autocast():
-            outputs = self.network(images.contiguous(memory_format=self.compute.layout))
+            outputs = (self.faster or self.network)(images.contiguous(memory_format=self.compute.layout))
         return self.criterion(outputs, targets), self.network.score(outputs.detach())
 
 
@@ -75,7 +79,10 @@ class Trainer(BaseTrainer):
 
         recipe = Recipe.of(config)
         self.network, self.criterion = compute.place(network), recipe.loss.build().to(compute.device)
-        self.objective: nn.Module = Objective(self.network, self.criterion, compute)
+        compiled = None
+        if wants_compiling(settings, compute, settings.epochs * self.epoch_steps * settings.accumulate):
+            compiled = CompiledForward(self.network, replay=compute.device.type == "cuda" and batches.per_step == 1)
+        self.objective: nn.Module = Objective(self.network, self.criterion, compute, compiled)
         self.optimizers = [
             (optimizer.build(parameters), optimizer.lr, schedule)
             for module, optimizer, schedule in (
@@ -85,30 +92,31 @@ class Trainer(BaseTrainer):
             if (parameters := list(module.parameters()))
         ]
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.dtype == torch.float16)
-        # The decay is at most t / (t + 3) after t steps, or a short run would be dominated by its starting weights.
-        warmup: dict[str, Any] = {"use_warmup": True, "warmup_gamma": 3, "warmup_power": 1}
-        self.ema = ModelEmaV3(self.network, settings.ema, **warmup) if settings.ema else None
+        self.ema = MovingAverage(self.network, settings.ema) if settings.ema else None
         self.tally = empty_tally(compute.device)
+        self._earlier_tally = Readback(self.tally)
         self.curves: SummaryWriter | None = None
         self.stream: Iterator[Batch] = iter(())
 
     @property
     def kept(self) -> Grader:
         """The network that is validated and saved."""
-        return self.ema.module if self.ema else self.network
+        return self.ema.network if self.ema else self.network
 
-    def fit(self) -> None:
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside it, `train_step` can be called."""
         if self.team.size > 1:
             # Looking for unused parameters also fixes the order of the sums, which exact continuing needs beyond two.
             partial = self.settings.freeze_epochs > 0 or self.network.description.pooling != "avg" or self.team.size > 2
             self.objective = DistributedDataParallel(self.objective, find_unused_parameters=partial)
-        with ExitStack() as stack:
+        with tuned_kernels(), ExitStack() as stack:
             self.stream = stack.enter_context(closing(self.batches.stream(self.step, self.compute.device)))
             if self.settings.tensorboard and self.team.leads:
                 writer = SummaryWriter(str(self.folder.path / "tensorboard"), purge_step=len(self.history) + 1)
                 self.curves = stack.enter_context(writer)
             try:
-                super().fit()
+                yield
             except RuntimeError as error:  # torch raises this from a signal handler, wherever the loop is
                 if "DataLoader worker" not in str(error):
                     raise
@@ -116,6 +124,10 @@ class Trainer(BaseTrainer):
                     "A loader worker died, most often for lack of memory or of space in /dev/shm. "
                     f"Go on with `aptos train --continue {self.folder.path.parent} --set data.workers=0`."
                 ) from error
+
+    def fit(self) -> None:
+        with self.running():
+            super().fit()
 
     def train_step(self) -> None:
         at = Position(self.step, self.epoch_steps, self.settings.epochs)
@@ -133,21 +145,24 @@ class Trainer(BaseTrainer):
                 if remaining and isinstance(self.objective, DistributedDataParallel)
                 else nullcontext()
             ):
-                loss, scores = self.objective(images, targets + noise.to(targets.device))
+                loss, scores = self.objective(images, targets + send(noise, targets.device))
                 self.scaler.scale(loss / self.settings.accumulate).backward()
             add_batch(self.tally, self.criterion.total(loss.detach(), len(targets)), scores, targets)
         self._update(at)
-        if self.compute.is_cpu or self.step % CHECK_EVERY == 0:
+        if self.compute.is_cpu:
             self._check_finite(self.team.add_up(self.tally))
+        elif self.step % CHECK_EVERY == 0:  # the look is at the copy that was asked for last time, so nothing waits
+            self._check_finite(self.team.add_up(self._earlier_tally.value()))
+            self._earlier_tally = Readback(self.tally)
 
     def _inputs(self, batch: Batch, at: Position, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        images, targets = self.compute.images(batch.crops), batch.targets.to(self.compute.device)
+        images, targets = self.compute.images(batch.crops), send(batch.targets, self.compute.device)
         if (size := image_size(self.config, at.epoch)) != images.shape[-1]:
             images = F.interpolate(images, size, mode="bilinear", antialias=self.compute.device.type != "mps")
         background = CROPS[self.config.data.crop].background / 255
         images = augment(images, self.config.augmentation, rng, background, self.network.mean)
         if batch.weights is not None:
-            weights = batch.weights.to(self.compute.device)
+            weights = send(batch.weights, self.compute.device)
             images, targets = blend(images, weights), blend(targets, weights)
         if self.curves and self.step == 0:
             self.curves.add_images("train/input", images[:16], 1)
@@ -164,7 +179,7 @@ class Trainer(BaseTrainer):
             optimizer.zero_grad()
         self.scaler.update()
         if self.ema:
-            self.ema.update(self.network, step=self.step + 1)
+            self.ema.update(self.step)
 
     def _check_finite(self, *tensors: Tensor) -> None:
         if not all(tensor.isfinite().all() for tensor in tensors):
@@ -196,7 +211,7 @@ class Trainer(BaseTrainer):
             empty_tally(self.compute.device),
         )
         for batch in crops.in_order(self.compute.pass_size(self.config.data.img_size)):
-            targets = batch.targets.to(self.compute.device)
+            targets = send(batch.targets, self.compute.device)
             loss, scores = objective(self.compute.images(batch.crops), targets)
             add_batch(tally, self.criterion.total(loss, len(targets)), scores, targets)
         tally = self.team.add_up(tally)

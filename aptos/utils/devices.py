@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from aptos.utils.errors import AptosError
+from aptos.utils.errors import AptosError, suggest
 
 Module = TypeVar("Module", bound=nn.Module)
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -49,6 +49,36 @@ def _pick_device(name: str) -> torch.device:
     return torch.device(kind, number) if kind == "cuda" else torch.device(kind)
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to a device without waiting for its queue to empty, as a copy from ordinary memory would."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+class Readback:
+    """A copy on its way to the host. `value` waits for that alone, so the device keeps busy with later work."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
+        self._arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def value(self) -> Tensor:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copy
+
+
+@contextmanager
+def tuned_kernels() -> Iterator[None]:
+    """Let cuDNN time its algorithms for each new shape. That pays in training, where a shape comes again and again."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
 @dataclass(frozen=True)
 class Compute:
     """Where and how a network runs."""
@@ -59,6 +89,8 @@ class Compute:
     @classmethod
     def pick(cls, device: str = "auto", precision: str = "auto") -> "Compute":
         chosen = _pick_device(device)
+        if precision not in (names := ("auto", *_DTYPES)):
+            raise AptosError(f"precision cannot be {precision!r}. {suggest(precision, names)}")
         if precision == "auto" and chosen.type == "cuda":
             # Older cards, such as the T4, only emulate bf16.
             precision = "bf16" if torch.cuda.get_device_capability(chosen)[0] >= 8 else "fp16"
@@ -89,7 +121,7 @@ class Compute:
 
     def images(self, crops: Tensor) -> Tensor:
         """(B, H, W, 3) uint8 to (B, 3, H, W) float in 0..1, on the device."""
-        return crops.to(self.device, non_blocking=self.device.type == "cuda").permute(0, 3, 1, 2).float().div_(255)
+        return send(crops, self.device).permute(0, 3, 1, 2).float().div_(255)
 
 
 @contextmanager

@@ -1,0 +1,45 @@
+"""`torch.compile` for the training step: when it is worth its start-up time, and going on without it if it fails."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from aptos.base.config import Training
+from aptos.model.network import Grader
+from aptos.utils.devices import Compute
+from aptos.utils.errors import first_line
+
+logger = logging.getLogger(__name__)
+
+WORTH_COMPILING = 10_000  # batches
+
+
+def wants_compiling(settings: Training, compute: Compute, batches: int) -> bool:
+    """`batches` are those of the whole fold, so that a continued run decides the same."""
+    if settings.compile == "auto":
+        return compute.device.type == "cuda" and batches >= WORTH_COMPILING
+    return settings.compile
+
+
+class CompiledForward:
+    """A network's forward pass, compiled for one case only: training all layers at the final size.
+
+    The network itself is not wrapped, so its saved names do not change. `replay` also records the kernels as a CUDA
+    graph, which spares the host their launches but overwrites the gradients of the batch before.
+    """
+
+    def __init__(self, network: Grader, replay: bool) -> None:
+        self.network, self.failed = network, False
+        self._compiled = torch.compile(network.forward, dynamic=False, mode="reduce-overhead" if replay else None)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        network = self.network
+        if not (self.failed or network.frozen) and images.shape[-1] == network.description.framing.img_size:
+            try:
+                torch.compiler.cudagraph_mark_step_begin()
+                return self._compiled(images)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.failed = True
+                logger.warning(f"Warning: going on without torch.compile, which failed ({first_line(error)}).")
+        return network(images)
