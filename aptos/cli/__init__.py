@@ -14,7 +14,7 @@ from aptos.utils.logs import configure_logging
 COMMANDS = (
     *(training.demo, data.init, audit.audit, data.prepare, data.preview, training.train),
     *(prediction.predict, scoring.evaluate, adaptation.compare, scoring.ensemble, prediction.pseudo_label),
-    *(reports.report, reports.explain, scoring.test),
+    *(reports.report, reports.explain, prediction.export, scoring.test),
     *kaggle.COMMANDS,
 )
 

@@ -1,4 +1,4 @@
-"""Commands that grade photographs: predict and pseudo-label."""
+"""Commands that put a model to use: predict, pseudo-label and export."""
 
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,13 @@ def _grading_options(command: Command) -> Command:
             help="Whether the files already hold the crop.  [default: .npy files do]",
         ),
         device_option,
+        click.option(
+            "--precision",
+            type=choice("fp32", "bf16", "fp16", "auto"),
+            default="fp32",
+            show_default=True,
+            help="16 bits can be faster, and move scores by about 0.01. auto is as in training.",
+        ),
         legacy_model_options,
         id_options,
     )
@@ -82,6 +89,7 @@ def predict(
     model_checkpoint: Path | None,
     overrides: tuple[str, ...],
     device: str | None,
+    precision: str,
     crop: Any,
     img_size: int | None,
     columns: dict[str, str],
@@ -89,18 +97,21 @@ def predict(
 ) -> None:
     """Grade photographs, and write a submission.
 
-    MODEL is a model file, a run folder (its folds are averaged), an ensemble folder or a 2019 checkpoint.
-    IMAGES is a folder or one photograph.
+    MODEL is a model file, a run folder (its folds are averaged), an ensemble folder, an exported ONNX file or a
+    2019 checkpoint. IMAGES is a folder or one photograph.
     """
     as_in_2019 = config and model_checkpoint and not model
     if not as_in_2019 and (not images or config or model_checkpoint or overrides):
         raise click.UsageError("Give either MODEL and IMAGES, or, as in 2019, -c CONFIG and -m MODEL.")
+    if as_in_2019 and precision != "fp32":
+        raise click.UsageError("--precision goes with MODEL and IMAGES, not with -c.")
     overrides = with_device(overrides, device)
     from aptos import main
     from aptos.base.columns import Columns
-    from aptos.main.legacy import load_with_config
 
     if config and model_checkpoint:
+        from aptos.main.legacy import load_with_config
+
         stated = [f"{key}={value}" for key, value in (("data.crop", crop), ("testing.img_size", img_size)) if value]
         settings, predictor = load_with_config(config, model_checkpoint, [*overrides, *stated])
         images = settings.testing.data_dir / "test_images"
@@ -109,7 +120,9 @@ def predict(
             options["tta"] = settings.testing.passes
     else:
         assert model is not None and images is not None
-        predictor = main.load(model, device=device_name(device) or "auto", crop=crop, img_size=img_size)
+        predictor = main.load(
+            model, device=device_name(device) or "auto", precision=precision, crop=crop, img_size=img_size
+        )
     main.predict(predictor, images, columns=Columns(**columns), **options)
 
 
@@ -130,6 +143,7 @@ def pseudo_label(
     model: Path,
     images: Path,
     device: str | None,
+    precision: str,
     crop: Any,
     img_size: int | None,
     columns: dict[str, str],
@@ -140,5 +154,25 @@ def pseudo_label(
     from aptos import main
     from aptos.base.columns import Columns
 
-    predictor = main.load(model, device=device, crop=crop, img_size=img_size)
+    predictor = main.load(model, device=device, precision=precision, crop=crop, img_size=img_size)
     main.pseudo_label(predictor, images, columns=Columns(**columns), **options)
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@click.option("-o", "--out", type=PATH, required=True, help="The .onnx file to write.")
+@click.option(
+    "--int8",
+    type=PATH,
+    metavar="IMAGES",
+    help="Quantise to 8 bits, with ranges measured on these photographs. Faster and smaller, but scores move.",
+)
+@legacy_model_options
+def export(model: Path, out: Path, **options: Any) -> None:
+    """Write a model, run or ensemble as one ONNX file.
+
+    The file is a MODEL for predict, and is faster on a CPU. It is checked against torch before it is written.
+    """
+    from aptos import main
+
+    main.export(model, out, **options)

@@ -1,10 +1,9 @@
 """One pass over some photographs, batch by batch, with a scorer for each member.
 
-`Predictor.predict` drives it straight through. A caller that watches a clock, or has several devices, can take the
+`TorchPredictor` drives it straight through. A caller that watches a clock, or has several devices, can take the
 batches and make, call and drop the scorers itself.
 """
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,34 +13,19 @@ import torch
 from torch import Tensor
 
 from aptos.base.adaptation import Online
-from aptos.base.grades import OK, to_grades
 from aptos.base.preprocessing import Framing
-from aptos.data_loader.images import PhotographError
 from aptos.inference.adaptation import METHODS, Adaptation, Method, subject_of
 from aptos.inference.adaptation.auto import Auto
 from aptos.inference.adaptation.eata import Eata
 from aptos.inference.adaptation.summary import FEW
+from aptos.inference.predictor import Member
+from aptos.inference.score_table import score_table
 from aptos.inference.stream import CropStream
 from aptos.inference.views import pooled_scores
-from aptos.model.network import Grader
 from aptos.utils.devices import Compute
-from aptos.utils.errors import bullets, count
 
-logger = logging.getLogger(__name__)
-
-SUSPICIOUS_RUN = 20  # this many photographs with one and the same grade deserve a warning
 FISHER_PHOTOGRAPHS = 2000
 Crops = Mapping[Framing, Tensor]
-
-
-@dataclass(frozen=True)
-class Member:
-    network: Grader
-    weight: float  # the weights of a predictor's members add up to 1
-
-    @property
-    def framing(self) -> Framing:
-        return self.network.description.framing
 
 
 @dataclass(frozen=True)
@@ -56,7 +40,7 @@ class Scorer:
         """Without adaptation."""
         framing = self.member.framing
         parts = crops[framing].split(self.compute.pass_size(framing.img_size))
-        return torch.cat([pooled_scores(self.member.network, part, views, self.compute) for part in parts]).numpy()
+        return torch.cat([pooled_scores(self.member.plain, part, views, self.compute) for part in parts]).numpy()
 
     def adapted(self, crops: Crops, ids: Sequence[str]) -> np.ndarray:
         assert self.method is not None
@@ -94,26 +78,4 @@ class Grading:
         return self.stream.batches(size, "Grading", strict)
 
     def table(self, scores: np.ndarray, strict: bool, fallback_grade: int) -> pd.DataFrame:
-        """`id_code`, `score`, `diagnosis` and `status`, from a score for each of the stream's ids."""
-        stream = self.stream
-        for row in np.flatnonzero(~np.isfinite(scores)).tolist():
-            stream.failures[row] = PhotographError(stream.ids[row], "not_finite", "the model's output is not finite")
-        if strict:
-            stream.refuse_failures(
-                "Mend or remove them, or add --on-error fallback to give them a marked default grade."
-            )
-
-        grades = to_grades(scores, self.cut_points)
-        result = pd.DataFrame({"id_code": stream.ids, "score": scores, "diagnosis": grades, "status": OK})
-        failed = list(stream.failures)
-        if failed:
-            result.loc[failed, ["score", "diagnosis"]] = fallback_grade
-            result.loc[failed, "status"] = [error.status for error in stream.failures.values()]
-            logger.warning(
-                f"Warning: {len(failed):,} of {count(len(result), 'photograph')} could not be graded, and got the "
-                f"fallback grade {fallback_grade}:\n{bullets(stream.failure_lines)}"
-            )
-        graded = result["diagnosis"].drop(failed)
-        if len(graded) >= SUSPICIOUS_RUN and graded.nunique() == 1:
-            logger.warning(f"Warning: the model gave grade {graded.iloc[0]} to all {len(graded):,} photographs.")
-        return result
+        return score_table(self.stream, scores, self.cut_points, strict, fallback_grade)

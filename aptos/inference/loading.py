@@ -1,4 +1,7 @@
-"""Opening a MODEL: a model file, a checkpoint, a 2019 checkpoint, a run folder or an ensemble folder."""
+"""Opening a MODEL: a model file, a checkpoint, a 2019 checkpoint, a run or ensemble folder, or an exported file.
+
+torch is imported only for a model that needs it.
+"""
 
 import logging
 from pathlib import Path
@@ -7,10 +10,9 @@ import numpy as np
 
 from aptos.base.preprocessing import CropName
 from aptos.base.run import FoldFolder, Run
-from aptos.inference.ensemble_folder import MANIFEST, read_manifest
+from aptos.inference.exported.predictor import load_exported
 from aptos.inference.predictor import Member, Predictor
-from aptos.model.model_file import load_model
-from aptos.utils.devices import Compute
+from aptos.model.onnx_file import is_exported
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
 
@@ -38,25 +40,43 @@ def model_files(path: Path) -> list[Path]:
     return [run.fold(number).model for number in run.finished_folds]
 
 
-def load(
-    model: PathLike, *, device: str = "auto", crop: CropName | None = None, img_size: int | None = None
-) -> Predictor:
-    """Open a model for prediction. It needs no config and no network.
+def load_in_torch(path: Path, device: str, precision: str, crop: CropName | None, img_size: int | None) -> Predictor:
+    from aptos.inference.ensemble_folder import MANIFEST, read_manifest
+    from aptos.inference.torch_predictor import TorchPredictor
+    from aptos.model.model_file import load_model
+    from aptos.utils.devices import Compute
 
-    A run folder averages its folds. `crop` says what a 2019 checkpoint was trained on, which such a file does
-    not record. `img_size` replaces the model's own.
-    """
-    path, compute = Path(model), Compute.pick(device, "fp32")
+    compute = Compute.pick(device, precision)
     if (path / MANIFEST).is_file():
         manifest = read_manifest(path)
         total = sum(entry.weight for entry in manifest.members)
         members = [Member(load_model(path / e.file, crop, img_size), e.weight / total) for e in manifest.members]
-        cut_points = manifest.cut_points
+        return TorchPredictor(members, manifest.cut_points, compute)
+    files = model_files(path)
+    members = [Member(load_model(file, crop, img_size), 1 / len(files)) for file in files]
+    # The folds of a finished run all carry the run's cut points.
+    cut_points = np.median([member.network.description.cut_points for member in members], axis=0).tolist()
+    return TorchPredictor(members, cut_points, compute)
+
+
+def load(
+    model: PathLike,
+    *,
+    device: str = "auto",
+    precision: str = "fp32",
+    crop: CropName | None = None,
+    img_size: int | None = None,
+) -> Predictor:
+    """Open a model for prediction. It needs no config and no network.
+
+    A run folder averages its folds. `crop` says what a 2019 checkpoint was trained on, which such a file does
+    not record. `img_size` replaces the model's own. `precision` is that of grading without adaptation.
+    """
+    path = Path(model)
+    if is_exported(path):
+        predictor: Predictor = load_exported(path, device, precision, img_size)
     else:
-        files = model_files(path)
-        members = [Member(load_model(file, crop, img_size), 1 / len(files)) for file in files]
-        # The folds of a finished run all carry the run's cut points.
-        cut_points = np.median([member.network.description.cut_points for member in members], axis=0).tolist()
-    if crop and (own := {member.framing.crop for member in members} - {crop}):
+        predictor = load_in_torch(path, device, precision, crop, img_size)
+    if crop and (own := {framing.crop for framing in predictor.framings} - {crop}):
         logger.warning(f"{path} records its own crop ({', '.join(sorted(own))}), which is used instead of {crop}.")
-    return Predictor(members, cut_points, compute)
+    return predictor

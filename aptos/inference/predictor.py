@@ -1,25 +1,46 @@
-"""Grading photographs with one network or a weighted mean of several."""
+"""Grading photographs with one network or a weighted mean of several. This module does not import torch."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from aptos.base.adaptation import Online
-from aptos.base.grades import GRADES, OK
-from aptos.inference.adaptation import AdaptationLike, read_adaptation
-from aptos.inference.adaptation.summary import summarize_adaptation, summary_text
-from aptos.inference.grading import Grading
-from aptos.inference.grading import Member as Member
+from aptos.base.adaptation import Adaptation, AdaptationLike, Online, read_adaptation
+from aptos.base.grades import GRADES
+from aptos.base.preprocessing import Framing
+from aptos.inference.score_table import score_table
 from aptos.inference.stream import CropStream, Images
-from aptos.inference.views import view_count
-from aptos.utils.devices import Compute, memory_advice
+from aptos.inference.view_names import view_count
 from aptos.utils.errors import AptosError, count
 
+if TYPE_CHECKING:
+    from aptos.model.network import Grader
+    from aptos.utils.devices import Compute
+
 logger = logging.getLogger(__name__)
+
+Summary = dict[str, Any]  # of what adaptation did
+
+
+@dataclass(frozen=True)
+class Member:
+    network: "Grader"
+    weight: float  # the weights of a predictor's members add up to 1
+
+    @property
+    def framing(self) -> Framing:
+        return self.network.description.framing
+
+    @cached_property
+    def plain(self) -> "Grader":
+        """A faster copy for grading without adaptation. It is made at its first use, of the network as it is then."""
+        return self.network.for_prediction()
 
 
 def _check_options(ids: Sequence[str] | None, on_error: str, fallback_grade: int, batch_size: int | None) -> None:
@@ -36,24 +57,32 @@ def _check_options(ids: Sequence[str] | None, on_error: str, fallback_grade: int
             raise AptosError(f"ids repeats {count(len(repeated), 'id')} (first: {repeated[0]!r}). Give each once.")
 
 
-class Predictor:
+class Predictor(ABC):
     """What `aptos.load` returns."""
 
-    def __init__(self, members: Sequence[Member], cut_points: Sequence[float], compute: Compute) -> None:
-        self.members, self.cut_points, self.compute = list(members), tuple(cut_points), compute
-        for member in self.members:
-            compute.place(member.network.eval())
+    def __init__(self, framings: Sequence[Framing], cut_points: Sequence[float]) -> None:
+        self.framings, self.cut_points = list(framings), tuple(cut_points)
 
-    def __repr__(self) -> str:
-        names = Counter(member.network.description.backbone for member in self.members)
-        return f"Predictor({', '.join(f'{number} x {name}' for name, number in names.items())}, on {self.compute})"
+    @property
+    @abstractmethod
+    def members(self) -> list[Member]: ...
+
+    @property
+    @abstractmethod
+    def compute(self) -> "Compute": ...
+
+    @abstractmethod
+    def scores(
+        self, stream: CropStream, views: int, adaptation: Adaptation | None, batch_size: int | None, strict: bool
+    ) -> tuple[np.ndarray, Summary | None]:
+        """A score for each of the stream's ids; those in its `failures` have none that counts."""
 
     @property
     def batch_size(self) -> int:
-        return self.compute.pass_size(max(member.framing.img_size for member in self.members))
+        return self.compute.pass_size(max(framing.img_size for framing in self.framings))
 
     def stream(self, images: Images, ids: Sequence[str] | None = None, cropped: bool | None = None) -> CropStream:
-        return CropStream(images, ids, (member.framing for member in self.members), cropped)
+        return CropStream(images, ids, self.framings, cropped)
 
     def predict(
         self,
@@ -81,22 +110,12 @@ class Predictor:
         adaptation, strict = read_adaptation(adapt, come), on_error == "fail"
         if isinstance(adaptation, Online) and batch_size:
             adaptation = read_adaptation({**dict(adaptation), "batch_size": batch_size})
-        grading = Grading(self.stream(images, ids, cropped), self.cut_points, view_count(tta), adaptation)
-        before, after = np.zeros((2, len(grading.stream.ids)))
-        with memory_advice("Lower --batch-size, or use --device cpu."):
-            scorers = [grading.scorer(member, self.compute) for member in self.members]
-            for rows, crops in grading.batches(batch_size or self.batch_size, strict):
-                for scorer in scorers:
-                    scores = scorer.plain(crops, grading.views)
-                    before[rows] += scorer.member.weight * scores
-                    if scorer.method and not scorer.method.idle:
-                        scores = scorer.adapted(crops, [grading.stream.ids[row] for row in rows])
-                    after[rows] += scorer.member.weight * scores
+        stream = self.stream(images, ids, cropped)
+        scores, summary = self.scores(stream, view_count(tta), adaptation, batch_size, strict)
+        result = score_table(stream, scores, self.cut_points, strict, fallback_grade)
+        if summary:
+            from aptos.inference.adaptation.summary import summary_text
 
-        result = grading.table(after, strict, fallback_grade)
-        if methods := [scorer.method for scorer in scorers if scorer.method]:
-            graded = (result["status"] == OK).to_numpy()
-            summary = summarize_adaptation(methods, before[graded], after[graded], self.cut_points)
             result.attrs["adaptation"] = summary
             logger.info(summary_text(summary))
             for warning in summary["warnings"]:

@@ -1,10 +1,9 @@
 """Photographs to batches of crops, decoded on every core while the network works on the batch before."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from aptos.base.preprocessing import Framing
 from aptos.data_loader.crops import crop_photograph
@@ -12,6 +11,9 @@ from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
 from aptos.utils.errors import ProblemsError, count
 from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads, progress
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Images = PathLike | Sequence[PathLike]
 
@@ -46,9 +48,9 @@ class CropStream:
         by_id = sorted(range(len(self.ids)), key=self.ids.__getitem__)
         return np.random.default_rng(seed).permutation(by_id).tolist()
 
-    def batches(
+    def arrays(
         self, size: int, label: str, strict: bool, order: Sequence[int] | None = None, smallest: int = 1
-    ) -> Iterator[tuple[list[int], dict[Framing, Tensor]]]:
+    ) -> Iterator[tuple[list[int], dict[Framing, np.ndarray]]]:
         """Indices in `ids`, and their (B, S, S, 3) uint8 crops. A last batch under `smallest` joins the one before.
 
         If `strict`, a bad photograph ends the batches; the rest are still read, so that the error names them all.
@@ -57,10 +59,10 @@ class CropStream:
         results = in_threads(self._crops, (self.ids[index] for index in order), ahead=size)
         waiting: list[tuple[int, dict[Framing, np.ndarray]]] = []
 
-        def take(number: int) -> tuple[list[int], dict[Framing, Tensor]]:
+        def take(number: int) -> tuple[list[int], dict[Framing, np.ndarray]]:
             indices, crops = zip(*waiting[:number], strict=True)
             del waiting[:number]
-            return list(indices), {f: torch.from_numpy(np.stack([one[f] for one in crops])) for f in self.framings}
+            return list(indices), {f: np.stack([one[f] for one in crops]) for f in self.framings}
 
         for result, index in zip(progress(results, label, len(order), "photo"), order, strict=True):
             if isinstance(result, PhotographError):
@@ -74,7 +76,16 @@ class CropStream:
         if waiting:
             yield take(len(waiting))
 
-    def sample(self, number: int, seed: int, size: int) -> Iterator[dict[Framing, Tensor]]:
+    def batches(
+        self, size: int, label: str, strict: bool, order: Sequence[int] | None = None, smallest: int = 1
+    ) -> Iterator[tuple[list[int], dict[Framing, "Tensor"]]]:
+        """As `arrays`, in tensors."""
+        import torch  # not at the top, because an exported model does without it
+
+        for indices, crops in self.arrays(size, label, strict, order, smallest):
+            yield indices, {framing: torch.from_numpy(batch) for framing, batch in crops.items()}
+
+    def sample(self, number: int, seed: int, size: int) -> Iterator[dict[Framing, "Tensor"]]:
         """Batches of at most `number` photographs, drawn at random. Bad ones are left out."""
         order = self.shuffled(seed)[:number]
         return (crops for _, crops in self.batches(size, "Examining", False, order, smallest=-(-size // 2)))

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from aptos.main.ensembles import ensemble_from_runs as ensemble_from_runs
     from aptos.main.evaluation import evaluate as evaluate
     from aptos.main.explaining import explain as explain
+    from aptos.main.exporting import export as export
     from aptos.main.legacy import score_training_set as score_training_set
     from aptos.main.prediction import predict as predict
     from aptos.main.prediction import pseudo_label as pseudo_label
@@ -42,6 +43,7 @@ _MODULES = {
     "ensemble_from_runs": "aptos.main.ensembles",
     "evaluate": "aptos.main.evaluation",
     "explain": "aptos.main.explaining",
+    "export": "aptos.main.exporting",
     "flatten": "aptos.kaggle.flattening",
     "flatten_to_text": "aptos.kaggle.legacy_flatten",
     "init": "aptos.main.configs",

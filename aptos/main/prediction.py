@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GRADES, OK
 from aptos.data_loader.images import SUFFIXES
 from aptos.data_loader.labels import MODEL_LABELLED, read_ids, read_patients
-from aptos.data_loader.tables import write_table
+from aptos.data_loader.tables import write_submission, write_table
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images
 from aptos.utils.errors import AptosError, count
@@ -37,7 +36,7 @@ def check_tables(outputs: list[PathLike | None], inputs: list[PathLike | None]) 
     """As `check_outputs`; and a slip of the hand must not put a table in place of a model, config or photograph."""
     check_outputs(outputs, inputs)
     for path in filter(None, outputs):
-        if Path(path).suffix.lower() in (".safetensors", ".pt", ".pth", ".yml", ".yaml", ".json", *SUFFIXES):
+        if Path(path).suffix.lower() in (".safetensors", ".onnx", ".pt", ".pth", ".yml", ".yaml", ".json", *SUFFIXES):
             raise AptosError(f"{path}: a table is written here. Name a .csv file.")
 
 
@@ -60,7 +59,7 @@ def predict(
     result = model.predict(images, ids=read_ids(ids, columns or Columns()) if ids else None, **options)
     if scores:
         write_table(scores, result.round({"score": 6}))
-    write_table(out, result[["id_code", "diagnosis"]])
+    write_submission(out, result[["id_code", "diagnosis"]])
     logger.info(f"Wrote {count(len(result), 'grade')} to {out} ({grade_counts(result['diagnosis'])}).")
     return result
 
@@ -68,7 +67,8 @@ def predict(
 def confidence(scores: np.ndarray, grades: np.ndarray, cut_points: tuple[float, ...]) -> np.ndarray:
     """How firmly each score lies inside its grade: 0.5 on a cut point, over 0.9 half a grade from any."""
     edges = np.array([-np.inf, *cut_points, np.inf])
-    return expit((scores - edges[grades]) / SOFTNESS) - expit((scores - edges[grades + 1]) / SOFTNESS)
+    above, beyond = (np.tanh((scores - edges[edge]) / (2 * SOFTNESS)) for edge in (grades, grades + 1))
+    return (above - beyond) / 2  # the difference of two sigmoids
 
 
 def pseudo_label(

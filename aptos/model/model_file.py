@@ -15,6 +15,7 @@ from aptos.model.backbones import check_backbone
 from aptos.model.description import MODEL_VERSION, Description
 from aptos.model.legacy_checkpoint import is_legacy_checkpoint, translate_checkpoint
 from aptos.model.network import Grader
+from aptos.model.onnx_file import is_exported, needs_weights
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, atomic_file, check_version
 from aptos.utils.tensor_files import Weights, is_safetensors, read_safetensors, read_torch
@@ -53,6 +54,8 @@ def read_model(
     `img_size` replaces the size that the file records.
     """
     path = Path(path)
+    if is_exported(path):
+        raise needs_weights(path)
     if is_safetensors(path):
         weights, metadata = read_safetensors(path)
         description = _description(metadata.get(METADATA_KEY), path)

@@ -1,5 +1,6 @@
 """The network: normalisation, a backbone, pooling and a head."""
 
+import copy
 from pathlib import Path
 from typing import Self
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from aptos.base.base_model import BaseModel
 from aptos.model.backbones import build_backbone, load_backbone, same_network
 from aptos.model.description import Description
+from aptos.model.folding import fold_norms
 from aptos.model.heads import HEADS
 from aptos.model.pooling import POOLINGS
 from aptos.utils.errors import AptosError, first_line
@@ -64,6 +66,13 @@ class Grader(BaseModel):
 
     def score(self, outputs: Tensor) -> Tensor:
         return HEADS[self.description.head].score(outputs)
+
+    def for_prediction(self) -> Self:
+        """A faster copy of a network in eval mode, for images of its own size. It cannot be trained or saved."""
+        size = self.description.framing.img_size
+        blotches = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))  # smooth, as a retina is
+        probe = nn.functional.interpolate(blotches, size, mode="bilinear").to(self.mean)
+        return copy.deepcopy(self, {id(self.backbone): fold_norms(self.backbone, probe)})
 
     def freeze_backbone(self, frozen: bool) -> None:
         """A frozen backbone keeps its weights and its batch-norm statistics."""

@@ -1,0 +1,1 @@
+"""Models in ONNX: writing them, and predicting with them in ONNX Runtime."""

@@ -1,0 +1,87 @@
+"""The members of a predictor as one ONNX graph."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from aptos.inference.predictor import Member
+from aptos.model.backbones import ReferenceBackbone
+from aptos.model.onnx_file import MANIFEST_KEY, MAX_EXPORT_BYTES, ExportedEntry, ExportManifest
+from aptos.utils.errors import AptosError, first_line
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+OPSET = 17
+SCORE = "score"
+
+
+def manifest_of(members: Sequence[Member], cut_points: Sequence[float]) -> ExportManifest:
+    """Members with the same framing share an input. The marks of the training photographs stay behind."""
+    framings = list(dict.fromkeys(member.framing for member in members))
+    entries = [
+        ExportedEntry(
+            input="images" if len(framings) == 1 else f"images_{framings.index(member.framing)}",
+            output=f"outputs_{number}",
+            weight=member.weight,
+            description=member.network.description.model_copy(update={"trained_on": None, "profile": None}),
+        )
+        for number, member in enumerate(members)
+    ]
+    return ExportManifest(members=entries, cut_points=tuple(cut_points))
+
+
+class _Whole(nn.Module):
+    """From each input to the weighted mean of the scores, and then each member's raw outputs."""
+
+    def __init__(self, members: Sequence[Member], inputs: Sequence[int]) -> None:
+        super().__init__()
+        self.graders = [member.network for member in members]
+        self.registered = nn.ModuleList(self.graders)
+        self.weights, self.inputs = [member.weight for member in members], inputs
+        for grader in self.graders:
+            if isinstance(grader.backbone, ReferenceBackbone):  # its default Swish is Python, which ONNX cannot hold
+                grader.backbone.net.set_swish(memory_efficient=False)
+
+    def forward(self, *images: Tensor) -> tuple[Tensor, ...]:
+        outputs = [grader(images[index]) for grader, index in zip(self.graders, self.inputs, strict=True)]
+        shares = [w * grader.score(own) for w, grader, own in zip(self.weights, self.graders, outputs, strict=True)]
+        return torch.stack(shares).sum(dim=0), *outputs
+
+
+def trace(members: Sequence[Member], manifest: ExportManifest, where: object) -> "ModelProto":
+    """The graph of members that are on the CPU, for any batch size."""
+    import onnx
+
+    sizes = {entry.input: entry.description.framing.img_size for entry in manifest.members}
+    inputs, outputs = list(sizes), [SCORE, *(entry.output for entry in manifest.members)]
+    whole = _Whole(members, [inputs.index(entry.input) for entry in manifest.members]).eval()
+    if (size := sum(tensor.nbytes for tensor in whole.state_dict().values())) > 0.98 * MAX_EXPORT_BYTES:
+        raise AptosError(f"{where}: has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2. Use fewer members.")
+    file = io.BytesIO()
+    try:
+        # The tracing exporter needs no further package. It warns that the image size becomes fixed, which it is.
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                whole,
+                tuple(torch.zeros(2, 3, size, size) for size in sizes.values()),
+                file,  # type: ignore[arg-type]
+                input_names=inputs,
+                output_names=outputs,
+                dynamic_axes={name: {0: "batch"} for name in (*inputs, *outputs)},
+                opset_version=OPSET,
+                dynamo=False,
+            )
+    except RuntimeError as error:
+        raise AptosError(
+            f"{where}: torch cannot export this network ({first_line(error)}). Predict with the model itself."
+        ) from error
+    return onnx.load_model_from_string(file.getvalue())
+
+
+def describe(graph: "ModelProto", manifest: ExportManifest) -> None:
+    graph.metadata_props.add(key=MANIFEST_KEY, value=manifest.model_dump_json())

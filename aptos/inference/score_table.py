@@ -1,0 +1,41 @@
+"""From a score for each photograph to the table that `predict` returns."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from aptos.base.grades import OK, to_grades
+from aptos.data_loader.images import PhotographError
+from aptos.inference.stream import CropStream
+from aptos.utils.errors import bullets, count
+
+logger = logging.getLogger(__name__)
+
+SUSPICIOUS_RUN = 20  # this many photographs with one and the same grade deserve a warning
+
+
+def score_table(
+    stream: CropStream, scores: np.ndarray, cut_points: Sequence[float], strict: bool, fallback_grade: int
+) -> pd.DataFrame:
+    """`id_code`, `score`, `diagnosis` and `status`, from a score for each of the stream's ids."""
+    for row in np.flatnonzero(~np.isfinite(scores)).tolist():
+        stream.failures[row] = PhotographError(stream.ids[row], "not_finite", "the model's output is not finite")
+    if strict:
+        stream.refuse_failures("Mend or remove them, or add --on-error fallback to give them a marked default grade.")
+
+    grades = to_grades(scores, cut_points)
+    result = pd.DataFrame({"id_code": stream.ids, "score": scores, "diagnosis": grades, "status": OK})
+    failed = list(stream.failures)
+    if failed:
+        result.loc[failed, ["score", "diagnosis"]] = fallback_grade
+        result.loc[failed, "status"] = [error.status for error in stream.failures.values()]
+        logger.warning(
+            f"Warning: {len(failed):,} of {count(len(result), 'photograph')} could not be graded, and got the "
+            f"fallback grade {fallback_grade}:\n{bullets(stream.failure_lines)}"
+        )
+    graded = result["diagnosis"].drop(failed)
+    if len(graded) >= SUSPICIOUS_RUN and graded.nunique() == 1:
+        logger.warning(f"Warning: the model gave grade {graded.iloc[0]} to all {len(graded):,} photographs.")
+    return result

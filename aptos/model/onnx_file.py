@@ -1,0 +1,112 @@
+"""Exported files: one ONNX graph of all members, with a manifest in its metadata. This module does not import torch."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from aptos.base.schema import Positive, Section, validate
+from aptos.model.description import MODEL_VERSION, CutPoints, Description
+from aptos.utils.errors import AptosError, first_line
+from aptos.utils.files import check_version
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+EXPORT_VERSION = 1
+MANIFEST_KEY = "aptos"
+MAX_EXPORT_BYTES = 2**31 - 1  # of a protocol buffer
+
+
+class ExportedEntry(Section):
+    input: str
+    """The graph's input that this member takes: (B, 3, S, S) float32 RGB in 0..1."""
+    output: str
+    """The graph's output that holds its (B, N) raw outputs."""
+    weight: Positive
+    description: Description
+
+
+class ExportManifest(Section):
+    format_version: int = EXPORT_VERSION
+    members: Annotated[list[ExportedEntry], Field(min_length=1)]
+    cut_points: CutPoints
+
+
+def is_exported(path: Path) -> bool:
+    """By name, or by content: ONNX starts with its version field, and is not a length followed by a JSON header."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+    except OSError:
+        return False
+    return start[8:] != b"{" and (start.startswith(b"\x08") or path.suffix.lower() == ".onnx")
+
+
+def needs_weights(where: object) -> AptosError:
+    return AptosError(
+        f"{where} is an exported model, which can only predict, with TTA or voting. "
+        "Name the run, ensemble or model file that it was exported from."
+    )
+
+
+def require_onnx(where: object) -> None:
+    """Import the extra, or say how to get it."""
+    try:
+        import onnx  # noqa: F401
+        import onnxruntime  # noqa: F401
+    except ImportError as error:
+        raise AptosError(
+            f"{where}: ONNX files need onnx and onnxruntime ({first_line(error)}). "
+            "In the clone of aptos, run: pip install '.[onnx]'"
+        ) from error
+
+
+def _outside_references(message: Any) -> Iterator[str]:
+    """What, at any depth, would make ONNX Runtime open another file or run more than standard operators."""
+    kind = message.DESCRIPTOR.name
+    if kind == "TensorProto":
+        if message.data_location or message.external_data:
+            yield f"keeps the tensor {message.name!r} in another file"
+        return
+    if kind == "NodeProto" and message.domain:
+        yield f"uses the operator {message.domain}.{message.op_type}, which is not standard"
+    for field, value in message.ListFields():
+        if field.message_type:
+            for inner in [value] if hasattr(value, "DESCRIPTOR") else value:
+                yield from _outside_references(inner)
+
+
+def _manifest(graph: "ModelProto", path: Path) -> ExportManifest:
+    try:
+        stored = json.loads({entry.key: entry.value for entry in graph.metadata_props}[MANIFEST_KEY])
+    except (KeyError, ValueError) as error:
+        raise AptosError(
+            f"{path}: does not describe a model, so it is cut short or aptos did not write it. "
+            "Write it with `aptos export`."
+        ) from error
+    check_version(path, stored, EXPORT_VERSION)
+    manifest = validate(ExportManifest, stored, path)
+    for entry in manifest.members:
+        check_version(path, dict(entry.description), MODEL_VERSION)
+    return manifest
+
+
+def read_export(path: Path) -> tuple[ExportManifest, "ModelProto"]:
+    """The manifest and the graph, which is known to be complete in itself."""
+    require_onnx(path)
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        graph = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise AptosError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+    except DecodeError as error:
+        raise AptosError(f"{path}: truncated, or not an ONNX file. Copy it again, or export it again.") from error
+    manifest = _manifest(graph, path)
+    if reference := next(_outside_references(graph), None):
+        raise AptosError(f"{path}: {reference}, so it is not as aptos wrote it. Write it with `aptos export`.")
+    return manifest, graph
