@@ -86,7 +86,10 @@ def test_a_model_in_training_mode_is_left_in_it_and_adapts_without_dropout(name)
         {"adapt": strong("vote", weighted=True)},
         {"adapt": strong("vote", views="augmix_flip_crop")},
         {"adapt": strong("memo")},
-        {"adapt": strong("memo", optimizer="adamw", lr=1e-4, prediction="marginal", apoz=True), "come": True},
+        {
+            "adapt": strong("memo", optimizer="adamw", momentum=0, lr=1e-4, prediction="marginal", apoz=True),
+            "come": True,
+        },
     ],
     ids=["dihedral", "vote", "augmix", "memo", "memo-adamw"],
 )
@@ -229,12 +232,38 @@ def test_a_step_that_is_not_finite_is_skipped():
         (["--adapt", "memo", "--adapt-set", "step=2"], "steps"),
         (["--adapt", "memo", "--adapt-set", "cut=1"], "cut"),
         (["--adapt", "eata", "--adapt-set", "bn=running", "--adapt-set", "fisher_images=nowhere"], "nowhere"),
+        (["--adapt", "memo", "--adapt-set", "cut=0.5"], "cut does nothing with loss=entropy. Add loss=cut"),
+        (["--adapt", "vote", "--adapt-set", "bn_layers=2"], "bn_layers does nothing with bn=running"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_reason(options, message, cli, photos, tmp_path):
     file = tiny_model_file(backbone="test_convnext", img_size=64)
     assert message in cli("predict", file, photos[0], *options, status=1).output
     assert not (tmp_path / "submission.csv").exists()
+
+
+def test_a_method_that_diverges_is_blamed_and_not_the_photographs(dataset):
+    with pytest.raises(AptosError, match="tent has diverged"):
+        aptos.load(tiny_model_file()).predict(dataset / "train_images", adapt=strong("tent", lr=1e30))
+
+
+def test_a_batch_that_needs_much_memory_is_warned_of(photos, caplog):
+    model = aptos.load(tiny_model_file(img_size=256))
+    model.predict(photos[0], adapt="tent", tta="none")
+    assert "GB" not in caplog.text
+    model.predict(photos[0], adapt={"method": "tent", "batch_size": 4096}, tta="none")
+    assert "GB for a batch of 4096" in caplog.text
+
+
+def test_what_would_be_silently_ignored_is_refused(photos, tmp_path):
+    with pytest.raises(AptosError, match="measure_fisher"):
+        adapt(tiny_network(), "eata", fisher_images="training")
+    with pytest.raises(AptosError, match=r"images in 0\.\.1"):
+        adapt(tiny_network(), "memo")(4 * eyes(1) - 2)
+    (tmp_path / "training").mkdir()
+    (tmp_path / "training/bad.png").write_text("not a picture")
+    with pytest.raises(AptosError, match=r"bad\.png"):
+        aptos.load(tiny_model_file()).predict(photos[0], adapt=strong("eata", fisher_images="training"))
 
 
 @pytest.mark.parametrize("backbone", ["test_convnext", "test_vit"])

@@ -14,6 +14,7 @@ import aptos
 from aptos.data_loader.images import Photograph
 from aptos.data_loader.shifts import CAMERA_SHIFTS, Shift, read_shifts
 from aptos.inference.contenders import USUAL
+from aptos.inference.grading import Scorer
 
 
 @pytest.fixture
@@ -59,6 +60,17 @@ def test_by_default_every_method_runs_and_those_that_cannot_are_left_out(compare
     assert "Left out bn:" in output and "bn" not in set(pd.read_csv("comparison.csv")["method"])
 
 
+def test_a_failure_loses_no_finished_method(compare, monkeypatch):
+    def stop(*arguments):
+        raise KeyboardInterrupt
+
+    assert "Left out tent" in compare("-m", "tent,lr=1e30,batch_size=8", "-m", "none")
+    assert pd.read_csv("comparison.csv")["method"].tolist() == ["rot90", "none"]
+    monkeypatch.setattr(Scorer, "adapted", stop)
+    compare("-m", "dihedral", "-m", "bn", status=130)
+    assert pd.read_csv("comparison.csv")["method"].tolist() == ["rot90", "dihedral"]
+
+
 def test_each_shift_and_strength_has_its_rows(compare, dataset, able_model):
     compare("-m", "none", "--shift", "none", "--shift", "Exposure:1,5", "--shift", "mix:1", model=able_model)
     table = pd.read_csv("comparison.csv").query("method == 'rot90'")
@@ -94,6 +106,7 @@ def test_a_bare_shift_has_three_strengths():
         (["-m", "rot90+come"], "has no settings and no loss"),
         (["-m", "bn+come"], "--come changes a loss"),
         (["-m", "memo,rate=1"], "rate"),
+        (["-m", "eata,fisher_images=typo"], "typo"),
         (["--shift", "blurr"], "blur"),
         (["--shift", "blur:9"], "strengths are 1 to 5"),
         (["-o", "model.safetensors"], "Name a .csv file"),

@@ -1,7 +1,7 @@
 """The settings of each method of test-time adaptation. A default lives on its field and nowhere else."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
@@ -156,7 +156,25 @@ SETTINGS: dict[str, type[Adaptation]] = {
     "sar": SarSettings,
     "auto": AutoSettings,
 }
+# A setting acts only while another has one of these values.
+SWITCHES: dict[str, tuple[str, tuple[object, ...]]] = {
+    "bn_layers": ("bn", ("batch", "prior")),
+    "prior_strength": ("bn", ("prior",)),
+    "random_views": ("views", tuple(name for name in get_args(ViewSetName) if name not in ("rot90", "dihedral"))),
+    "momentum": ("optimizer", ("sgd",)),
+    "cut": ("loss", ("cut",)),
+    "pool": ("prediction", ("marginal", "marginal_weighted")),
+    "apoz_threshold": ("apoz", (True,)),
+}
 AdaptationLike = str | Mapping[str, Any] | Adaptation | None
+
+
+def _refuse_idle_settings(settings: Adaptation) -> None:
+    values, fields = dict(settings), type(settings).model_fields
+    for key, (switch, on) in SWITCHES.items():
+        if {key, switch} <= values.keys() and values[key] != fields[key].default and values[switch] not in on:
+            now, wanted = (f"{switch}={value}".lower() for value in (values[switch], on[0]))
+            raise AptosError(f"--adapt {settings.method}: {key} does nothing with {now}. Add {wanted}, or drop {key}.")
 
 
 def read_adaptation(given: AdaptationLike, come: bool = False) -> Adaptation | None:
@@ -176,4 +194,6 @@ def read_adaptation(given: AdaptationLike, come: bool = False) -> Adaptation | N
         if values:
             raise AptosError(f"{next(iter(values))} is a setting of test-time adaptation. Name a method with --adapt.")
         return None
-    return validate(SETTINGS[name], values, f"--adapt {name}")
+    settings = validate(SETTINGS[name], values, f"--adapt {name}")
+    _refuse_idle_settings(settings)
+    return settings

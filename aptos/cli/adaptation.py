@@ -82,4 +82,4 @@ def compare(
     from aptos.base.columns import Columns
 
     predictor = main.load(model, device=device, crop=crop, img_size=img_size)
-    main.compare(predictor, columns=Columns(**columns), **options)
+    main.compare(predictor, columns=Columns(**columns), show=click.echo, **options)

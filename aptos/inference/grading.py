@@ -4,28 +4,41 @@
 batches and make, call and drop the scorers itself.
 """
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import cast
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from aptos.base.adaptation import Online
+from aptos.base.adaptation import Online, OnlineLearning
 from aptos.base.preprocessing import Framing
 from aptos.inference.adaptation import METHODS, Adaptation, Method, subject_of
 from aptos.inference.adaptation.auto import Auto
 from aptos.inference.adaptation.eata import Eata
+from aptos.inference.adaptation.method import with_autograd
 from aptos.inference.adaptation.summary import FEW
 from aptos.inference.predictor import Member
 from aptos.inference.score_table import score_table
 from aptos.inference.stream import CropStream
 from aptos.inference.views import pooled_scores
+from aptos.model.network import Grader
 from aptos.utils.devices import Compute
+from aptos.utils.errors import AptosError, bullets
+
+logger = logging.getLogger(__name__)
 
 FISHER_PHOTOGRAPHS = 2000
+MUCH_MEMORY = 6e9  # bytes
 Crops = Mapping[Framing, Tensor]
+
+
+class AdaptationError(AptosError):
+    """A method has failed on these photographs. The model itself may be sound."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +57,40 @@ class Scorer:
 
     def adapted(self, crops: Crops, ids: Sequence[str]) -> np.ndarray:
         assert self.method is not None
-        return self.method(self.compute.images(crops[self.member.framing]), ids).cpu().numpy()
+        scores = self.method(self.compute.images(crops[self.member.framing]), ids).cpu().numpy()
+        if not np.isfinite(scores).all():
+            name = self.method.settings.method
+            raise AdaptationError(f"--adapt {name} has diverged: its scores are not finite. Lower its lr.")
+        return scores
+
+    @cached_property
+    def settled(self) -> "Scorer | None":
+        """If the method has nothing left to do, a scorer whose plain scores are the adapted ones."""
+        if not isinstance(self.method, Auto):
+            return None
+        member = self.member if self.method.idle else replace(self.member, network=cast(Grader, self.method.model))
+        return Scorer(member, self.compute, None)
+
+
+def _warn_of_memory(member: Member, compute: Compute, settings: OnlineLearning) -> None:
+    """These methods keep a whole batch's activations for the backward pass."""
+    sizes: dict[int, int] = {}
+
+    def note(kept: Tensor) -> None:
+        if kept.grad_fn:
+            sizes[kept.untyped_storage().data_ptr()] = kept.untyped_storage().nbytes()
+            alive.append(kept)  # or the next tensor could get its address
+
+    alive: list[Tensor] = []
+    size = member.framing.img_size
+    with with_autograd(), torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
+        member.network(torch.zeros(1, 3, size, size, device=compute.device, requires_grad=True))
+    if (needed := sum(sizes.values()) * settings.batch_size) > MUCH_MEMORY:
+        logger.warning(
+            f"Warning: --adapt {settings.method} needs about {needed / 1e9:.0f} GB for a batch of "
+            f"{settings.batch_size}. If memory is short, add --adapt-set batch_size={settings.batch_size // 4 or 1}."
+        )
+    alive.clear()
 
 
 class Grading:
@@ -60,6 +106,8 @@ class Grading:
             return Scorer(member, compute, None)
         subject = subject_of(member.network, cut_points=self.cut_points, tta=self.views, layout=compute.layout)
         method = METHODS[self.adaptation.method](subject, self.adaptation)
+        if isinstance(self.adaptation, OnlineLearning):
+            _warn_of_memory(member, compute, self.adaptation)
         if isinstance(method, Auto):
             self._sample = self._sample or list(self.stream.sample(method.settings.sample, method.settings.seed, 32))
             method.decide([crops[member.framing] for crops in self._sample], compute.images)
@@ -67,6 +115,10 @@ class Grading:
             training = CropStream(method.settings.fisher_images, None, [member.framing])
             batches = training.sample(FISHER_PHOTOGRAPHS, method.settings.seed, method.settings.batch_size)
             method.measure_fisher(compute.images(crops[member.framing]) for crops in batches)
+            if method.fisher is None:
+                training.refuse_failures("Name a folder of training photographs in fisher_images.")
+            elif training.failures:
+                logger.warning(f"Warning: left out of fisher_images:\n{bullets(training.failure_lines)}")
         return Scorer(member, compute, method)
 
     def batches(self, size: int, strict: bool) -> Iterator[tuple[list[int], dict[Framing, Tensor]]]:

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,17 +11,18 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from aptos.base.adaptation import EataSettings
 from aptos.base.columns import Columns
 from aptos.base.grades import to_grades
 from aptos.data_loader.folds import name_groups
-from aptos.data_loader.images import Photograph
+from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.labels import read_labels
 from aptos.data_loader.shifts import CAMERA_SHIFTS, Shift, read_shifts
 from aptos.data_loader.tables import write_table
 from aptos.inference.adaptation import METHODS, subject_of
 from aptos.inference.adaptation.summary import summarize_adaptation
 from aptos.inference.contenders import BASELINE, USUAL, Contender, read_contender
-from aptos.inference.grading import Grading
+from aptos.inference.grading import AdaptationError, Grading
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import CropStream, Images
 from aptos.main.prediction import check_tables
@@ -41,6 +42,8 @@ def _workable(model: Predictor, names: Sequence[str], seed: int, asked: bool) ->
     contenders = {BASELINE: read_contender(BASELINE, seed)}
     for contender in (read_contender(name, seed) for name in names):
         try:
+            if isinstance(eata := contender.adaptation, EataSettings) and eata.fisher_images:
+                ImageFolder(eata.fisher_images)
             for member in model.members if contender.adaptation else []:
                 assert contender.adaptation is not None
                 METHODS[contender.adaptation.method](subject_of(member.network), contender.adaptation)
@@ -105,7 +108,11 @@ def _scores(model: Predictor, stream: CropStream, contender: Contender) -> tuple
 def _rows(model: Predictor, stream: CropStream, truth: pd.DataFrame, contenders: list[Contender]) -> Iterator[dict]:
     groups, true = name_groups(truth["id_code"].tolist(), [truth["patient"]]), truth["diagnosis"].to_numpy()
     for contender in contenders:
-        scores, methods, seconds = _scores(model, stream, contender)
+        try:
+            scores, methods, seconds = _scores(model, stream, contender)
+        except AdaptationError as error:
+            logger.warning(f"Left out {contender.name}: {error}")
+            continue
         broken = int((~np.isfinite(scores)).sum())
         scores = np.nan_to_num(scores, posinf=0, neginf=0)
         if contender.name == BASELINE:
@@ -141,11 +148,12 @@ def compare(
     seed: int = 0,
     columns: Columns | None = None,
     cropped: bool | None = None,
+    show: Callable[[str], object] = logger.info,
 ) -> pd.DataFrame:
     """A row for each shift and method: QWK, its paired gain over plain rot90, accuracy and seconds per photograph.
 
     `methods` and `shifts` are as on the command line. `limit` takes so many photographs at random. The table is
-    written to `out` after every shift, with a plot beside it.
+    written to `out` after every method, with a plot beside it. `show` gets each shift's rows as text.
     """
     plot = Path(out).with_suffix(".png") if out else None
     check_tables([out], [labels])
@@ -166,15 +174,15 @@ def compare(
         chosen = truth.iloc[shift.chosen(truth["diagnosis"].to_numpy(), seed)]
         if chosen.empty:
             raise AptosError(f"--shift {shift} leaves no photograph of {labels}. Choose a lower strength.")
+        first = len(rows)
         with _shifted(model, model.stream(images, chosen["id_code"].tolist(), cropped), shift, seed) as stream:
-            new = [
-                {"shift": shift.name, "strength": shift.strength, **row}
-                for row in _rows(model, stream, chosen, contenders)
-            ]
-        logger.info(comparison_text(str(shift), new))
-        table = pd.DataFrame(rows := rows + new)
-        if out and plot:
-            write_table(out, table.round(5))
+            for row in _rows(model, stream, chosen, contenders):
+                rows.append({"shift": shift.name, "strength": shift.strength, **row})
+                table = pd.DataFrame(rows)
+                if out:
+                    write_table(out, table.round(5))
+        show(comparison_text(str(shift), rows[first:]))
+        if plot:
             with atomic_file(plot) as file:
                 comparison_plot(table).savefig(file, format="png")
     if out:

@@ -55,4 +55,6 @@ def adapt(model: nn.Module, method: str, *, tta: str | int = "none", **settings:
     checked = read_adaptation({"method": method, **settings})
     if checked is None:
         raise AptosError(f"Name a method to adapt with. Choose from: {', '.join(METHODS)}.")
+    if settings.get("fisher_images"):
+        raise AptosError("adapt() reads no files. Leave out fisher_images, and call measure_fisher(batches) on it.")
     return METHODS[checked.method](subject_of(model, tta=view_count(tta)), checked)

@@ -38,5 +38,7 @@ def draw_views(image: Tensor, name: ViewSetName, number: int, rng: np.random.Gen
         raise AptosError(f"The {name} views turn an image, so it must be square. Resize it, or choose other views.")
     if name in VIEW_COUNTS:
         return torch.cat([view(image[None], index) for index in range(VIEW_COUNTS[name])])
+    if ((image < -1e-3) | (image > 1 + 1e-3)).any():
+        raise AptosError(f"The {name} views need images in 0..1. Move the normalisation into the model.")
     drawn = _fundus(image, number, rng, background) if name == "fundus" else _published(image, name, number, rng)
     return torch.cat([image[None], drawn.to(image)])
