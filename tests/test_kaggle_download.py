@@ -130,10 +130,13 @@ def test_a_cut_off_archive_is_fetched_anew(kaggle, cli):
     assert set(tree()) > {*FILES_2019, f".downloads/{APTOS}/{APTOS}.zip"}
 
 
-def test_a_lost_photograph_is_fetched_again(kaggle, cli):
+def test_a_lost_photograph_or_an_emptied_table_is_fetched_again(kaggle, cli):
     cli("download")
     Path("data/raw/train_images/b.png").unlink()
     cli("download")
+    Path("data/raw/train.csv").write_text("")
+    cli("download")
+    assert Path("data/raw/train.csv").stat().st_size
     assert tree() == sorted(FILES_2019)
 
 

@@ -5,10 +5,11 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import read_csv
-from kaggle_mounts import APTOS, assert_same, ensemble, make_test_set  # noqa: F401
+from kaggle_mounts import APTOS, assert_same, ensemble, make_test_set, tint  # noqa: F401
 
 import aptos
 from aptos.inference.grading import Grading, Scorer
@@ -16,7 +17,7 @@ from aptos.inference.stream import CropStream
 from aptos.kaggle.kernel import run
 from aptos.kaggle.kernel.budget import Budget
 from aptos.kaggle.kernel.settings import KernelSettings
-from aptos.kaggle.output_check import output_problems
+from aptos.kaggle.output_check import grade_problems, output_problems
 from aptos.utils.devices import Compute
 
 IMAGES = Path("input", APTOS, "test_images")
@@ -58,6 +59,27 @@ def test_it_gives_up_no_more_than_the_budget_demands(kernel, caplog, seconds, st
     ]
     assert kernel.budget.spent <= seconds
     assert set(found["status"]) == {"ok"}
+
+
+def test_the_correction_of_auto_costs_nothing_and_is_kept(kernel):
+    ids = kernel.ids = make_test_set(IMAGES.parent, 32, seed=1)
+    tint(IMAGES / f"{name}.png" for name in ids)
+    found = kernel.grade(14_000, adapt={"method": "auto"})
+    assert kernel.report["dropped"] == ALL[1:3]
+    assert "Corrected" in kernel.report["notes"][0]
+    expected = kernel.model.predict(IMAGES, ids=ids, tta="none", adapt="auto")
+    assert expected.attrs["adaptation"]["mean_change"] > 1e-3
+    assert_same(found[-8:], expected[-8:])
+
+
+def test_what_adaptation_did_is_reported_and_a_collapse_is_not_submitted(kernel, monkeypatch):
+    kernel.grade(adapt=BN)
+    expected = kernel.model.predict(IMAGES, adapt=BN).attrs["adaptation"]
+    for key in ("grades_before", "grades_after", "mean_change", "steps"):
+        assert kernel.report["adaptation"][key] == pytest.approx(expected[key], abs=1e-4)
+    monkeypatch.setattr(Scorer, "adapted", lambda self, crops, ids: np.zeros(len(ids)))
+    kernel.grade(adapt=BN)
+    assert "collapsed the grades towards 0" in grade_problems(Path())[0]
 
 
 def test_when_the_time_is_up_the_rest_get_the_fallback_grade(kernel, ensemble):  # noqa: F811

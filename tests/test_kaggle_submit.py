@@ -94,6 +94,30 @@ def test_a_lost_answer_is_never_a_reason_to_submit_again(kaggle, cli):
     assert counts(kaggle) == (1, 1, 1)
 
 
+@pytest.mark.parametrize("faults", [["answer_lost", "no_list"], ["stop_at_kernel"]], ids=lambda faults: faults[0])
+def test_repeating_a_command_with_again_submits_once_more_and_no_oftener(kaggle, cli, faults):
+    cli("submit", "flat")
+    for fault in faults:
+        kaggle.fail(fault)
+    for fault in faults:
+        cli("submit", "flat", "--again", status=130 if fault.startswith("stop") else 1)
+    cli("submit", "flat", "--again")
+    assert counts(kaggle) == (1, 2, 2)
+
+
+def test_an_older_kernel_cannot_pass_for_a_new_script(kaggle, cli):
+    cli("submit", "flat")
+    main.flatten("tiny-eye.safetensors", "flat", overwrite=True, trial=False, tta="none")
+    assert "has not been pushed" in cli("submit", "flat", "--kernel-version", 1, status=1).output
+    assert counts(kaggle) == (1, 1, 1)
+
+
+def test_a_mistyped_owner_is_not_kept(kaggle, cli):
+    cli("submit", "flat", "--owner", "alcie", status=1)
+    cli("submit", "flat/dataset")
+    assert counts(kaggle) == (1, 1, 1)
+
+
 FAILURES = {
     "creation_error": "already in use",
     "skipping_folder": "Skipping folder",
@@ -162,6 +186,8 @@ def test_bad_output_is_not_submitted(kaggle, cli):
         "repeats an id": {"submission.csv": "id_code,diagnosis\na,1\na,1\nb,1\n"},
         "3 rows for 4 ids": report(photographs=4),
         "2 of 3 photographs got the fallback grade (missing: 2)": report(fallbacks={"missing": 2}),
+        "all 20 photographs have the grade 1": report(photographs=20)
+        | {"submission.csv": "id_code,diagnosis\n" + "".join(f"{row},1\n" for row in range(20))},
         "met an error: CUDA error": report(errors=["CUDA error"]),
     }
     for words, output in outputs.items():

@@ -143,7 +143,7 @@ def upload(folder: Path | None, owner: str | None, run: Path | None, epochs: tup
 @click.option("--dry-run", is_flag=True, help="Print the steps, and do none.")
 @click.option("--again", is_flag=True, help="Start anew, even if this very script was submitted before.")
 @click.option(
-    "--kernel-version", type=click.IntRange(1), metavar="N", help="Submit this version, instead of pushing another."
+    "--kernel-version", type=click.IntRange(1), metavar="N", help="The pushed version, if Kaggle did not say it."
 )
 @click.option("-o", "--out", type=PATH, metavar="DIR", help="Where to flatten a MODEL.  [default: upload/NAME]")
 @_flatten_options
@@ -164,12 +164,12 @@ def submit(
     """
     options = _for_flatten(options)
     from aptos.kaggle import submitting
-    from aptos.kaggle.folder import KernelFolder
+    from aptos.kaggle.folder import find_folder
 
     sending: dict[str, Any] = {"owner": owner, "again": again}
     if not dry_run:
         sending |= {"message": message, "kernel_version": kernel_version}
-    if KernelFolder(source).exists:
+    if find_folder(source):
         if flags := _flags_given(but=("source", "message", "dry_run", "again", "kernel_version", "owner")):
             raise click.UsageError(f"{source} is already flattened. Give {flags} to `aptos flatten`, or name a MODEL.")
         result = (submitting.plan if dry_run else submitting.submit)(source, **sending)

@@ -38,7 +38,10 @@ class DataSet:
         return out / ARCHIVES / name / f"{name}.zip"
 
     def is_in(self, out: Path) -> bool:
-        return all((out / name).is_file() for name in self.tables.values()) and not self.lacking(out)
+        try:
+            return not self.lacking(out)
+        except AptosError:  # a table is missing, or a power cut has left it empty
+            return False
 
     def lacking(self, out: Path) -> list[str]:
         """The ids in its tables that have no photograph."""

@@ -119,10 +119,14 @@ class KernelFolder:
         write_json(self.dataset / DATASET_METADATA, read_metadata(self.dataset / DATASET_METADATA) | {"id": after})
 
 
+def find_folder(path: Path) -> KernelFolder | None:
+    """Given itself, or its `dataset` or `kernel`."""
+    places = (path, path.parent) if path.name in ("dataset", "kernel") else (path,)
+    return next((folder for folder in map(KernelFolder, places) if folder.exists), None)
+
+
 def open_folder(path: Path) -> KernelFolder:
-    """A checked folder, given itself or its `dataset` or `kernel`."""
-    for folder in map(KernelFolder, (path, *([path.parent] if path.name in ("dataset", "kernel") else []))):
-        if folder.exists:
-            folder.check()
-            return folder
+    if folder := find_folder(path):
+        folder.check()
+        return folder
     raise AptosError(f"{path}: not a folder that `aptos flatten MODEL -o DIR` wrote (it has no {CONTENTS}). Make one.")

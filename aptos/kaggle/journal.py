@@ -28,8 +28,8 @@ class Attempt(Section):
 
     @property
     def is_open(self) -> bool:
-        """Sent, or perhaps sent, without the user knowing. Even `--again` goes on with it: it may be a second run."""
-        return bool(self.tag) and not self.reported
+        """Begun, and the user has not seen it end. Even `--again` goes on with it: that may be the same command."""
+        return self.pushed and not self.reported
 
 
 class Entries(Section):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from aptos.base.grades import GRADES
 from aptos.base.schema import validate
+from aptos.inference.score_table import SUSPICIOUS_RUN
 from aptos.kaggle.account import redact
 from aptos.kaggle.kernel.outputs import REPORT, REPORT_VERSION, SUBMISSION, Report
 from aptos.utils.errors import count, first_line
@@ -57,3 +58,14 @@ def output_problems(folder: Path, header: tuple[str, str]) -> list[str]:
         causes = ", ".join(f"{status}: {number:,}" for status, number in report.fallbacks.items())
         problems.append(f"{fallbacks:,} of {count(report.photographs, 'photograph')} got the fallback grade ({causes})")
     return problems + [f"the script met an error: {error}" for error in report.errors]
+
+
+def grade_problems(folder: Path) -> list[str]:
+    """Why a well-formed output would score a kappa near 0."""
+    report = read_report(folder)
+    if report and report.adaptation and (grade := report.adaptation["collapsed_to"]) is not None:
+        return [f"adaptation has collapsed the grades towards {grade}; flatten with a lower lr, or --adapt auto"]
+    grades = [row[1] for row in csv.reader((folder / SUBMISSION).read_text("utf-8").splitlines()[1:])]
+    if len(grades) >= SUSPICIOUS_RUN and len(set(grades)) == 1:
+        return [f"all {len(grades):,} photographs have the grade {grades[0]}"]
+    return []

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 
 from aptos.base.adaptation import AutoSettings
-from aptos.base.grades import OK
+from aptos.base.grades import GRADED
 from aptos.data_loader.images import ImageFolder
 from aptos.data_loader.labels import read_predictions
 from aptos.data_loader.synthetic import generate_photographs
@@ -99,7 +99,7 @@ def rehearse(folder: KernelFolder, settings: KernelSettings, model: Predictor, i
         with _quietly():  # what adaptation makes of so few photographs says nothing
             options: dict[str, Any] = {"tta": settings.tta, "adapt": adaptation}
             expected = model.predict(data / settings.images_folder, ids=ids, on_error="fallback", **options)
-        if bad := [f"{row.id_code} ({row.status})" for _, row in expected.iterrows() if row.status != OK]:
+        if bad := [f"{row.id_code} ({row.status})" for _, row in expected.iterrows() if row.status not in GRADED]:
             raise ProblemsError(
                 f"The script cannot be tried on {images or 'generated photographs'}. These cannot be graded:",
                 bad,

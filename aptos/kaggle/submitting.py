@@ -6,14 +6,14 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from aptos.inference.adaptation.summary import summary_text
 from aptos.kaggle.client import Client, ClientError, KernelStatus, Submission
 from aptos.kaggle.folder import JOURNAL, KernelFolder, open_folder
 from aptos.kaggle.journal import Attempt, Journal
 from aptos.kaggle.kernel.outputs import SUBMISSION
-from aptos.kaggle.locks import only_process
 from aptos.kaggle.metadata import APTOS, NO_OWNER
-from aptos.kaggle.output_check import log_tail, output_problems, read_report
-from aptos.kaggle.uploading import find_owner, known_owner, upload_once
+from aptos.kaggle.output_check import grade_problems, log_tail, output_problems, read_report
+from aptos.kaggle.uploading import known_owner, sending, upload_once
 from aptos.kaggle.waiting import wait_for
 from aptos.utils.errors import AptosError, ProblemsError, count
 from aptos.utils.files import PathLike
@@ -75,7 +75,7 @@ class _Steps:
     def check_output(self, version: int) -> None:
         self.fetch_output(version)
         contents, output = self.folder.contents, self.folder.output
-        if problems := output_problems(output, contents.header):
+        if problems := output_problems(output, contents.header) or grade_problems(output):
             self.forget()
             raise ProblemsError(
                 f"The output of version {version} of {self.ref} is not fit to submit:",
@@ -87,6 +87,8 @@ class _Steps:
                 f"The kernel graded {count(report.photographs, 'photograph')} in {report.seconds / 60:.1f} min on "
                 f"{' and '.join(report.devices)}, {sum(report.fallbacks.values())} of them by fallback."
             )
+            if report.adaptation:
+                logger.info(summary_text(report.adaptation | {"notes": []}))
             for note in report.notes:
                 logger.info(note)
             hours = report.seconds / 3600 * HIDDEN_PHOTOGRAPHS / report.photographs
@@ -103,11 +105,10 @@ class _Steps:
         try:
             self.note(submission=self.client.find_submission(self.folder.competition, tag))
         except ClientError as error:
-            self.note(reported=True)
             raise AptosError(
-                f"{error}\nAn earlier run may have submitted already, so nothing was sent. Look for `{tag}` at "
-                f"https://www.kaggle.com/competitions/{self.folder.competition}/submissions. If it is not there, "
-                "add --again."
+                f"{error}\nAn earlier run may have submitted already, so nothing was sent. If this error stays, and "
+                f"`{tag}` is not at https://www.kaggle.com/competitions/{self.folder.competition}/submissions, "
+                f"delete {self.journal.path} to start anew."
             ) from error
 
     def send(self, version: int, message: str | None) -> None:
@@ -145,8 +146,12 @@ class _Steps:
             hint = " To repeat that, add --again." if self.attempt.reported else ""
             logger.info(f"This was submitted before, as {self.attempt.submission}.{hint}")
         else:
+            if kernel_version and not self.attempt.pushed:  # that version would hold another script, or other weights
+                raise AptosError(f"The script in {self.folder.path} has not been pushed. Leave out --kernel-version.")
+            if kernel_version and self.attempt.kernel_version not in (None, kernel_version):
+                raise AptosError(f"This script is version {self.attempt.kernel_version}. Leave out --kernel-version.")
             if kernel_version:
-                self.note(pushed=True, kernel_version=kernel_version)
+                self.note(kernel_version=kernel_version)
             if not self.attempt.pushed:
                 self.push()
             if (version := self.attempt.kernel_version) is None:
@@ -174,8 +179,7 @@ def submit(
     A second call goes on where the first stopped. The same script and weights are submitted once, unless `again`.
     """
     opened, client = open_folder(Path(folder)), Client()
-    with only_process(opened.path, "upload or submission"):
-        opened.set_owner(find_owner(client, owner, opened))
+    with sending(client, opened, owner):
         try:
             return _Steps(client, opened).run(message, again, kernel_version)
         except KeyboardInterrupt:

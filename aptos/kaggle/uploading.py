@@ -1,6 +1,8 @@
 """`upload`: a folder of weights as a private dataset, or as its next version."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from aptos.kaggle.account import stored_username
@@ -37,6 +39,20 @@ def find_owner(client: Client, owner: str | None, folder: KernelFolder | None = 
     if not found:
         raise AptosError("The Kaggle client does not say who you are. Add --owner with your Kaggle user name.")
     return check_word(found, "--owner")
+
+
+@contextmanager
+def sending(client: Client, folder: KernelFolder, owner: str | None) -> Iterator[None]:
+    """Lock the folder, and write its owner into it. A name under which Kaggle takes nothing is not kept."""
+    with only_process(folder.path, "upload or submission"):
+        before = folder.owner
+        folder.set_owner(find_owner(client, owner, folder))
+        try:
+            yield
+        except ClientError:
+            if not Journal(folder.path / JOURNAL).upload(folder.dataset_digest(folder.owner)):
+                folder.set_owner(before)
+            raise
 
 
 def send_dataset(client: Client, folder: Path, ref: str, note: str) -> int:
@@ -97,7 +113,6 @@ def upload_once(client: Client, folder: KernelFolder, journal: Journal) -> None:
 def upload(folder: PathLike, *, owner: str | None = None) -> str:
     """Upload the weights of a folder that `flatten` wrote, and wait until they are ready. Returns OWNER/NAME."""
     opened, client = open_folder(Path(folder)), Client()
-    with only_process(opened.path, "upload or submission"):
-        opened.set_owner(find_owner(client, owner, opened))
+    with sending(client, opened, owner):
         upload_once(client, opened, Journal(opened.path / JOURNAL))
     return opened.dataset_ref

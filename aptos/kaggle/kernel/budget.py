@@ -17,10 +17,11 @@ class Effort:
     adapting: bool
     views: int
     members: tuple[int, ...]  # their indices, the heaviest first
+    settled: bool = False  # adaptation has done its work, and giving it up would save no time
 
     def cheaper(self) -> "tuple[Effort, str] | None":
         """The next lower effort, and what it gives up."""
-        if self.adapting:
+        if self.adapting and not self.settled:
             return replace(self, adapting=False), "adaptation"
         if self.views > 1:
             return replace(self, views=self.views // 2), f"views ({self.views} to {self.views // 2})"

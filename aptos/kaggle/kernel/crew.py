@@ -58,8 +58,7 @@ class Crew:
             if not effort.adapting:
                 scores = Scorer(copy.members[member], copy.compute, None).plain(crops, effort.views)
             elif scorer := self.adapters.get((device, member)):
-                idle = scorer.method and scorer.method.idle
-                scores = scorer.plain(crops, effort.views) if idle else scorer.adapted(crops, ids)
+                scores = scorer.settled.plain(crops, effort.views) if scorer.settled else scorer.adapted(crops, ids)
             else:
                 continue
             sums[rows] += self.weights[member] * scores

@@ -1,5 +1,7 @@
 """The files that the script leaves in its working folder."""
 
+from typing import Any
+
 from aptos.base.schema import Section
 
 SUBMISSION, SCORES, REPORT = "submission.csv", "scores.csv", "report.json"
@@ -19,5 +21,7 @@ class Report(Section):
     """Faults that the script worked around."""
     notes: list[str] = []
     """What adaptation says of itself."""
+    adaptation: dict[str, Any] | None = None
+    """The summary that `predict` gives, with the grades before and after of a sample of the photographs."""
     devices: list[str]
     seconds: float

@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 
 from aptos.base.columns import Columns
-from aptos.base.grades import OK
+from aptos.base.grades import GRADED
 from aptos.base.schema import validate
 from aptos.data_loader.images import PhotographError
 from aptos.data_loader.labels import read_ids
@@ -73,10 +73,11 @@ def _write_outputs(table: pd.DataFrame, settings: KernelSettings, supervisor: Su
     write_table(SCORES, table.round({"score": 6}), warn=False)
     report = Report(
         photographs=len(table),
-        fallbacks=Counter(status for status in table["status"] if status != OK),
+        fallbacks=Counter(status for status in table["status"] if status not in GRADED),
         dropped=supervisor.dropped,
         errors=supervisor.errors,
         notes=supervisor.crew.notes,
+        adaptation=supervisor.summary,
         devices=[str(copy.compute.device) for copy in supervisor.crew.copies],
         seconds=round(supervisor.budget.spent, 1),
     )

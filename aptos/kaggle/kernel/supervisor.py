@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from aptos.base.preprocessing import Framing
 from aptos.data_loader.images import PhotographError
+from aptos.inference.adaptation.summary import summarize_adaptation, summary_text
 from aptos.inference.grading import Crops
 from aptos.inference.stream import CropStream
 from aptos.kaggle.kernel.budget import Budget
@@ -16,6 +19,7 @@ from aptos.utils.errors import count, first_line
 logger = logging.getLogger(__name__)
 
 PREPARATION = 0.5  # the share of the budget that adaptation may take before the first photograph is graded
+COMPARED = 256  # photographs
 
 
 class ForgivingStream(CropStream):
@@ -34,12 +38,14 @@ class Supervisor:
         self.effort = crew.full_effort
         self.dropped: list[str] = []
         self.errors: list[str] = []
+        self.summary: dict[str, Any] | None = None
 
     def _drop(self, why: str) -> bool:
         """Go on at the next lower effort, if there is one."""
         if cheaper := self.effort.cheaper():
             self.effort, what = cheaper
-            self.crew.adapters.clear()
+            if not self.effort.adapting:
+                self.crew.adapters.clear()
             self.budget.forget_pace()
             self.dropped.append(what)
             logger.warning(f"Dropping {what}: {why}.")
@@ -64,6 +70,7 @@ class Supervisor:
                     return
         except Exception as error:
             self._drop(self._note_error(error))
+        self.effort = replace(self.effort, settled=all(scorer.settled for scorer in self.crew.adapters.values()))
         for note in self.crew.notes:
             logger.info(note)
 
@@ -77,10 +84,25 @@ class Supervisor:
             return self.crew.scores(crops, [self.stream.ids[row] for row in rows], self.effort)
         except Exception as error:
             reason = self._note_error(error)
+        self.effort = replace(self.effort, settled=False)
         if self.effort.adapting and self._drop(reason):
             return self._scores(rows, crops)
         self._fail(rows, "error", reason)
         return 0.0
+
+    def _summarize(self, scores: np.ndarray) -> None:
+        """Grade a sample without adaptation too, if there is time, to see what it has done."""
+        order = [row for row in self.stream.shuffled(0) if row not in self.stream.failures][:COMPARED]
+        if not order or self.budget.spent * (1 + len(order) / len(scores)) > self.budget.seconds:
+            return
+        before, plain = scores.copy(), replace(self.effort, adapting=False)
+        for rows, crops in self.stream.batches(self.crew.batch_size, "Comparing", False, order):
+            before[rows] = self.crew.scores(crops, [self.stream.ids[row] for row in rows], plain)
+        methods = [scorer.method for scorer in self.crew.adapters.values() if scorer.method]
+        self.summary = summarize_adaptation(methods, before[order], scores[order], self.crew.grading.cut_points)
+        logger.info(summary_text(self.summary | {"notes": []}))
+        for warning in self.summary["warnings"]:
+            logger.warning(f"Warning: {warning}")
 
     def run(self) -> np.ndarray:
         """A score for each id. Those that have none are in the stream's `failures`."""
@@ -98,4 +120,9 @@ class Supervisor:
             scores[rows] = self._scores(rows, crops)
             waiting.difference_update(rows, self.stream.failures)
             self.budget.mark(len(waiting))
+        if self.effort.adapting:
+            try:
+                self._summarize(scores)
+            except Exception as error:
+                self._note_error(error)
         return scores
