@@ -57,6 +57,16 @@ def test_a_damaged_entry_is_made_again(damage):
     assert np.array_equal(cached(path), before)
 
 
+def test_no_wrong_bit_in_an_entrys_headers_changes_the_crop():
+    path, cache = save_image("a.png", eye()), Cache(Path("cache"), FRAMING)
+    digest = cache.prepare(path, False).digest
+    before, entry = cache.crop(path, False, digest), next(Path("cache").rglob(f"{digest}.npz"))
+    data = entry.read_bytes()
+    for place in [*range(130), *range(len(data) - 80, len(data))]:
+        entry.write_bytes(data[:place] + bytes([data[place] ^ (8 if place % 2 else 1)]) + data[place + 1 :])
+        assert np.array_equal(cache.crop(path, False, digest), before), place
+
+
 def test_an_interrupted_write_leaves_nothing(monkeypatch):
     def interrupted(file, **arrays):
         file.write(b"half")

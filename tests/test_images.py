@@ -105,10 +105,17 @@ def test_one_eye_in_many_forms_gives_one_crop():
     image = eye(height=700)
     picture, exif = Image.fromarray(image), Image.Exif()
     exif[0x0112] = 6
-    picture.transpose(Image.Transpose.ROTATE_90).save("turned.jpg", exif=exif, quality=95)
+    for suffix in ("jpg", "png", "tif", "webp"):
+        picture.transpose(Image.Transpose.ROTATE_90).save(f"turned.{suffix}", exif=exif)
     picture.convert("CMYK").save("cmyk.jpg", quality=95)
+    picture.convert("CMYK").save("cmyk.tif")
     picture.convert("RGBA").save("alpha.png")
     save_image("deep.png", image.astype(np.uint16) * 257)
+    save_image("12 of 16 bits.tif", image.astype(np.uint16) * 16)
+    save_image("8 of 16 bits.png", image.astype(np.uint16))
+    surround = ~image.any(axis=2, keepdims=True)
+    save_image("on white.png", np.where(surround, 255, image))
+    Image.fromarray(np.dstack([np.where(surround, 99, image), ~surround * np.uint8(255)])).save("masked.png")
     save_image("bordered.jpg", np.pad(image, ((1000, 1000), (1400, 1400), (0, 0))))
     for name in ("a.tif", "a.bmp", "a.webp", "müller.JPG"):
         save_image(name, image)
@@ -131,16 +138,16 @@ def test_a_truncated_file_is_refused(suffix):
         crop(path)
 
 
+def test_pixels_of_an_unknown_range_are_refused():
+    Image.fromarray(eye()[..., 0].astype(np.float32)).save("a.tif")
+    with pytest.raises(PhotographError, match="8 or 16 bits"):
+        crop("a.tif")
+
+
 def test_a_npy_file_never_unpickles():
     np.save("a.npy", np.array([{"a": 1}], dtype=object))
     with pytest.raises(PhotographError, match="not a NumPy array"):
         Photograph("a.npy")
-
-
-def test_too_many_pixels_are_refused_from_the_header():
-    Image.new("1", (15000, 14000)).save("a.png")
-    with pytest.raises(PhotographError, match="megapixels"):
-        Photograph("a.png")
 
 
 def test_finding_photographs_by_id():

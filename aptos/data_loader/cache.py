@@ -5,6 +5,7 @@ settings lead to the crop. A changed photograph or setting therefore has another
 """
 
 import hashlib
+import io
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -34,9 +35,9 @@ def _hash(*parts: object) -> str:
 def _read(path: Path, *names: str) -> Entry | None:
     """None if the entry is absent or damaged; the archive's checksums show that."""
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as entry:
-            return {name: entry[name] for name in names}
-    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+        with zipfile.ZipFile(path) as entry:  # np.load would trust an array's header before the checksum is read
+            return {name: np.load(io.BytesIO(entry.read(f"{name}.npy")), allow_pickle=False) for name in names}
+    except Exception:  # a damaged archive fails in many ways, such as by naming a cipher or a compression
         return None
 
 

@@ -24,7 +24,7 @@ DICOM_SUFFIXES = (".dcm", ".dicom")
 # Rather than `Image.open`, whose limit on pixels is lower than ours, and can be changed only for the whole process.
 _HEADERS = (JpegImageFile, PngImageFile, TiffImageFile, BmpImageFile, WebPImageFile)
 _FLAGS = {
-    1: cv2.IMREAD_COLOR,
+    1: cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH,
     2: cv2.IMREAD_REDUCED_COLOR_2,
     4: cv2.IMREAD_REDUCED_COLOR_4,
     8: cv2.IMREAD_REDUCED_COLOR_8,
@@ -61,9 +61,20 @@ def _header(path: Path, data: bytes) -> ImageFile:
     raise PhotographError(path, "unreadable", "not an image, or damaged")
 
 
+def _eight_bits(image: np.ndarray) -> np.ndarray:
+    """Cameras store 10 or 12 bits in a file of 16. Taken for 16, they would be all but black."""
+    if image.dtype != np.uint16:
+        return image
+    used = int(image.max()).bit_length()
+    bits = next(bits for bits in (8, 10, 12, 16) if used <= bits)
+    return np.right_shift(image, bits - 8, out=image).astype(np.uint8)
+
+
 def _opaque_pixels(path: Path, data: bytes, flags: int) -> np.ndarray:
     with suppress(cv2.error):
         if (image := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is not None:
+            if (image := _eight_bits(image)).dtype != np.uint8:
+                raise PhotographError(path, "unreadable", f"its pixels are {image.dtype}; save it with 8 or 16 bits")
             return cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)
     raise PhotographError(path, "truncated", "truncated or damaged")
 
@@ -86,6 +97,8 @@ def _masked_pixels(path: Path, data: bytes) -> np.ndarray:
 
 def _picture(path: Path, data: bytes) -> Decoder:
     header = _header(path, data)
+    if header.mode in ("F", "I"):
+        raise PhotographError(path, "unreadable", "its pixels have no fixed range; save it with 8 or 16 bits")
     if header.has_transparency_data:
         return Decoder(header.size, {1: partial(_masked_pixels, path, data)})
     reductions = _FLAGS if header.format == "JPEG" else [1]

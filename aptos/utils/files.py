@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -15,14 +16,16 @@ from aptos.utils.errors import AptosError, first_line
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
+_PARTIAL_NAME = re.compile(r"^\.(.+)\.[0-9a-f]{8}\.partial$")
 
 
 def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name[:60]}.{uuid.uuid4().hex[:8]}{PARTIAL}")
 
 
-def _cannot_write(path: Path, error: OSError) -> AptosError:
-    reason = error.strerror or first_line(error)
+def cannot_write(path: Path, error: OSError) -> AptosError:
+    """Names the place that the user chose, also for a file inside a folder that is still being made."""
+    reason, path = error.strerror or first_line(error), Path(*(_PARTIAL_NAME.sub(r"\1", part) for part in path.parts))
     return AptosError(f"{path}: cannot be written ({reason}). Check the path, its permissions and the free space.")
 
 
@@ -50,7 +53,7 @@ def atomic_file(path: PathLike, *, durable: bool = True) -> Iterator[IO[bytes]]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise _cannot_write(path, error) from error
+        raise cannot_write(path, error) from error
 
 
 @contextmanager
@@ -73,7 +76,7 @@ def atomic_folder(path: PathLike, replace: bool) -> Iterator[Path]:
     except OSError as error:
         if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
             raise AptosError(f"{path}: another process has filled it meanwhile. Name another folder.") from error
-        raise _cannot_write(path, error) from error
+        raise cannot_write(path, error) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -116,7 +119,7 @@ def reserve_folder(path: Path) -> Path:
             break
         except OSError as error:
             if not os.path.lexists(folder):
-                raise _cannot_write(folder, error) from error
+                raise cannot_write(folder, error) from error
     return folder
 
 

@@ -3,12 +3,14 @@
 import logging
 import logging.config
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from aptos.utils.errors import AptosError, first_line
+from aptos.utils.files import cannot_write
 from aptos.utils.yaml_files import read_yaml
 
 DEFAULT_SETUP = Path(__file__).parents[1] / "logging.yml"
@@ -56,11 +58,26 @@ def configure_logging() -> None:
         logging.getLogger("aptos").setLevel(logging.ERROR)
 
 
+class _Copy(logging.FileHandler):
+    """A second copy of what stderr shows. On a full disk it keeps quiet: the next checkpoint gives the message."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 @contextmanager
 def log_to(path: Path) -> Iterator[None]:
     """Also append the package's log to a file."""
     logger = logging.getLogger("aptos")
-    handlers: list[logging.Handler] = [logging.FileHandler(path, encoding="utf-8")]
+    try:
+        handlers: list[logging.Handler] = [_Copy(path, encoding="utf-8")]
+    except OSError as error:
+        raise cannot_write(path, error) from error
     handlers[0].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     if not logger.hasHandlers():  # Python shows warnings only while there is no handler at all
         handlers.append(logging.StreamHandler())

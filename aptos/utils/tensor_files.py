@@ -3,6 +3,7 @@
 import io
 import pickle
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +43,20 @@ def read_safetensors(path: Path) -> tuple[Weights, dict[str, str]]:
         raise AptosError(f"{path}: truncated or damaged ({first_line(error)}). Copy it again.") from error
 
 
+def _check_sums(path: Path) -> None:
+    """torch writes a checksum for every tensor, but does not read it. Files of 2019 are no archives, and have none."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+                raise ValueError("it is compressed, which torch never does")  # and it could unpack to any size
+            if any(member.CRC for member in archive.infolist()) and archive.testzip():
+                raise ValueError("a checksum is wrong")
+
+
 def read_torch(path: Path) -> dict[str, Any]:
     """A mapping that `torch.save` wrote, on the CPU. It may hold only tensors and plain values."""
     try:
+        _check_sums(path)
         with torch.serialization.safe_globals(_NUMPY_SCALARS), warnings.catch_warnings(action="ignore"):
             stored = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -53,7 +65,10 @@ def read_torch(path: Path) -> dict[str, Any]:
             "Name a file of tensors and plain values."
         ) from error
     except Exception as error:  # a damaged file fails in the zip reader, the unpickler or the storage, in many ways
-        raise AptosError(f"{path}: truncated, or not a checkpoint ({first_line(error)}). Copy it again.") from error
+        raise AptosError(
+            f"{path}: truncated, damaged or not a checkpoint ({first_line(error)}). Copy it again; "
+            "or, if it is a run's last.pt, delete it, and --continue trains that fold anew."
+        ) from error
     if not isinstance(stored, dict):
         raise AptosError(f"{path}: holds a {type(stored).__name__}, not a checkpoint. Check the path.")
     return stored
