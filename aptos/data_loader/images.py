@@ -118,6 +118,7 @@ class Photograph:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         self._decoded: dict[int, np.ndarray] = {}
+        self.located: dict[int, tuple[np.ndarray, tuple[slice, slice]]] = {}  # what `locate` has found, by size
         try:
             if self.path.stat().st_size > MAX_BYTES:
                 raise PhotographError(path, "too_large", "larger than the limit of 200 MB")

@@ -72,9 +72,7 @@ def retina_box(image: np.ndarray) -> tuple[slice, slice] | None:
     )
 
 
-def locate(photograph: Photograph, size: int = DECODE_SIDE) -> tuple[np.ndarray, tuple[slice, slice]]:
-    """The photograph, reduced as far as leaves `size` pixels across its retina, and the retina's box in it."""
-    wanted: float = max(size, DECODE_SIDE)
+def _locate(photograph: Photograph, wanted: int) -> tuple[np.ndarray, tuple[slice, slice]]:
     image = on_black(photograph.pixels(wanted))
     box = retina_box(image)
     if box is None:
@@ -86,3 +84,11 @@ def locate(photograph: Photograph, size: int = DECODE_SIDE) -> tuple[np.ndarray,
             finer = on_black(finer)
             return finer, retina_box(finer) or (slice(None), slice(None))
     return image, box
+
+
+def locate(photograph: Photograph, size: int = DECODE_SIDE) -> tuple[np.ndarray, tuple[slice, slice]]:
+    """The photograph, reduced as far as leaves `size` pixels across its retina, and the retina's box in it."""
+    size = max(size, DECODE_SIDE)
+    if size not in photograph.located:
+        photograph.located[size] = _locate(photograph, size)
+    return photograph.located[size]

@@ -101,7 +101,8 @@ class Predictor(ABC):
 
         Returns `id_code`, `score`, `diagnosis` and `status`: one row per id, in the order of `ids`, else sorted.
         A photograph that cannot be graded is an error. With `on_error="fallback"` it gets `fallback_grade`
-        instead, and its status says why. `cropped` says whether the files already hold the model's crop.
+        instead, and its status says why. A grey-scale picture, or one that shows no retina, is graded and marked in
+        its status. `cropped` says whether the files already hold the model's crop.
 
         `adapt` names a method of test-time adaptation, or is a mapping such as `{"method": "memo", "lr": 0.001}`.
         Each member adapts by itself, on a copy. What that did is logged, and is in the result's `attrs["adaptation"]`.

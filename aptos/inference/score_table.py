@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from aptos.base.grades import OK, to_grades
+from aptos.base.grades import FLAGS, OK, to_grades
 from aptos.data_loader.images import PhotographError
 from aptos.inference.stream import CropStream
 from aptos.utils.errors import bullets, count
@@ -26,7 +26,8 @@ def score_table(
         stream.refuse_failures("Mend or remove them, or add --on-error fallback to give them a marked default grade.")
 
     grades = to_grades(scores, cut_points)
-    result = pd.DataFrame({"id_code": stream.ids, "score": scores, "diagnosis": grades, "status": OK})
+    statuses = [stream.flags.get(id_code, OK) for id_code in stream.ids]
+    result = pd.DataFrame({"id_code": stream.ids, "score": scores, "diagnosis": grades, "status": statuses})
     failed = list(stream.failures)
     if failed:
         result.loc[failed, ["score", "diagnosis"]] = fallback_grade
@@ -34,6 +35,12 @@ def score_table(
         logger.warning(
             f"Warning: {len(failed):,} of {count(len(result), 'photograph')} could not be graded, and got the "
             f"fallback grade {fallback_grade}:\n{bullets(stream.failure_lines)}"
+        )
+    if len(flagged := result[result["status"].isin(FLAGS)]):
+        lines = [f"{row.id_code}: {FLAGS[str(row.status)]}" for row in flagged.itertuples()]
+        logger.warning(
+            f"Warning: do not trust the grade of {count(len(flagged), 'picture')}. The scores file's status marks "
+            f"them:\n{bullets(lines)}"
         )
     graded = result["diagnosis"].drop(failed)
     if len(graded) >= SUSPICIOUS_RUN and graded.nunique() == 1:

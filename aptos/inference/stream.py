@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from aptos.base.grades import OK
 from aptos.base.preprocessing import Framing
-from aptos.data_loader.crops import crop_photograph
+from aptos.data_loader.crops import crop_photograph, is_cropped
+from aptos.data_loader.flags import flag
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
 from aptos.utils.errors import ProblemsError, count
 from aptos.utils.files import PathLike
@@ -21,7 +23,8 @@ Images = PathLike | Sequence[PathLike]
 class CropStream:
     """The photographs of a folder, a file or a list of files: all of them, sorted by id, or just `ids`.
 
-    Those that cannot be used end up in `failures`, by their index in `ids`.
+    Those that cannot be used end up in `failures`, by their index in `ids`. Those that can, but are not what a
+    model is made for, end up in `flags`, by their id.
     """
 
     def __init__(
@@ -31,12 +34,15 @@ class CropStream:
         self.ids = self.folder.ids if ids is None else list(ids)
         self.framings, self.cropped = set(framings), cropped
         self.failures: dict[int, PhotographError] = {}
+        self.flags: dict[str, str] = {}
 
     def _crops(self, id_code: str) -> dict[Framing, np.ndarray] | PhotographError:
         """Each photograph is decoded once, however many ways it is cropped."""
         largest = max(framing.img_size for framing in self.framings)
         try:
             photograph = Photograph(self.folder.find(id_code))
+            if not is_cropped(photograph.path, self.cropped) and (status := flag(photograph, largest)) != OK:
+                self.flags[id_code] = status
             return {
                 one: crop_photograph(photograph, one, cropped=self.cropped, decode=largest) for one in self.framings
             }

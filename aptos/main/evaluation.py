@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from aptos.base.columns import Columns
-from aptos.base.grades import GRADES, OK
+from aptos.base.grades import FLAGS, GRADED, GRADES
 from aptos.data_loader.folds import name_groups
 from aptos.data_loader.images import without_suffix
 from aptos.data_loader.labels import read_groups, read_labels, read_predictions
@@ -50,8 +50,11 @@ def _coverage(name: object, predictions: pd.DataFrame, truth: pd.DataFrame, labe
     if len(unpredicted):
         first = truth.loc[unpredicted[0], "id_code"]
         notes.append(f"Left out: {count(len(unpredicted), 'row')} of {labels} missing from {name} (first: {first}).")
-    if "status" in predictions and (fallbacks := (predictions["status"] != OK).sum()):
-        notes.append(f"Included: {count(fallbacks, 'fallback grade')} in {name}, which the model did not give.")
+    if "status" in predictions:
+        if fallbacks := (~predictions["status"].isin(GRADED)).sum():
+            notes.append(f"Included: {count(fallbacks, 'fallback grade')} in {name}, which the model did not give.")
+        if flagged := predictions["status"].isin(FLAGS).sum():
+            notes.append(f"Included: {count(flagged, 'picture')} that {name} flags as grey-scale or as no retina.")
     return notes
 
 

@@ -85,7 +85,7 @@ def pseudo_label(
 ) -> pd.DataFrame:
     """Write a label file that a config can name. Its rows are marked as model-labelled, and are never held out.
 
-    A soft label is the score, limited to 0..4; a hard one is the grade. A fallback grade is never a label.
+    A soft label is the score, limited to 0..4; a hard one is the grade. A fallback or flagged grade is never a label.
     """
     check_tables([out], [ids])
     if Path(out).is_file() and not overwrite:
