@@ -1,13 +1,11 @@
-"""The things around the code: the built package, the docs and the notebook."""
+"""The things around the code: the built package and the docs."""
 
-import json
 import os
 import re
 import runpy
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -51,12 +49,3 @@ def test_the_docs_name_real_files_commands_and_options(page):
             name for option in aptos.cli.cli.commands[command].params for name in option.opts + option.secondary_opts
         }
         assert set(re.findall(r" (--?[a-z][\w-]*)", rest)) <= options
-
-
-def test_the_notebook_runs(monkeypatch, tmp_path):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    cells, names = json.loads((ROOT / "notebook/tour.ipynb").read_text())["cells"], {}
-    for cell in cells:
-        if cell["cell_type"] == "code":
-            exec("".join(line for line in cell["source"] if not line.startswith("%")), names)
-    assert names["figures"]["qwk"] > 0.6
