@@ -1,15 +1,18 @@
 """The members of a predictor as one ONNX graph."""
 
+import copy
 import io
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
+from timm.layers.conv2d_same import Conv2dSame, Conv2dSameExport
 from torch import Tensor, nn
 
 from aptos.inference.predictor import Member
 from aptos.model.backbones import ReferenceBackbone
+from aptos.model.network import Grader
 from aptos.model.onnx_file import MANIFEST_KEY, MAX_EXPORT_BYTES, ExportedEntry, ExportManifest
 from aptos.utils.errors import AptosError, first_line
 
@@ -35,17 +38,40 @@ def manifest_of(members: Sequence[Member], cut_points: Sequence[float]) -> Expor
     return ExportManifest(members=entries, cut_points=tuple(cut_points))
 
 
+@torch.no_grad()
+def _traceable(network: Grader) -> Grader:
+    """A copy whose padding is worked out beforehand, so that ONNX Runtime can leave it to the convolutions."""
+    network = copy.deepcopy(network)
+    if isinstance(network.backbone, ReferenceBackbone):  # its default Swish is Python, which ONNX cannot hold
+        network.backbone.net.set_swish(memory_efficient=False)
+    for name, layer in list(network.named_modules()):
+        if type(layer) is Conv2dSame:
+            geometry = layer.in_channels, layer.out_channels, layer.kernel_size, layer.stride
+            fixed = Conv2dSameExport(*geometry, dilation=layer.dilation, groups=layer.groups)  # type: ignore[arg-type]
+            fixed.weight, fixed.bias = layer.weight, layer.bias
+            network.set_submodule(name, fixed)
+    size = network.description.framing.img_size
+    network(torch.zeros(1, 3, size, size))  # each of those layers keeps the padding of its first input
+    return network
+
+
+def _pool_globally(graph: "ModelProto") -> None:
+    """Means over height and width become poolings, for which ONNX Runtime need not reorder or dequantise its input."""
+    for node in graph.graph.node:
+        options = {one.name: list(one.ints) or one.i for one in node.attribute}
+        if node.op_type == "ReduceMean" and options == {"axes": [2, 3], "keepdims": 1}:
+            node.op_type = "GlobalAveragePool"
+            node.ClearField("attribute")
+
+
 class _Whole(nn.Module):
     """From each input to the weighted mean of the scores, and then each member's raw outputs."""
 
     def __init__(self, members: Sequence[Member], inputs: Sequence[int]) -> None:
         super().__init__()
-        self.graders = [member.network for member in members]
+        self.graders = [_traceable(member.network) for member in members]
         self.registered = nn.ModuleList(self.graders)
         self.weights, self.inputs = [member.weight for member in members], inputs
-        for grader in self.graders:
-            if isinstance(grader.backbone, ReferenceBackbone):  # its default Swish is Python, which ONNX cannot hold
-                grader.backbone.net.set_swish(memory_efficient=False)
 
     def forward(self, *images: Tensor) -> tuple[Tensor, ...]:
         outputs = [grader(images[index]) for grader, index in zip(self.graders, self.inputs, strict=True)]
@@ -80,7 +106,9 @@ def trace(members: Sequence[Member], manifest: ExportManifest, where: object) ->
         raise AptosError(
             f"{where}: torch cannot export this network ({first_line(error)}). Predict with the model itself."
         ) from error
-    return onnx.load_model_from_string(file.getvalue())
+    graph = onnx.load_model_from_string(file.getvalue())
+    _pool_globally(graph)
+    return graph
 
 
 def describe(graph: "ModelProto", manifest: ExportManifest) -> None:
