@@ -9,7 +9,7 @@ demo: install
 	$(BIN)/aptos demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

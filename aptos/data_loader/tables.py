@@ -97,7 +97,7 @@ def _no_header(path: Path, columns: Columns, lines: Iterable[str]) -> AptosError
 
 def _table(path: Path, lines: Iterable[list[str]], start: int) -> Table:
     """`start` is the index of the header among the `lines`."""
-    rows = {}
+    rows: dict[int, list[str]] = {}
     for number, line in enumerate(islice(lines, start, None), start=start + 1):
         if number > MAX_ROWS:
             raise AptosError(f"{path}: has more than the {MAX_ROWS:,} rows that a table may have. Split it.")

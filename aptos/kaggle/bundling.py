@@ -118,7 +118,7 @@ class _Bundler:
         """What a name at the top of a module stands for; nothing if it is a built-in."""
         if name in module.definitions:
             return [(module.name, name)]
-        found = []
+        found: list[Target] = []
         for origin, original in module.imported.get(name, []):
             there = self.resolve(self.module(origin), original) if origin else [(origin, original)]
             if not there:
