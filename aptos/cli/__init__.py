@@ -12,7 +12,7 @@ from aptos.utils.errors import AptosError
 from aptos.utils.logs import configure_logging
 
 COMMANDS = (
-    *(training.demo, data.init, audit.audit, data.prepare, data.preview, training.train),
+    *(training.demo, data.init, audit.audit, data.prepare, data.preview, training.train, scoring.runs),
     *(prediction.predict, scoring.evaluate, adaptation.compare, scoring.ensemble, prediction.pseudo_label),
     *(reports.report, reports.explain, prediction.export, scoring.test),
     *kaggle.COMMANDS,

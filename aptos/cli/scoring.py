@@ -1,4 +1,4 @@
-"""Commands that print a score: evaluate, ensemble and the 2019 `test`."""
+"""Commands that print a score: evaluate, runs, ensemble and the 2019 `test`."""
 
 import json
 from pathlib import Path
@@ -35,6 +35,20 @@ def evaluate(
     from aptos.main import evaluate
 
     _print(evaluate(predictions, labels, against=against, groups=groups, columns=Columns(**columns)), as_json)
+
+
+@click.command()
+@click.argument("folder", type=PATH, default="saved")
+@click.option("--against", type=PATH, metavar="RUN", help="Give each run's gain over this one, with a paired interval.")
+@click.option("-o", "--out", type=PATH, help="Also write the table to this CSV file.")
+def runs(folder: Path, against: Path | None, out: Path | None) -> None:
+    """List the runs under FOLDER (saved), with their scores and the settings in which they differ."""
+    from aptos.main.run_table import FIGURES, GAIN, runs
+    from aptos.reporting.run_table import runs_text
+
+    table = runs(folder, out, against=against)
+    baseline = next((row for row, run in enumerate(table["run"]) if against and against.samefile(run)), 0)
+    click.echo(runs_text(table, [name for name in table.columns if name not in FIGURES + GAIN], baseline))
 
 
 @click.command()

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from aptos.main.prediction import pseudo_label as pseudo_label
     from aptos.main.previews import preview as preview
     from aptos.main.reports import report as report
+    from aptos.main.run_table import runs as runs
     from aptos.main.training import continue_run as continue_run
     from aptos.main.training import prepare as prepare
     from aptos.main.training import train as train
@@ -54,6 +55,7 @@ _MODULES = {
     "preview": "aptos.main.previews",
     "pseudo_label": "aptos.main.prediction",
     "report": "aptos.main.reports",
+    "runs": "aptos.main.run_table",
     "score_training_set": "aptos.main.legacy",
     "submit": "aptos.kaggle.submitting",
     "train": "aptos.main.training",
