@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 
 # Before torch is imported. Tiny networks gain nothing from threads, and results should not depend on the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -10,6 +11,10 @@ from helpers import SHARED, make_dataset, tiny_config
 
 import aptos
 from aptos.cli import cli as command_group
+
+
+def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs deaf to Ctrl-C
 
 
 def pytest_runtest_setup(item):
