@@ -97,6 +97,14 @@ def test_two_sources_with_the_same_ids_need_a_prefix(dataset):
     assert (len(rows), rows["group"].nunique()) == (90, 45)
 
 
+def test_two_spellings_of_an_id_cannot_give_one_photograph_two_grades(own_dataset):
+    name = read_csv(own_dataset / "train.csv")["id_code"][0]
+    with (own_dataset / "train.csv").open("a") as file:
+        file.write(f"{name.upper()},3\ntrain_images/{name},4\n")
+    with pytest.raises(AptosError, match=f"'{name.upper()}' and 'train_images/{name}' are one photograph"):
+        main.prepare(tiny_config(own_dataset))
+
+
 def test_skipping_unusable_photographs_is_asked_for_and_reported(own_dataset, caplog):
     bad = spoil(own_dataset)
     rows = main.prepare(tiny_config(own_dataset, {"data.train.0.skip_unusable": True}))

@@ -33,14 +33,18 @@ COMMANDS = {
     "predict": "predict {run}/fold-0 {data}/train_images --tta none -o out/submission.csv --scores out/scores.csv",
     "pseudo-label": "pseudo-label {run}/fold-0 {data}/train_images --tta none -o out/labels.csv --overwrite",
     "compare": "compare {run}/fold-0 {data}/train_images {data}/train.csv --method none --limit 9 -o out/methods.csv",
+    "compare a shift": "compare {run}/fold-0 {data}/train_images {data}/train.csv -m none --shift blur:1 -o out/a.csv",
     "report": "report {run} --mistakes 1 -o out/report.html",
     "explain": "explain {run}/fold-0 {data}/train_images --ids ids.csv -o out",
     "ensemble": "ensemble -c ensemble.yml -o out --overwrite",
+    "export": "export {run}/fold-0 -o out/model.onnx",
 }
 
 
 @pytest.fixture(params=COMMANDS)
 def command(request, dataset, trained_run):
+    if request.param == "export":
+        pytest.importorskip("onnxruntime")
     write_yaml(tiny_config(dataset))
     write_yaml({"groups": [{"models": [str(trained_run)]}]}, "ensemble.yml")
     Path("ids.csv").write_text("".join((dataset / "train.csv").read_text().splitlines(keepends=True)[:3]))
@@ -106,12 +110,31 @@ def test_a_full_disk_in_training_loses_only_the_unsaved_steps(cli, dataset, trai
     assert same_weights(Run("run").fold(1).model, trained_run.fold(1).model)
 
 
+@pytest.mark.parametrize("words", ["demo -o out", "flatten {run}/fold-0 -o out"])
+def test_ctrl_c_and_a_full_disk_leave_no_half_file_of_a_demo_or_a_kernel(cli, trained_run, monkeypatch, words):
+    command = [word.format(run=trained_run) for word in words.split()]
+    with disk_full_after(10):
+        assert "free space" in cli(*command, status=1).stderr
+    assert contents() == {}
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGINT))
+    assert "Stopped" in cli(*command, status=130).stderr
+    assert contents() == {}
+
+
 def as_a_user(*arguments):
     """The command in a process that file permissions apply to, also if the tests run as root."""
     if os.geteuid() == 0 and not shutil.which("setpriv"):
         pytest.skip("as root, needs setpriv to give up the right to write anywhere")
-    launcher = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-all"] if os.geteuid() == 0 else []
+    rights = "-dac_override,-dac_read_search"
+    launcher = ["setpriv", f"--bounding-set={rights}", "--inh-caps=-all"] if os.geteuid() == 0 else []
     return subprocess.run([*launcher, sys.executable, "-m", "aptos", *arguments], capture_output=True, text=True)
+
+
+def test_a_path_inside_a_closed_folder_gets_a_message():
+    Path("closed").mkdir(mode=0)
+    refused = as_a_user("audit", "--images", "closed/images", "-o", "out")
+    assert (refused.returncode, "Traceback" in refused.stderr) == (1, False)
+    assert "closed/images" in refused.stderr and "Check the path" in refused.stderr
 
 
 def test_read_only_data_is_enough_but_a_read_only_cache_must_be_full(own_dataset):

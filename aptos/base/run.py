@@ -136,7 +136,8 @@ class Run:
 
     def _result(self, name: str) -> Path:
         if not (self.path / name).is_file():
-            held_out = self.folds["fold"].isin(self.record.folds).any()
+            asked = self.record.folds  # first, since it says so if this is no run
+            held_out = self.folds["fold"].isin(asked).any()
             fix = f"Finish it with `aptos train --continue {self}`." if held_out else "It held nothing out."
             raise AptosError(f"{self.path}: has no {name}. {fix}")
         return self.path / name

@@ -30,6 +30,11 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except AptosError as error:
             raise click.ClickException(str(error)) from error
+        except OSError as error:  # even asking whether a path exists fails inside a folder that is not ours
+            if error.filename is None:
+                raise
+            fix = "Check the path, its permissions and the free space."
+            raise click.ClickException(f"{error.filename}: {error.strerror}. {fix}") from error
         except KeyboardInterrupt as stop:
             click.echo(f"\n{str(stop) or 'Stopped.'}", err=True)
             sys.exit(130)

@@ -93,6 +93,8 @@ class ImageFolder:
     def find(self, id_code: str) -> Path:
         """The one file with this id. Suffix and letter case count only where they tell two files apart."""
         *folders, name = re.split(r"[/\\]", id_code.removeprefix("./"))  # an id may name its sub-folder
+        if without_suffix(id_code).casefold() in self._paths:  # a file's own name may hold a backslash
+            folders, name = [], id_code
         stem = without_suffix(name)
         paths = [Path(path) for path in self._paths.get(stem.casefold(), [])]
         if folders:

@@ -12,22 +12,12 @@ import pandas as pd
 from aptos.base.columns import Columns
 from aptos.base.grades import GRADE_NAMES, GRADES, to_grades
 from aptos.data_loader.images import ImageFolder, without_suffix
-from aptos.data_loader.tables import ID_COLUMNS, USUAL_COLUMNS, Table, plain, read_table
+from aptos.data_loader.tables import GRADE_COLUMNS, GROUP_COLUMNS, ID_COLUMNS, USUAL_COLUMNS, Table, plain, read_table
 from aptos.utils.errors import AptosError, ProblemsError, count
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
 
-GRADE_COLUMNS = (
-    "diagnosis",
-    "level",
-    "grade",
-    "label",
-    "dr_grade",
-    "retinopathy_grade",
-    "adjudicated_dr_grade",
-)
-GROUP_COLUMNS = ("patient_id", "patient")
 MODEL_LABELLED = "model"  # in the column `labelled_by`, marks a pseudo-label
 
 _NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null"}
@@ -64,6 +54,8 @@ def _number(cell: str) -> float:
 
 def _grade(cell: str) -> float:
     """From `2`, `2.0`, `Moderate`, `Grade 2` or `2 - Moderate`. NaN for all else, such as `3 - Moderate`."""
+    if re.search("[<>≤≥?+~]", cell):  # `>Mild` and `Severe?` are not the grade that they name
+        return _number(cell)
     if match := _SPELLED_OUT.fullmatch(cell):
         number, name = int(match[1]), match[2]
         return number if name is None or _NAMED_GRADES.get(plain(name)) == number else math.nan

@@ -43,13 +43,17 @@ def _read_source(source: Source) -> tuple[pd.DataFrame, list[str], list[str]]:
         skip=source.skip_unusable,
         labels=str(source.labels),
     )
-    problems = labels.problems
+    found = rows.dropna(subset="path")
+    problems = labels.problems + [
+        f"{source.labels}: the ids {' and '.join(map(repr, twins['id_code']))} are one photograph, {path}"
+        for path, twins in found[found["path"].duplicated(keep=False)].groupby("path")
+    ]
     if source.use == "validate" and rows["pseudo"].any():
-        problems = [*problems, f"{source.labels}: holds pseudo-labels, which cannot have `use: validate`"]
+        problems.append(f"{source.labels}: holds pseudo-labels, which cannot have `use: validate`")
     if source.skip_unusable:
         _report_skipped(missing)
         missing = []
-    return rows.dropna(subset="path"), problems, missing
+    return found, problems, missing
 
 
 def _repeated(rows: pd.DataFrame) -> list[str]:

@@ -31,6 +31,8 @@ ID_COLUMNS = (
     *("id_code", "image", "image_id", "image_name", "id"),
     *("filename", "file", "image_file", "photo", "photograph"),
 )
+GRADE_COLUMNS = ("diagnosis", "level", "grade", "label", "dr_grade", "retinopathy_grade", "adjudicated_dr_grade")
+GROUP_COLUMNS = ("patient_id", "patient")
 
 
 def plain(name: str) -> str:
@@ -75,11 +77,15 @@ def _read_text(path: Path, encoding: str) -> str:
         raise AptosError(f"{path}: {encoding!r} is no known encoding. Try utf-8, cp1252 or utf-16.") from error
 
 
-def _find_header(rows: Iterable[list[str]], columns: Columns) -> tuple[bool, int] | None:
-    """The first row that names an id column beside others, or else alone: whether it is alone, and its index."""
+def _find_header(rows: Iterable[list[str]], columns: Columns) -> tuple[int, int] | None:
+    """The rank and index of the first row that names an id column: beside grades (0), else others (1), else alone (2).
+
+    A title such as `File,export.csv` also names one.
+    """
     id_names = set(map(plain, [columns.id_column] if columns.id_column else ID_COLUMNS))
+    grade_names = set(map(plain, [columns.grade_column] if columns.grade_column else GRADE_COLUMNS))
     found = [
-        (sum(map(bool, row)) < 2, index)
+        (0 if grade_names & set(map(plain, row)) else 1 if sum(map(bool, row)) > 1 else 2, index)
         for index, row in enumerate(islice(rows, HEADER_WITHIN))
         if id_names & set(map(plain, row))
     ]

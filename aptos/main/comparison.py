@@ -80,11 +80,13 @@ def _shifted(model: Predictor, stream: CropStream, shift: Shift, seed: int) -> I
 
         def write(id_code: str) -> None:
             source = stream.folder.find(id_code)
-            pixels, stem = shift.pixels(Photograph(source), size, seed), Path(folder, names[id_code])
-            if source.suffix.lower() == ".npy":  # which says that it is cropped already
-                np.save(stem, pixels)
-            else:
-                Image.fromarray(pixels).save(stem.with_suffix(".png"), compress_level=1)
+            pixels = shift.pixels(Photograph(source), size, seed)
+            suffix = ".npy" if source.suffix.lower() == ".npy" else ".png"  # the first says that it is cropped already
+            with atomic_file(Path(folder, names[id_code] + suffix), durable=False) as file:
+                if suffix == ".npy":
+                    np.save(file, pixels)
+                else:
+                    Image.fromarray(pixels).save(file, "PNG", compress_level=1)
 
         list(in_threads(write, stream.ids))
         yield model.stream(folder, list(names.values()), stream.cropped)
