@@ -12,6 +12,8 @@ from typing import NamedTuple
 import click
 
 HERE = Path(__file__).absolute().parent
+# Every side gets all cores, whatever the shell says.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
 
 
 class Measured(NamedTuple):
@@ -22,10 +24,9 @@ class Measured(NamedTuple):
 
 def python(*arguments: object) -> Measured:
     command = [sys.executable, *map(str, arguments)]
-
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=out, stderr=log)
+        process = subprocess.Popen(command, stdout=out, stderr=log, env=ENVIRONMENT)
         _, process.returncode, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
         out.seek(0), log.seek(0)

@@ -49,16 +49,20 @@ def _verdict(target: str, met: bool) -> str:
     return f"{target}: {'met' if met else '**missed**'}"
 
 
+def _per_second(rate: float) -> str:
+    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s"
+
+
 def _row(job: str, ours: float, **others: float | tuple[float, float]) -> Row:
     """Of photographs per second. `others` has `old`, `timm` or `floor`: a rate, or a rate and the ratio to reach."""
     cells, verdicts = [], []
     for key, name in (("old", "2019"), ("timm", "timm"), ("floor", "the floor")):
         other = others.get(key)
         rate, wanted = other if isinstance(other, tuple) else (other, None)
-        cells.append("" if rate is None else f"{rate:.3g}/s: {ours / rate:.2f}x")
+        cells.append("" if rate is None else f"{_per_second(rate)}: {ours / rate:.2f}x")
         if rate and wanted:
             verdicts.append(_verdict(f"{wanted:.2g}x {name}", ours / rate >= wanted))
-    return job, f"{ours:.3g}/s", *cells, "; ".join(verdicts)
+    return job, _per_second(ours), *cells, "; ".join(verdicts)
 
 
 def prepare(bench: Bench) -> Iterator[Row]:
@@ -137,8 +141,8 @@ def finished(bench: Bench) -> Iterator[Row]:
         results.append((seconds, json.loads(Path(config.stem, "metrics.json").read_text())["qwk"]))
     (ours, qwk), (plain, plain_qwk) = results
     verdict = _verdict("2x the plain recipe, QWK 0.90", plain / ours >= 2 and qwk >= 0.9)
-    against = f"plain recipe {plain:.0f} s, QWK {plain_qwk:.3f}: {plain / ours:.2f}x"
-    yield f"A finished run, fold {bench.fold}", f"{ours:.0f} s, QWK {qwk:.3f}", "", against, "", verdict
+    yield f"The plain recipe, fold {bench.fold}", f"{plain:.0f} s, QWK {plain_qwk:.3f}", "", "", "", ""
+    yield "`fast.yml`, the same fold", f"{ours:.0f} s, QWK {qwk:.3f}: {plain / ours:.2f}x", "", "", "", verdict
 
 
 PARTS = {part.__name__: part for part in (prepare, train, predict, memo, start, scaling, finished)}

@@ -112,6 +112,8 @@ def training_step(device: str, compiled: bool = False, loading: bool = True) -> 
             ready = images, torch.rand(BATCH, device=device)
             trainer.stream, trainer._inputs = repeat(None), lambda *_: ready
         yield step
+        if compiled and trainer.objective.faster.failed:
+            sys.exit("torch.compile failed, so the steps were not compiled.")
 
 
 def train(device: str, *options: str) -> float:
@@ -123,6 +125,7 @@ def train_2019(device: str) -> float:
     import torch
     import way_2019
 
+    torch.backends.cudnn.benchmark = True
     Path("small-2019").mkdir(exist_ok=True)
     way_2019.prepare(files("small"), Path("small-2019"))
     with closing(way_2019.training_steps(files("small-2019"), SIZE, BATCH, torch.device(device))) as steps:
@@ -130,7 +133,7 @@ def train_2019(device: str) -> float:
 
 
 def _timm(device: str):
-    """It gets the package's layout, precision and allocator setting, so that only the loops differ."""
+    """It gets the package's layout, precision and allocator setting, and a fused AdamW."""
     import timm
 
     from aptos.utils.devices import Compute
@@ -167,6 +170,7 @@ def predict(device: str, model: str, precision: str = "fp32") -> float:
     import aptos
 
     predictor, paths = aptos.load(model, device=device, precision=precision), files("many")
+    paths = paths[: 8 if (device, precision) == ("cpu", "bf16") else None]  # ten times slower where it is emulated
     predictor.predict(paths[: 4 if device == "cpu" else None])
     return rate(lambda: predictor.predict(paths), len(paths), rounds=1, warm_up=0)
 
@@ -176,6 +180,8 @@ def predict_2019(device: str) -> float:
     import way_2019
 
     grade = way_2019.grader(SIZE, torch.device(device))
+    if device != "cpu":
+        grade(files("many"))
     return rate(lambda: grade(files("many")), len(files("many")), rounds=1, warm_up=0)
 
 

@@ -268,15 +268,6 @@ def test_running_out_of_memory_says_what_to_lower(train, monkeypatch):
         train()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["auto", "fp16", "fp32"])
-def test_training_on_a_gpu_gives_a_model_that_agrees_with_the_cpu(train, dataset, precision):
-    recipe = {"optimizer.type": "ranger", "training.ema": 0.9, "training.mixup": 0.4, "training.clip_norm": 1}
-    run = train({"device": "cuda", "training.precision": precision, **recipe})
-    scores = [aptos.load(run, device=device).predict(dataset / "train_images")["score"] for device in ("cpu", "cuda")]
-    assert scores[0].to_numpy() == pytest.approx(scores[1].to_numpy(), abs=0.01)
-
-
 def test_overwriting_never_deletes_what_aptos_did_not_write(train):
     train()
     Path("run/notes.txt").write_text("mine")

@@ -96,7 +96,7 @@ def _check_int8(model: Predictor, exported: ExportedPredictor, crops: Crops, whe
     cost = f"int8 moves the scores of {len(before)} other photographs by {change:.3f} on average"
     if not change <= INT8_TOLERANCE:
         raise AptosError(f"{where}: {cost}, so nothing was written. Export it without --int8.")
-    return f"{cost}, and changes {count(changed, 'grade')}."
+    return f"{cost}, shifts their mean by {(after - before).mean():+.3f}, and changes {count(changed, 'grade')}."
 
 
 def export(

@@ -20,6 +20,7 @@ from aptos.model.description import Description, mark, pack_marks, unpack_marks
 from aptos.model.legacy_checkpoint import is_legacy_checkpoint
 from aptos.model.model_file import load_model
 from aptos.model.network import Grader
+from aptos.model.onnx_file import is_exported, needs_weights
 from aptos.utils.errors import AptosError
 from aptos.utils.seeds import Stream, generator, seed_torch
 from aptos.utils.tensor_files import is_safetensors, read_torch
@@ -29,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 def config_of(start: Path) -> ConfigLike:
     """The config that trained `start`, for `-r` without `-c`."""
+    if is_exported(start):
+        raise needs_weights(start)
     if start.is_file() and not is_safetensors(start):
         stored = read_torch(start)
         if is_legacy_checkpoint(stored) and isinstance(stored.get("config"), dict):

@@ -13,7 +13,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from aptos.model.fused_convolution import FusedConvolution, can_fuse
 
 Module = TypeVar("Module", bound=nn.Module)
-TOLERANCE = 1e-3  # of the folded features, as a share of the largest
+# Of the folded features, as a share of the largest. Newer GPUs convolve in TF32, which keeps only three digits.
+TOLERANCE, CUDA_TOLERANCE = 1e-3, 3e-2
 
 
 def _pairs(backbone: nn.Module, probe: Tensor) -> tuple[list[tuple[Any, Any]], Tensor]:
@@ -55,7 +56,8 @@ def fold_norms(backbone: Module, probe: Tensor) -> Module:
             folded.set_submodule(names[convolution], FusedConvolution(convolution, activation))
             activation = nn.Identity()
         folded.set_submodule(names[norm], activation)
+    tolerance = CUDA_TOLERANCE if probe.is_cuda else TOLERANCE
     with suppress(AttributeError, RuntimeError):  # an architecture may reach into a layer that has been replaced
-        if pairs and (folded(probe) - expected).abs().max() <= TOLERANCE * expected.abs().max():
+        if pairs and (folded(probe) - expected).abs().max() <= tolerance * expected.abs().max():
             return folded
     return backbone

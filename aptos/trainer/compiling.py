@@ -3,6 +3,7 @@
 import logging
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 from aptos.base.config import Training
@@ -38,7 +39,9 @@ class CompiledForward:
         if not (self.failed or network.frozen) and images.shape[-1] == network.description.framing.img_size:
             try:
                 torch.compiler.cudagraph_mark_step_begin()
-                return self._compiled(images)
+                # The backward pass is compiled now too. Left for later, its failure could not be caught here.
+                with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+                    return self._compiled(images)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.failed = True
                 logger.warning(f"Warning: going on without torch.compile, which failed ({first_line(error)}).")

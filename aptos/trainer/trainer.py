@@ -26,6 +26,7 @@ from aptos.model.network import Grader
 from aptos.model.schedules import Position
 from aptos.trainer.average import MovingAverage
 from aptos.trainer.compiling import CompiledForward, wants_compiling
+from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.recipe import Recipe
 from aptos.trainer.tally import add_batch, empty_tally, figures
 from aptos.utils.devices import Compute, Readback, send, tuned_kernels
@@ -79,6 +80,8 @@ class Trainer(BaseTrainer):
 
         recipe = Recipe.of(config)
         self.network, self.criterion = compute.place(network), recipe.loss.build().to(compute.device)
+        if compute.is_cpu and compute.dtype == torch.float32:
+            tune_layers(self.network)
         compiled = None
         if wants_compiling(settings, compute, settings.epochs * self.epoch_steps * settings.accumulate):
             compiled = CompiledForward(self.network, replay=compute.device.type == "cuda" and batches.per_step == 1)
@@ -111,6 +114,8 @@ class Trainer(BaseTrainer):
             partial = self.settings.freeze_epochs > 0 or self.network.description.pooling != "avg" or self.team.size > 2
             self.objective = DistributedDataParallel(self.objective, find_unused_parameters=partial)
         with tuned_kernels(), ExitStack() as stack:
+            if self.compute.device.type == "cuda":  # or pinning memory and compiling would open the first card too
+                stack.enter_context(torch.cuda.device(self.compute.device))
             self.stream = stack.enter_context(closing(self.batches.stream(self.step, self.compute.device)))
             if self.settings.tensorboard and self.team.leads:
                 writer = SummaryWriter(str(self.folder.path / "tensorboard"), purge_step=len(self.history) + 1)

@@ -18,7 +18,8 @@ def quantise(graph: "ModelProto", inputs: Iterable[dict[str, np.ndarray]]) -> "M
     from onnxruntime import quantization
 
     feed = iter(inputs)
-    logging.disable(logging.WARNING)  # the quantiser writes advice for its own users to the root logger
+    handlers = logging.root.handlers[:]
+    logging.disable(logging.WARNING)  # the quantiser writes advice to the root logger, and gives that a handler
     try:
         with tempfile.TemporaryDirectory(prefix="aptos-") as folder:
             prepared, result = Path(folder, "prepared.onnx"), Path(folder, "int8.onnx")
@@ -33,3 +34,4 @@ def quantise(graph: "ModelProto", inputs: Iterable[dict[str, np.ndarray]]) -> "M
             return onnx.load(result)
     finally:
         logging.disable(logging.NOTSET)
+        logging.root.handlers[:] = handlers

@@ -1,0 +1,119 @@
+"""The training path that a GPU takes: mixed precision, the fused step and compiling. Each also runs on a CPU."""
+
+from functools import partial
+
+import pandas as pd
+import pytest
+import torch
+from helpers import make_dataset, tiny_config, tiny_network
+from safetensors.torch import load_file
+from torch._dynamo.backends.common import aot_autograd
+
+import aptos
+from aptos.model.optimizers import OPTIMIZERS
+from aptos.trainer.compiling import CompiledForward
+from aptos.trainer.cpu_layers import tune_layers
+from aptos.trainer.trainer import CHECK_EVERY, Trainer
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+RECIPE = {"optimizer.type": "ranger", "training.ema": 0.9, "training.mixup": 0.4, "training.clip_norm": 1}
+
+
+def ranger_path(device, overflows=None):
+    """A weight after 14 good steps. With `overflows` the loss is scaled, and infinite once before each of those."""
+    weight = torch.nn.Parameter(torch.linspace(-1, 1, 24, device=device))
+    optimizer = OPTIMIZERS["ranger"](lr=0.05, weight_decay=0.01).build([weight])
+    scaler = torch.amp.GradScaler(device, enabled=overflows is not None)
+    for step in range(1, 15):
+        for factor in [torch.inf] * (step in (overflows or ())) + [1]:
+            scaler.scale(factor * (weight - 0.3).square().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    return weight.tolist()
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_ranger_takes_the_same_path_when_scaled_steps_overflow(device):
+    assert ranger_path(device, overflows=(1, 6, 7, 12)) == pytest.approx(ranger_path("cpu"), abs=1e-5)
+
+
+def gradients(network, forward=None):
+    images = torch.rand(4, 3, 48, 48, generator=torch.Generator().manual_seed(0)).to(network.fc.weight.device)
+    network.train().zero_grad()
+    (forward or network)(images).square().mean().backward()
+    return torch.cat([weight.grad.flatten() for weight in network.parameters()]).cpu()
+
+
+def nearly(first, second, share):
+    return second.norm() > 0 and (first - second).norm() <= share * second.norm()
+
+
+def test_the_layers_tuned_for_a_cpu_give_the_same_gradients():
+    plain, tuned = tiny_network(), tiny_network()
+    tune_layers(tuned)
+    assert str(tuned) != str(plain)
+    assert nearly(gradients(tuned), gradients(plain), 1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_compiled_gradients_are_the_eager_ones(device, monkeypatch):
+    if device == "cpu":  # traced all the same, but without the need for a C++ compiler
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    network = tiny_network().to(device)
+    compiled = CompiledForward(network, replay=device == "cuda")
+    assert nearly(gradients(network, compiled), gradients(network), 0.05)
+    assert not compiled.failed
+
+
+def test_training_goes_on_if_the_backward_pass_cannot_be_compiled(monkeypatch, caplog):
+    def refuse(graph, inputs):
+        raise RuntimeError("no compiler")
+
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graph, bw_compiler=refuse)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    network = tiny_network()
+    assert nearly(gradients(network, CompiledForward(network, replay=False)), gradients(network), 0)
+    assert "going on without torch.compile" in caplog.text
+
+
+def test_fp16_with_its_loss_scaling_moves_the_weights(dataset):
+    settings = {**RECIPE, "training.precision": "fp16", "training.epochs": 1, "sampler.epoch_batches": 12}
+    run = aptos.train(tiny_config(dataset, {**settings, "data.img_size": 32, "training.batch_size": 2}), "run")
+    assert load_file(run.fold(0).model)["fc.weight"].abs().max() > 0  # the head starts at zero
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "fp16", "fp32"])
+def test_a_gpu_learns_a_model_that_a_cpu_scores_alike(tmp_path, precision):
+    settings = {"device": "cuda", "training.precision": precision, "training.epochs": 12, "training.ema": 0.9}
+    run = aptos.train(tiny_config(make_dataset(tmp_path, 150, seed=2), settings), "run")
+    losses = pd.read_csv(run.fold(0).history)["loss"]
+    assert losses.iloc[-1] < losses.iloc[0] / 2
+    cpu, gpu = (aptos.load(run, device=one).predict("train_images")["score"] for one in ("cpu", "cuda"))
+    assert cpu.std() > 0.5
+    assert gpu.tolist() == pytest.approx(cpu.tolist(), abs=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_a_step_does_not_wait_for_the_gpu(dataset, monkeypatch, precision):
+    train_step, watched = Trainer.train_step, []
+
+    def step(self):
+        watched.append(self.step > 2 and self.step % CHECK_EVERY > 0)
+        torch.cuda.set_sync_debug_mode("error" if watched[-1] else "default")
+        try:
+            train_step(self)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Trainer, "train_step", step)
+    aptos.train(tiny_config(dataset, {**RECIPE, "device": "cuda", "training.precision": precision}), "run")
+    assert any(watched)
+
+
+@pytest.mark.gpu
+def test_batch_norms_are_folded_on_a_gpu():
+    folded = tiny_network(backbone="tf_efficientnet_b2").cuda().for_prediction()
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in folded.modules())
