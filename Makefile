@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint install
+.PHONY: demo test gpu lint install
 
 demo: install
 	$(BIN)/aptos demo
 
 test: install
-	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+gpu: install
+	$(BIN)/python benchmarks/speed.py --device cuda prepare train predict memo start
+	$(BIN)/pytest -m gpu
 
 lint: install
 	$(BIN)/ruff check .

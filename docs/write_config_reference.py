@@ -1,7 +1,10 @@
 """Write docs/config.md from the schema: python docs/write_config_reference.py. A test checks that it is current."""
 
+import ast
+import inspect
 import json
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -27,6 +30,15 @@ positions: `--set data.train.0.images=photos --set "augmentation.zoom=[1, 1.2]"`
 """
 
 
+def meaning(schema: type[Section], name: str) -> str | None:
+    """The string under a field. pydantic could read it, but would then do so at every start of the program."""
+    owner = next(base for base in schema.__mro__ if name in inspect.get_annotations(base))
+    for field, below in pairwise(ast.parse(inspect.getsource(owner)).body[0].body):
+        if isinstance(field, ast.AnnAssign) and field.target.id == name and isinstance(below, ast.Expr):
+            return below.value.value
+    return None
+
+
 def default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
@@ -46,7 +58,7 @@ def rows(schema: type[Section], prefix: str = "") -> Iterator[str]:
             options = (field.annotation, *get_args(field.annotation))
             choices = [f"`{one}`" for option in options if get_origin(option) is Literal for one in get_args(option)]
             listed = f" One of {', '.join(choices)}." if len(choices) > 2 else ""
-            yield f"| `{prefix}{name}` | {default(field)} | {field.description}{listed} |"
+            yield f"| `{prefix}{name}` | {default(field)} | {meaning(schema, name)}{listed} |"
 
 
 def table(title: str, schema: type[Section]) -> str:
@@ -58,7 +70,7 @@ def registry(title: str, parts: dict[str, Any]) -> str:
     for name, part in parts.items():
         head = f" Head: `{part.head}`." if hasattr(part, "head") else ""
         args = "<br>".join(
-            f"`{key}` ({default(field)}): {field.description}" for key, field in part.model_fields.items()
+            f"`{key}` ({default(field)}): {meaning(part, key)}" for key, field in part.model_fields.items()
         )
         lines.append(f"| `{name}` | {part.__doc__}{head} | {args} |")
     return "\n".join([*lines, ""])

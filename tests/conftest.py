@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -15,6 +16,10 @@ from aptos.cli import cli as command_group
 
 def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs deaf to Ctrl-C
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all of torch
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Tiny data, configs and networks that the tests share."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 import cv2
@@ -49,10 +50,14 @@ def write_yaml(tree, path="config.yml"):
     return Path(path)
 
 
+@cache
+def _eight_eyes(size):
+    return torch.from_numpy(np.stack([cv2.resize(eye(seed % 5, seed), (size, size)) for seed in range(8)]))
+
+
 def calibrate(network, size):
     """Give a random network the batch-norm statistics of some photographs, so that its scores differ between them."""
-    images = torch.from_numpy(np.stack([cv2.resize(eye(seed % 5, seed), (size, size)) for seed in range(8)]))
-    torch.optim.swa_utils.update_bn([images.permute(0, 3, 1, 2) / 255], network)
+    torch.optim.swa_utils.update_bn([_eight_eyes(size).permute(0, 3, 1, 2) / 255], network)
     return network.eval()
 
 

@@ -20,9 +20,9 @@ import aptos
 from aptos import AptosError, main
 from aptos.base.run import Run
 from aptos.data_loader.batches import Crops
-from aptos.main.run_setup import sole_writer
 from aptos.trainer.trainer import Trainer
 from aptos.utils.devices import Compute
+from aptos.utils.locks import only_process
 
 # Everything that has state or draws random numbers. An epoch is 5 steps, and Lookahead syncs every 6.
 RECIPE = {
@@ -166,7 +166,7 @@ def test_changed_data_is_refused_with_the_reason_but_moved_data_is_not(own_datas
 
 def test_two_processes_cannot_train_in_one_folder(dataset, monkeypatch):
     run = interrupted(tiny_config(dataset), monkeypatch)
-    with sole_writer(run), pytest.raises(AptosError, match="another process"):
+    with only_process(run.path, "process"), pytest.raises(AptosError, match="another process"):
         main.continue_run(run)
 
 

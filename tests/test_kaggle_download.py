@@ -16,7 +16,7 @@ from aptos import main
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.labels import read_labels
 from aptos.kaggle import archives
-from aptos.kaggle.locks import only_process
+from aptos.utils.locks import only_process
 
 APTOS, TRAIN_2015, TEST_2015 = (
     "aptos2019-blindness-detection",

@@ -10,7 +10,7 @@ from helpers import tiny_model_file
 from kaggle_helpers import KEY, site  # noqa: F401
 
 from aptos import main
-from aptos.kaggle.locks import only_process
+from aptos.utils.locks import only_process
 
 DATASET, KERNEL = "alice/tiny-eye-weights", "alice/tiny-eye"
 REPORT = {"format_version": 1, "photographs": 3, "fallbacks": {}, "dropped": [], "errors": [], "devices": ["cpu"]}

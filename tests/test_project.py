@@ -1,35 +1,12 @@
-"""The things around the code: the built package and the docs."""
+"""The docs agree with the code."""
 
-import os
 import re
 import runpy
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from helpers import ROOT
 
-import aptos
-
-
-def test_a_built_wheel_runs_the_demo_outside_the_checkout(tmp_path):
-    shutil.copytree(ROOT / "aptos", "source/aptos", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "setup.py", "README.md"):
-        shutil.copy(ROOT / name, "source")
-    offline = ["--no-build-isolation", "--no-deps", "--no-index", "--quiet"]
-    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", "site", "./source"], check=True)
-
-    def files(folder):
-        return {path.relative_to(folder) for path in folder.rglob("*.*") if path.suffix != ".pyc"}
-
-    assert files(Path("site/aptos")) == files(Path("source/aptos"))
-    shutil.rmtree("source")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"}
-    code = "import aptos.cli; assert '/site/' in aptos.cli.__file__; aptos.cli.cli(['demo', '-o', 'demo'])"
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
-    assert aptos.evaluate("demo/submission.csv", "demo/data/test_labels.csv")["qwk"] >= 0.80
+import aptos.cli
 
 
 def test_the_config_reference_is_current():

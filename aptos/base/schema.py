@@ -30,7 +30,6 @@ class Section(BaseModel):
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         coerce_numbers_to_str=True,
     )
 

@@ -11,10 +11,10 @@ from aptos.data_loader.images import without_suffix
 from aptos.data_loader.labels import read_ids
 from aptos.kaggle.archives import DamagedArchiveError, check_space, unpack
 from aptos.kaggle.client import AGAIN, Client
-from aptos.kaggle.locks import LOCK, only_process
 from aptos.kaggle.metadata import APTOS
 from aptos.utils.errors import AptosError, count, suggest
 from aptos.utils.files import PathLike, check_writable
+from aptos.utils.locks import LOCK, only_process
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,6 @@ from aptos.kaggle.folder import CONTENTS, JOURNAL, KERNEL_FOLDER_FILES, SCRIPT, 
 from aptos.kaggle.kernel.budget import GRACE
 from aptos.kaggle.kernel.inputs import file_hash
 from aptos.kaggle.kernel.settings import KernelSettings
-from aptos.kaggle.locks import only_process
 from aptos.kaggle.metadata import (
     APTOS,
     LONGEST_NAME,
@@ -37,6 +36,7 @@ from aptos.model.backbones import rename_for, timm_name
 from aptos.model.model_file import build_model
 from aptos.utils.errors import AptosError, count
 from aptos.utils.files import PathLike, atomic_folder, check_replaceable, write_json, write_text
+from aptos.utils.locks import only_process
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from aptos.base.schema import Section, validate
 from aptos.kaggle.kernel.inputs import file_hash, hash_problems
-from aptos.kaggle.locks import LOCK
 from aptos.kaggle.metadata import DATASET_METADATA, KERNEL_METADATA, read_metadata
 from aptos.utils.errors import AptosError, ProblemsError
 from aptos.utils.files import read_json, write_json
+from aptos.utils.locks import LOCK
 
 CONTENTS_VERSION = 1
 CONTENTS, JOURNAL, SCRIPT = "flatten.json", "submit.json", "script.py"

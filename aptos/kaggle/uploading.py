@@ -9,11 +9,11 @@ from aptos.kaggle.account import stored_username
 from aptos.kaggle.client import AGAIN, Client, ClientError, DatasetStatus
 from aptos.kaggle.folder import JOURNAL, KernelFolder, open_folder
 from aptos.kaggle.journal import Journal, Upload
-from aptos.kaggle.locks import only_process
 from aptos.kaggle.metadata import NO_OWNER, check_word
 from aptos.kaggle.waiting import wait_for
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
+from aptos.utils.locks import only_process
 
 logger = logging.getLogger(__name__)
 

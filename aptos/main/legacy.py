@@ -66,9 +66,8 @@ def score_training_set(
     folder = settings.testing.data_dir
     check_tables([out], [folder / "train.csv", folder / "test.csv"])
     rows = read_labels(folder / "train.csv").rows
-    passes = _pass_scores(predictor, folder / "train_images", rows["id_code"].tolist(), settings.testing.passes).clip(
-        *CLAMP
-    )
+    scores = _pass_scores(predictor, folder / "train_images", rows["id_code"].tolist(), settings.testing.passes)
+    passes = scores.clip(*CLAMP)
     grades = to_grades(passes.mean(axis=1), predictor.cut_points)
     table = pd.concat([rows["id_code"], pd.DataFrame(passes).round(6)], axis=1)
     write_table(out, table.assign(diagnosis=grades, target=rows["diagnosis"]))

@@ -1,13 +1,11 @@
 """Making a run folder, and checking that one can be continued faithfully."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
 
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from aptos.base.config import Config
 from aptos.base.config_files import absolute_paths, config_text, differences
@@ -16,6 +14,7 @@ from aptos.data_loader.tables import write_table
 from aptos.main.configs import load_config
 from aptos.utils.errors import AptosError, ProblemsError
 from aptos.utils.files import PathLike, atomic_folder, check_replaceable, check_writable, reserve_folder, write_text
+from aptos.utils.locks import only_process
 
 # Settings that cannot change the weights. The data may move, because it is compared by content.
 _FREE_KEYS = re.compile(
@@ -38,23 +37,13 @@ def check_destination(out: PathLike | None, config: Config, start: Path | None, 
     check_writable(folder / RECORD)
 
 
-@contextmanager
-def sole_writer(run: Run) -> Iterator[None]:
-    """The system frees the lock when a process dies, so a killed run never stays locked."""
-    try:
-        lock = FileLock(run.path / ".lock").acquire(blocking=False)
-    except Timeout as error:
-        raise AptosError(f"{run}: another process is training in this folder. Wait for it, or stop it.") from error
-    except OSError as error:
-        raise AptosError(f"{run}: cannot be written ({error.strerror}). Check its permissions.") from error
-    with lock:
-        yield
-
-
 def create_run(out: PathLike | None, config: Config, record: RunRecord, rows: pd.DataFrame, overwrite: bool) -> Run:
     """The folder appears whole, and only then replaces an earlier run."""
     run = Run(out or reserve_folder(config.save_dir / config.name / f"{datetime.now():%m%d_%H%M%S}"))
-    with sole_writer(run) if run.exists else nullcontext(), atomic_folder(run.path, overwrite) as folder:
+    with (
+        only_process(run.path, "process") if run.exists else nullcontext(),
+        atomic_folder(run.path, overwrite) as folder,
+    ):
         write_text(Run(folder).config_file, config_text(absolute_paths(config)))
         write_table(folder / "folds.csv", rows[["id_code", "diagnosis", "group", "fold"]], warn=False)
         write_table(

@@ -24,7 +24,7 @@ from aptos.inference.views import pooled_scores, view_count
 from aptos.main.configs import load_config
 from aptos.main.fine_tuning import Start, config_of, load_start, seen_before, start_digest
 from aptos.main.results import finish_run
-from aptos.main.run_setup import check_destination, check_same_config, check_same_data, create_run, sole_writer
+from aptos.main.run_setup import check_destination, check_same_config, check_same_data, create_run
 from aptos.model.model_file import load_model, read_model, write_model
 from aptos.model.network import Grader
 from aptos.model.schedules import Table
@@ -34,6 +34,7 @@ from aptos.utils.devices import Compute, memory_advice
 from aptos.utils.distributed import Team, join_team
 from aptos.utils.errors import AptosError, count
 from aptos.utils.files import PathLike, remove_partials
+from aptos.utils.locks import only_process
 from aptos.utils.logs import log_to
 from aptos.utils.progress import progress
 from aptos.utils.signals import Interrupted
@@ -131,7 +132,7 @@ class _Job:
         with ExitStack() as stack:
 
             def open_folder() -> list[int]:
-                stack.enter_context(sole_writer(run))
+                stack.enter_context(only_process(run.path, "process"))
                 stack.enter_context(log_to(run.path / "train.log"))
                 remove_partials(run.path)
                 run.write_record(self.record)

@@ -9,8 +9,12 @@ from torch import Tensor
 from aptos.base.grades import GRADES
 
 
-def _expected_grade(logits: Tensor) -> Tensor:
-    return (logits.softmax(dim=1) * torch.arange(GRADES, device=logits.device)).sum(dim=1)
+def expected_grade(probabilities: Tensor) -> Tensor:
+    return (probabilities * torch.arange(probabilities.shape[-1], device=probabilities.device)).sum(dim=-1)
+
+
+def _logits_score(logits: Tensor) -> Tensor:
+    return expected_grade(logits.softmax(dim=1))
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Head:
 
 
 def _mean_grade(mix: Tensor) -> Tensor:
-    return (mix * torch.arange(GRADES)).sum(dim=0, keepdim=True)
+    return expected_grade(mix)[None]
 
 
 HEADS = {
@@ -35,11 +39,11 @@ HEADS = {
         lambda mix: (1 - mix.cumsum(0)[:-1]).logit(),
         "ordinal",
     ),
-    "logits": Head(GRADES, _expected_grade, torch.log, "cross_entropy"),
+    "logits": Head(GRADES, _logits_score, torch.log, "cross_entropy"),
     # The regression output, then five logits.
     "regression_logits": Head(
         1 + GRADES,
-        lambda out: (out[:, 0] + _expected_grade(out[:, 1:])) / 2,
+        lambda out: (out[:, 0] + _logits_score(out[:, 1:])) / 2,
         lambda mix: torch.cat([_mean_grade(mix), mix.log()]),
         "mixed",
     ),

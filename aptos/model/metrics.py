@@ -10,7 +10,7 @@ from scipy import sparse
 
 from aptos.base.grades import GRADES, REFERABLE
 
-RESAMPLES = 2000
+RESAMPLES, _AT_ONCE = 2000, 50
 _PENALTY = np.subtract.outer(np.arange(GRADES), np.arange(GRADES)) ** 2
 
 
@@ -49,9 +49,11 @@ def bootstrap(truth: ArrayLike, predictions: Sequence[ArrayLike], groups: ArrayL
             for one in predictions
         ]
     ).T.tocsr()
-    rng = np.random.default_rng(0)
-    draws = [tallies @ np.bincount(rng.integers(number, size=number), minlength=number) for _ in range(RESAMPLES)]
-    return kappa(np.reshape(draws, (RESAMPLES, len(predictions), GRADES, GRADES)))
+    rng, matrices = np.random.default_rng(0), []
+    for _ in range(RESAMPLES // _AT_ONCE):
+        draws = rng.integers(number, size=(_AT_ONCE, number)) * _AT_ONCE + np.arange(_AT_ONCE)[:, None]
+        matrices.append(tallies @ np.bincount(draws.ravel(), minlength=number * _AT_ONCE).reshape(number, _AT_ONCE))
+    return kappa(np.hstack(matrices).T.reshape(RESAMPLES, len(predictions), GRADES, GRADES))
 
 
 def interval(samples: np.ndarray) -> list[float | None]:

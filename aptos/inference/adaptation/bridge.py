@@ -9,17 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aptos.model.heads import HEADS
+from aptos.model.heads import HEADS, expected_grade
 
 _BISECTIONS = 60
 
 
 def _precise(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-def _expected_grade(probabilities: Tensor) -> Tensor:
-    return (probabilities * torch.arange(probabilities.shape[-1], device=probabilities.device)).sum(dim=-1)
 
 
 def _class_logits(cumulative: Tensor) -> Tensor:
@@ -55,7 +51,7 @@ class GradeBridge(Bridge):
         return self.head.score(_precise(outputs).reshape(-1, outputs.shape[-1])).reshape(outputs.shape[:-1])
 
     def pooled_answer(self, probabilities: Tensor, outputs: Tensor) -> Tensor:
-        return _expected_grade(probabilities)
+        return expected_grade(probabilities)
 
 
 class OrdinalBridge(GradeBridge):
@@ -78,7 +74,7 @@ class ScoreBridge(GradeBridge):
 
     def pooled_answer(self, probabilities: Tensor, outputs: Tensor) -> Tensor:
         """The expected grade is a staircase in the score. Inverting it keeps the cut points valid."""
-        wanted = _expected_grade(probabilities)
+        wanted = expected_grade(probabilities)
         low, high = self.answer(outputs).aminmax(dim=0)
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
