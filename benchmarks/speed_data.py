@@ -3,7 +3,6 @@
 python benchmarks/speed_data.py NUMBER [PHOTOGRAPHS]
 """
 
-import shutil
 import sys
 from itertools import cycle, islice
 from pathlib import Path
@@ -22,7 +21,7 @@ from aptos.utils.progress import in_threads
 
 # Folder: the suffixes that go there, and the height of a generated photograph.
 KINDS = {"jpeg": ((".jpg", ".jpeg"), 2848), "png": ((".png",), 1736)}
-GENERATED = 24
+FEWEST = 24  # of each kind
 
 
 def _generate(path: Path, height: int) -> None:
@@ -35,11 +34,12 @@ def write_photographs(number: int, source: Path | None) -> None:
     for folder, (suffixes, height) in KINDS.items():
         Path(folder).mkdir()
         if source:
-            for path in source.iterdir():
-                if path.suffix.lower() in suffixes:
-                    shutil.copyfile(path, Path(folder, path.name))
+            found = sorted(path for path in source.iterdir() if path.suffix.lower() in suffixes)
+            for index, path in enumerate(found * -(-FEWEST // max(1, len(found)))):
+                # Bytes after a picture's end are ignored, and keep the cache from knowing a repeat.
+                Path(folder, f"{index}{path.suffix}").write_bytes(path.read_bytes() + bytes(index))
         else:
-            paths = [Path(folder, f"{index}{suffixes[0]}") for index in range(GENERATED)]
+            paths = [Path(folder, f"{index}{suffixes[0]}") for index in range(FEWEST)]
             list(in_threads(lambda path, height=height: _generate(path, height), paths))
         if not (ids := [path.stem for path in files(folder)]):
             sys.exit(f"Error: {source} has no {suffixes[0]} files. Name a folder with both JPEGs and PNGs.")
@@ -50,17 +50,17 @@ def write_photographs(number: int, source: Path | None) -> None:
     generate_photographs(Path("small"), 256, seed=0, height=300, suffix=".jpg").to_csv("small.csv", index=False)
 
 
-def write_models() -> None:
+def write_model_file() -> None:
     """Weights do not change the time, if the batch norms keep the activations at their usual size."""
     network = load_start(main.load_config(config("small")), 0, None).network
     crops = np.stack([cv2.resize(cv2.imread(str(path))[..., ::-1], (SIZE, SIZE)) for path in files("small")[:8]])
     torch.optim.swa_utils.update_bn([torch.from_numpy(crops).permute(0, 3, 1, 2) / 255], network)
     network.fc.weight.data *= 0.1
     write_model(MODEL, network.description, network.state_dict())
-    main.export(MODEL, "b2.onnx")
-    main.export(MODEL, "b2-int8.onnx", int8=files("small")[:16])
 
 
 if __name__ == "__main__":
     write_photographs(int(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2:] else None)
-    write_models()
+    write_model_file()
+    main.export(MODEL, "b2.onnx")
+    main.export(MODEL, "b2-int8.onnx", int8=files("small")[:16])

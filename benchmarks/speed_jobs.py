@@ -196,14 +196,12 @@ def predict_timm(device: str) -> float:
 
 def predict_network(device: str, model: str) -> float:
     """`predict` on crops that are already made."""
-    import numpy as np
-
     import aptos
     from aptos.inference.stream import CropStream
 
     predictor, paths = aptos.load(model, device=device), files("many")[: 48 if device == "cpu" else None]
-    crop = np.random.default_rng(0).integers(256, size=(SIZE, SIZE, 3), dtype=np.uint8)
-    CropStream._crops = lambda self, id_code: dict.fromkeys(self.framings, crop)
+    crops = predictor.stream(paths)._crops(paths[0].stem)
+    CropStream._crops = lambda self, id_code: crops
     predictor.predict(paths[: 4 if device == "cpu" else None])
     return rate(lambda: predictor.predict(paths), len(paths), rounds=1, warm_up=0)
 

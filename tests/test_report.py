@@ -200,9 +200,9 @@ def test_what_cannot_be_reported_gets_a_message(cli, copied, tmp_path):
     assert "not a run folder" in cli("report", tmp_path, "-o", out, status=1).stderr
     assert "ending in .html" in cli("report", copied, "-o", copied.path / "oof.csv", status=1).stderr
     (copied.path / "metrics.json").unlink()
-    assert "held nothing out" in cli("report", copied, "-o", out, status=1).stderr
-    copied.fold(1).model.unlink()
     assert "--continue" in cli("report", copied, "-o", out, status=1).stderr
+    copied.folds.assign(fold=-1).to_csv(copied.path / "folds.csv", index=False)
+    assert "held nothing out" in cli("report", copied, "-o", out, status=1).stderr
     assert not out.exists()
 
 
