@@ -22,11 +22,15 @@ PREDICTION_BATCH = 64
 NORMALIZE = transforms.Normalize((0.619, 0.568, 0.530), (0.123, 0.099, 0.067))
 
 
-def tight_crop(path: Path) -> np.ndarray:
-    image = cv2.cvtColor(cv2.imread(str(path)), cv2.COLOR_BGR2RGB)
+def retina_box(image: np.ndarray) -> tuple[slice, slice]:
     lit = (cv2.GaussianBlur(image, (7, 7), 0) > 12).any(axis=2)
     rows, columns = np.flatnonzero(lit.any(axis=1)), np.flatnonzero(lit.any(axis=0))
-    image = image[rows[0] : rows[-1], columns[0] : columns[-1]]
+    return slice(rows[0], rows[-1]), slice(columns[0], columns[-1])
+
+
+def tight_crop(path: Path) -> np.ndarray:
+    image = cv2.cvtColor(cv2.imread(str(path)), cv2.COLOR_BGR2RGB)
+    image = image[retina_box(image)]
     height, width = image.shape[:2]
     side = min(int(0.87 * width), height)
     top, left = (height - side) // 2, (width - side) // 2

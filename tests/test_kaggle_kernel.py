@@ -45,7 +45,7 @@ def kernel(ensemble, monkeypatch):  # noqa: F811
 
     monkeypatch.setattr(Compute, "pass_size", lambda self, size: 2)
     monkeypatch.setattr(Scorer, "plain", lambda self, crops, views: spend(plain(self, crops, views), 100 * views))
-    monkeypatch.setattr(Scorer, "adapted", lambda self, crops, ids: spend(adapted(self, crops, ids), 800))
+    monkeypatch.setattr(Scorer, "adapted", lambda *arguments: spend(adapted(*arguments), 800))
     state.grade = grade
     return state
 
@@ -77,7 +77,7 @@ def test_what_adaptation_did_is_reported_and_a_collapse_is_not_submitted(kernel,
     expected = kernel.model.predict(IMAGES, adapt=BN).attrs["adaptation"]
     for key in ("grades_before", "grades_after", "mean_change", "steps"):
         assert kernel.report["adaptation"][key] == pytest.approx(expected[key], abs=1e-4)
-    monkeypatch.setattr(Scorer, "adapted", lambda self, crops, ids: np.zeros(len(ids)))
+    monkeypatch.setattr(Scorer, "adapted", lambda self, crops, ids, views: np.zeros(len(ids)))
     kernel.grade(adapt=BN)
     assert "collapsed the grades towards 0" in grade_problems(Path())[0]
 

@@ -55,8 +55,11 @@ class Scorer:
         parts = crops[framing].split(self.compute.pass_size(framing.img_size))
         return torch.cat([pooled_scores(self.member.plain, part, views, self.compute) for part in parts]).numpy()
 
-    def adapted(self, crops: Crops, ids: Sequence[str]) -> np.ndarray:
+    def adapted(self, crops: Crops, ids: Sequence[str], views: int) -> np.ndarray:
+        """`views` count only once the method has `settled`; until then it averages those that it was made with."""
         assert self.method is not None
+        if self.settled:
+            return self.settled.plain(crops, views)
         scores = self.method(self.compute.images(crops[self.member.framing]), ids).cpu().numpy()
         if not np.isfinite(scores).all():
             name = self.method.settings.method

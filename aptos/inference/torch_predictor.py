@@ -44,7 +44,7 @@ class TorchPredictor(Predictor):
                 scores = scorer.plain(crops, views)
                 before[rows] += scorer.member.weight * scores
                 if scorer.method and not scorer.method.idle:
-                    scores = scorer.adapted(crops, [stream.ids[row] for row in rows])
+                    scores = scorer.adapted(crops, [stream.ids[row] for row in rows], views)
                 after[rows] += scorer.member.weight * scores
 
         if not (methods := [scorer.method for scorer in scorers if scorer.method]):

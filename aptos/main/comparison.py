@@ -101,7 +101,8 @@ def _scores(model: Predictor, stream: CropStream, contender: Contender) -> tuple
         for rows, crops in grading.batches(model.batch_size, strict=False):
             names = [stream.ids[row] for row in rows]
             for scorer in scorers:
-                one = scorer.adapted(crops, names) if scorer.method else scorer.plain(crops, grading.views)
+                views = grading.views
+                one = scorer.adapted(crops, names, views) if scorer.method else scorer.plain(crops, views)
                 scores[rows] += scorer.member.weight * one
     methods = [scorer.method for scorer in scorers if scorer.method]
     return scores, methods, (time.perf_counter() - started) / len(scores)

@@ -58,7 +58,7 @@ class Crew:
             if not effort.adapting:
                 scores = Scorer(copy.members[member], copy.compute, None).plain(crops, effort.views)
             elif scorer := self.adapters.get((device, member)):
-                scores = scorer.settled.plain(crops, effort.views) if scorer.settled else scorer.adapted(crops, ids)
+                scores = scorer.adapted(crops, ids, effort.views)
             else:
                 continue
             sums[rows] += self.weights[member] * scores
