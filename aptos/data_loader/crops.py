@@ -15,7 +15,7 @@ from aptos.data_loader.images import Photograph
 from aptos.data_loader.retina import locate
 
 # Part of the cache key: raise it whenever a crop gives other pixels than before.
-CROPS_VERSION = 2
+CROPS_VERSION = 3
 BLACK, GREY = 0, 128
 
 

@@ -78,7 +78,7 @@ def _locate(photograph: Photograph, wanted: int) -> tuple[np.ndarray, tuple[slic
     if box is None:
         raise PhotographError(photograph.path, "black", "all black, or too dark to find a retina")
     across = max(image[box].shape[:2])
-    if across < 0.75 * wanted:  # wide borders: the retina is much smaller than the frame
+    if across < wanted:  # wide borders: the retina is smaller than the frame
         finer = photograph.pixels(wanted * min(image.shape[:2]) / across)
         if finer.shape != image.shape:
             finer = on_black(finer)
