@@ -3,19 +3,21 @@
 Batch statistics make any set look like the training set, so they also make a sick one look healthier. Here the
 photographs are compared with the training photographs *in the mix of grades that suits them best*. If they still
 differ, the early layers are mapped onto that mix's statistics, and the mix is estimated again from the new grades.
-Then the network is fixed, and grades each photograph by itself.
+The correction is kept only if a second opinion bears it out. Then the network is fixed, and grades each photograph
+by itself.
 """
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aptos.base.adaptation import AutoSettings
+from aptos.base.adaptation import AutoSettings, BnSettings
 from aptos.base.grades import to_grades
 from aptos.inference.adaptation.method import Method
-from aptos.inference.adaptation.norms import stored_statistics, watching
+from aptos.inference.adaptation.norms import set_statistics, stored_statistics, watching
 from aptos.inference.adaptation.profile import Reference, channel_statistics, early_norms, observe
 from aptos.model.network import Grader
 from aptos.utils.errors import AptosError, count
@@ -49,19 +51,38 @@ class Auto(Method[AutoSettings]):
             self.reason = f"Chose no adaptation: {count(number, 'photograph')} cannot show a shift; it takes {FEWEST}."
         else:
             reference = Reference.of(network.description.profile, sum(layer.num_features for layer in layers))
-            statistics, grades = observe(network, map(as_images, batches))
+            statistics, before = observe(network, map(as_images, batches))
             distance, threshold = reference.distance(statistics), self.settings.threshold
             measured = f"(distance {distance:.2f} on {number} photographs; the threshold is {threshold:g})"
-            self.idle = not distance > threshold
-            if self.idle:
+            if not distance > threshold:
                 self.reason = f"Chose no adaptation: they look like the training ones, grades aside {measured}."
+                return
+            untouched = copy.deepcopy(network)
+            after = self._correct(reference, to_grades(before), batches, as_images)
+            self.idle = self._order_is_worse(before, after, untouched, map(as_images, batches))
+            if self.idle:
+                self.model = untouched
+                self.reason = f"Chose no adaptation: the camera differs {measured}, but correcting it upset the scores."
             else:
-                self._correct(reference, grades, batches, as_images)
                 self.reason = f"Corrected for another camera: no mix of training grades looks like them {measured}."
+
+    def _order_is_worse(
+        self, before: np.ndarray, after: np.ndarray, network: Grader, batches: Iterable[Tensor]
+    ) -> bool:
+        """Mapping the early layers alone can amplify noise. Batch statistics in all layers tell whether it has.
+
+        They get the level of the scores wrong, but keep their order under most shifts.
+        """
+        set_statistics(witness := copy.deepcopy(network), BnSettings())
+        second = torch.cat([witness.score(witness(images)) for images in batches]).cpu().numpy()
+        with np.errstate(invalid="ignore"):  # equal scores have no order to agree with
+            old, new = np.nan_to_num(np.corrcoef([second, before, after])[0, 1:])
+        return bool(new < old)
 
     def _correct(
         self, reference: Reference, grades: np.ndarray, batches: Sequence[Tensor], as_images: Callable[[Tensor], Tensor]
-    ) -> None:
+    ) -> np.ndarray:
+        """Change the stored statistics of the early layers. Returns the last round's scores."""
         layers = early_norms(self.model)
         wanted: dict[nn.Module, Tensor] = {}
         found: dict[nn.Module, list[Tensor]] = {}
@@ -88,6 +109,7 @@ class Auto(Method[AutoSettings]):
             mean, variance = stored_statistics(layer)
             layer.running_mean = (mean - shift) / scale
             layer.running_var = (variance + layer.eps) / scale**2 - layer.eps
+        return scores.cpu().numpy()
 
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
         if not self.reason:

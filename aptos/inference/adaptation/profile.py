@@ -36,7 +36,7 @@ def channel_statistics(values: Tensor) -> Tensor:
 
 @torch.no_grad()
 def observe(network: Grader, batches: Iterable[Tensor]) -> tuple[np.ndarray, np.ndarray]:
-    """The (N, 2, C) statistics of the input of all early layers, side by side, and the N rounded scores."""
+    """The (N, 2, C) statistics of the input of all early layers, side by side, and the N scores."""
     layers, statistics, scores = early_norms(network), [], []
     seen: dict[nn.Module, Tensor] = {}
     with watching(layers, lambda layer, values: seen.update({layer: channel_statistics(values)})):
@@ -45,14 +45,15 @@ def observe(network: Grader, batches: Iterable[Tensor]) -> tuple[np.ndarray, np.
             unused = images.new_ones(len(images), 2, 1).float()
             parts = [seen.get(layer, unused.expand(-1, -1, layer.num_features)) for layer in layers]
             statistics.append(torch.cat(parts, dim=2).cpu())
-    return torch.cat(statistics).numpy(), to_grades(torch.cat(scores).numpy())
+    return torch.cat(statistics).numpy(), torch.cat(scores).numpy()
 
 
 def measure_profile(network: Grader, batches: Iterable[Tensor]) -> Profile | None:
     """From training images without augmentation. None for a network without batch norm."""
     if not early_norms(network):
         return None
-    statistics, grades = observe(network, batches)
+    statistics, scores = observe(network, batches)
+    grades = to_grades(scores)
     means = [statistics[grades == grade].mean(axis=0) for grade in np.unique(grades)]
     packed = np.stack([statistics.std(axis=0), *means]).astype("<f4").tobytes()
     return Profile(counts=np.bincount(grades, minlength=GRADES).tolist(), values=base64.b64encode(packed).decode())
