@@ -7,6 +7,7 @@ from helpers import eye, save_image, tiny_model_file
 
 import aptos
 from aptos.inference.adaptation import adapt
+from aptos.inference.adaptation.auto import Auto
 from aptos.model.model_file import read_model, write_model
 from aptos.utils.errors import AptosError
 
@@ -50,6 +51,13 @@ def test_another_camera_is_corrected_and_the_model_stays_as_it_was(file):
     assert model.predict(tinted)["score"].equals(plain) and file.read_bytes() == stored
     backwards = model.predict(tinted, ids=list(result["id_code"])[::-1], adapt="auto")
     assert backwards["score"].tolist()[::-1] == pytest.approx(result["score"].tolist(), abs=1e-5)
+
+
+def test_a_correction_that_upsets_the_order_is_taken_back(file, monkeypatch):
+    correct = Auto._correct
+    monkeypatch.setattr(Auto, "_correct", lambda *arguments: np.roll(correct(*arguments), 1))
+    plain, auto, said = both(file, clinic("tinted", [0, 1, 2, 3, 4] * 7, (0.6, 0.8, 1.3)))
+    assert auto.equals(plain) and "correcting it upset the scores" in said
 
 
 def test_the_threshold_decides(file):

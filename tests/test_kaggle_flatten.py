@@ -117,7 +117,8 @@ def test_auto_chooses_in_the_script_as_in_predict(ensemble, caplog, camera):  # 
     assert (expected.attrs["adaptation"]["mean_change"] > 1e-3) == (camera == "other")
     notes = json.loads(Path("report.json").read_text())["notes"]
     assert [note.split(":")[0] for note in notes] == ["Member 0", "Member 1", "Member 2"]
-    assert ["Corrected" in note for note in notes] == [camera == "other"] * 2 + [False]
+    assert ["look like the training ones" in note for note in notes] == [camera == "same"] * 2 + [False]
+    assert ("Corrected" in notes[1]) == (camera == "other")
 
 
 def test_the_trial_has_enough_photographs_for_auto_to_adapt(ensemble, monkeypatch):  # noqa: F811

@@ -45,7 +45,7 @@ def kernel(ensemble, monkeypatch):  # noqa: F811
 
     monkeypatch.setattr(Compute, "pass_size", lambda self, size: 2)
     monkeypatch.setattr(Scorer, "plain", lambda self, crops, views: spend(plain(self, crops, views), 100 * views))
-    monkeypatch.setattr(Scorer, "adapted", lambda *arguments: spend(adapted(*arguments), 800))
+    monkeypatch.setattr(Scorer, "adapted", lambda self, *rest: spend(adapted(self, *rest), 800 * (not self.settled)))
     state.grade = grade
     return state
 
@@ -66,7 +66,7 @@ def test_the_correction_of_auto_costs_nothing_and_is_kept(kernel):
     tint(IMAGES / f"{name}.png" for name in ids)
     found = kernel.grade(14_000, adapt={"method": "auto"})
     assert kernel.report["dropped"] == ALL[1:3]
-    assert "Corrected" in kernel.report["notes"][0]
+    assert "Corrected" in kernel.report["notes"][1]
     expected = kernel.model.predict(IMAGES, ids=ids, tta="none", adapt="auto")
     assert expected.attrs["adaptation"]["mean_change"] > 1e-3
     assert_same(found[-8:], expected[-8:])
