@@ -7,6 +7,7 @@ from helpers import eye, save_image, tiny_model_file
 
 import aptos
 from aptos.inference.adaptation import adapt
+from aptos.inference.adaptation import auto as auto_module
 from aptos.inference.adaptation.auto import Auto
 from aptos.model.model_file import read_model, write_model
 from aptos.utils.errors import AptosError
@@ -53,7 +54,16 @@ def test_another_camera_is_corrected_and_the_model_stays_as_it_was(file):
     assert backwards["score"].tolist()[::-1] == pytest.approx(result["score"].tolist(), abs=1e-5)
 
 
+def test_when_no_order_is_left_all_layers_are_corrected(file, monkeypatch):
+    monkeypatch.setattr(auto_module, "BROKEN", 1)
+    folder = clinic("tinted", [0, 1, 2, 3, 4] * 7, (0.6, 0.8, 1.3))
+    auto, bn = (aptos.load(file).predict(folder, tta="none", adapt=name) for name in ("auto", "bn"))
+    assert "in all layers" in auto.attrs["adaptation"]["notes"][0]
+    assert auto["score"].tolist() == pytest.approx(bn["score"].tolist(), abs=0.1)
+
+
 def test_a_correction_that_upsets_the_order_is_taken_back(file, monkeypatch):
+    monkeypatch.setattr(auto_module, "BROKEN", -1)
     correct = Auto._correct
     monkeypatch.setattr(Auto, "_correct", lambda *arguments: np.roll(correct(*arguments), 1))
     plain, auto, said = both(file, clinic("tinted", [0, 1, 2, 3, 4] * 7, (0.6, 0.8, 1.3)))

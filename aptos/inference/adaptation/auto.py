@@ -3,8 +3,8 @@
 Batch statistics make any set look like the training set, so they also make a sick one look healthier. Here the
 photographs are compared with the training photographs *in the mix of grades that suits them best*. If they still
 differ, the early layers are mapped onto that mix's statistics, and the mix is estimated again from the new grades.
-The correction is kept only if a second opinion bears it out. Then the network is fixed, and grades each photograph
-by itself.
+Batch statistics in all layers serve as a second opinion, and as a last resort. Then the network is fixed, and grades
+each photograph by itself.
 """
 
 import copy
@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aptos.base.adaptation import AutoSettings, BnSettings
+from aptos.base.adaptation import AutoSettings
 from aptos.base.grades import to_grades
 from aptos.inference.adaptation.method import Method
-from aptos.inference.adaptation.norms import set_statistics, stored_statistics, watching
+from aptos.inference.adaptation.norms import batch_norms, stored_statistics, watching
 from aptos.inference.adaptation.profile import Reference, channel_statistics, early_norms, observe
 from aptos.model.network import Grader
 from aptos.utils.errors import AptosError, count
@@ -25,12 +25,27 @@ from aptos.utils.errors import AptosError, count
 FEWEST = 32  # photographs whose statistics can be trusted
 ROUNDS = 6
 SETTLED = 0.02  # the share of photographs that may still change their grade
+BROKEN = 0.85  # scores that correlate less with those of a renormalised network have lost their order
 
 
 def _mapping(found: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """The scale and shift that take each channel's mean and standard deviation to those wanted."""
     scale = (wanted[1] / found[1]).clamp(0.1, 10)
     return scale, wanted[0] - scale * found[0]
+
+
+def _renormalised(network: Grader, batches: Iterable[Tensor]) -> Grader:
+    """A copy whose batch norms all store these photographs' statistics.
+
+    Its scores may have the wrong level, but their order outlasts most shifts. So it can judge a gentler correction.
+    """
+    network = copy.deepcopy(network)
+    for layer in batch_norms(network):
+        layer.train().reset_running_stats()
+        layer.momentum = None  # the plain mean over the batches
+    for images in batches:
+        network(images)
+    return network.eval()
 
 
 class Auto(Method[AutoSettings]):
@@ -57,27 +72,23 @@ class Auto(Method[AutoSettings]):
             if not distance > threshold:
                 self.reason = f"Chose no adaptation: they look like the training ones, grades aside {measured}."
                 return
-            untouched = copy.deepcopy(network)
+            untouched, renormalised = copy.deepcopy(network), _renormalised(network, map(as_images, batches))
             after = self._correct(reference, to_grades(before), batches, as_images)
-            self.idle = self._order_is_worse(before, after, untouched, map(as_images, batches))
-            if self.idle:
+            second = torch.cat([network.score(renormalised(as_images(batch))) for batch in batches]).cpu().numpy()
+            with np.errstate(invalid="ignore"):  # equal scores have no order to agree with
+                plain, corrected = np.nan_to_num(np.corrcoef([second, before, after])[0, 1:])
+            if max(plain, corrected) < BROKEN:
+                self.model, self.idle = renormalised, False
+                self.reason = (
+                    f"Corrected for another camera in all layers, since the early ones were not enough {measured}. "
+                    "That pulls the mix of grades towards the training one."
+                )
+            elif corrected < plain:
                 self.model = untouched
                 self.reason = f"Chose no adaptation: the camera differs {measured}, but correcting it upset the scores."
             else:
+                self.idle = False
                 self.reason = f"Corrected for another camera: no mix of training grades looks like them {measured}."
-
-    def _order_is_worse(
-        self, before: np.ndarray, after: np.ndarray, network: Grader, batches: Iterable[Tensor]
-    ) -> bool:
-        """Mapping the early layers alone can amplify noise. Batch statistics in all layers tell whether it has.
-
-        They get the level of the scores wrong, but keep their order under most shifts.
-        """
-        set_statistics(witness := copy.deepcopy(network), BnSettings())
-        second = torch.cat([witness.score(witness(images)) for images in batches]).cpu().numpy()
-        with np.errstate(invalid="ignore"):  # equal scores have no order to agree with
-            old, new = np.nan_to_num(np.corrcoef([second, before, after])[0, 1:])
-        return bool(new < old)
 
     def _correct(
         self, reference: Reference, grades: np.ndarray, batches: Sequence[Tensor], as_images: Callable[[Tensor], Tensor]
