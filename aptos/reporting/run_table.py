@@ -37,7 +37,7 @@ def runs_text(table: pd.DataFrame, settings: Sequence[str], baseline: int = 0) -
                 " ".join(f"{key}={own[key]}" for key in settings if own[key] not in ("", usual[key])),
             ]
         )
-    notes = [f"{row['run']}: {row['notes']}" for _, row in table.fillna({"notes": ""}).iterrows() if row["notes"]]
+    notes = [f"{row['run']}: {row['notes']}" for _, row in table.dropna(subset="notes").iterrows() if row["notes"]]
     if table["n"].nunique() > 1 or table.loc[table["n"].notna(), "folds"].nunique() > 1:
         notes.append(
             "The runs held out different photographs." + " --against RUN compares like with like." * (not paired)
