@@ -21,7 +21,8 @@ from aptos.utils.progress import in_threads
 
 # Folder: the suffixes that go there, and the height of a generated photograph.
 KINDS = {"jpeg": ((".jpg", ".jpeg"), 2848), "png": ((".png",), 1736)}
-FEWEST = 24  # of each kind
+FEWEST = 24  # different ones of each kind
+TIMED = 120  # of each kind, so that what a call costs once, whatever the number, weighs little
 
 
 def _generate(path: Path, height: int) -> None:
@@ -35,12 +36,12 @@ def write_photographs(number: int, source: Path | None) -> None:
         Path(folder).mkdir()
         if source:
             found = sorted(path for path in source.iterdir() if path.suffix.lower() in suffixes)
-            for index, path in enumerate(found * -(-FEWEST // max(1, len(found)))):
-                # Bytes after a picture's end are ignored, and keep the cache from knowing a repeat.
-                Path(folder, f"{index}{path.suffix}").write_bytes(path.read_bytes() + bytes(index))
         else:
-            paths = [Path(folder, f"{index}{suffixes[0]}") for index in range(FEWEST)]
-            list(in_threads(lambda path, height=height: _generate(path, height), paths))
+            found = [Path(f"{index}{suffixes[0]}") for index in range(FEWEST)]
+            list(in_threads(lambda path, height=height: _generate(path, height), found))
+        for index, path in enumerate(found * -(-TIMED // max(1, len(found)))):
+            # Bytes after a picture's end are ignored, and keep the cache from knowing a repeat.
+            Path(folder, f"{index}{path.suffix}").write_bytes(path.read_bytes() + bytes(index))
         if not (ids := [path.stem for path in files(folder)]):
             sys.exit(f"Error: {source} has no {suffixes[0]} files. Name a folder with both JPEGs and PNGs.")
         pd.DataFrame({"id_code": ids, "diagnosis": np.arange(len(ids)) % 5}).to_csv(f"{folder}.csv", index=False)

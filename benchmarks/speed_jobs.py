@@ -62,14 +62,16 @@ def prepare(device: str, folder: str) -> float:
     data, caches = Config(**config(folder)).data, count()
     with tempfile.TemporaryDirectory() as root:
         fresh = (data.model_copy(update={"cache_dir": Path(root, str(number))}) for number in caches)
-        return rate(lambda: prepare_rows(next(fresh)), len(files(folder)), rounds=7)
+        return rate(lambda: prepare_rows(next(fresh)), len(files(folder)))
 
 
 def prepare_2019(device: str, folder: str) -> float:
     import way_2019
 
     Path(f"{folder}-2019").mkdir(exist_ok=True)
-    return rate(lambda: way_2019.prepare(files(folder), Path(f"{folder}-2019")), len(files(folder)), warm_up=0)
+    return rate(
+        lambda: way_2019.prepare(files(folder), Path(f"{folder}-2019")), len(files(folder)), rounds=1, warm_up=0
+    )
 
 
 def decode(device: str, folder: str) -> float:
@@ -78,9 +80,9 @@ def decode(device: str, folder: str) -> float:
 
     from aptos.utils.progress import in_threads
 
-    flags = cv2.IMREAD_REDUCED_COLOR_8 if folder == "jpeg" else cv2.IMREAD_COLOR
+    flags = cv2.IMREAD_REDUCED_COLOR_8 if folder == "jpeg" else cv2.IMREAD_COLOR_RGB
     paths = files(folder)
-    return rate(lambda: list(in_threads(lambda path: cv2.imread(str(path), flags).shape, paths)), len(paths), rounds=7)
+    return rate(lambda: list(in_threads(lambda path: cv2.imread(str(path), flags).shape, paths)), len(paths))
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -72,6 +73,37 @@ def test_the_background_keeps_its_colour(background):
     image = TF.pad(noise(), [16], fill=background)
     result = run(image, background=background, rotation=180, brightness=0.5, contrast=0.5, saturation=0.5, hue=0.2)
     assert torch.allclose(result[..., :6, :6], torch.tensor(background), atol=1e-5)
+    result = run(image, background=background, tint=0.3, sharpness=1, noise=0.1, field=0.4)
+    assert torch.allclose(result[..., :6, :6], torch.tensor(background), atol=1e-5)
+
+
+def test_tint_scales_each_channel_by_itself():
+    gains = (run(noise(), tint=0.2) / noise()).flatten(2)
+    assert gains.std(dim=2).max() < 1e-4
+    assert (gains.min(), gains.max()) == pytest.approx((0.8, 1.2), abs=0.02)
+    assert np.abs(np.corrcoef(gains[..., 0].T) - np.eye(3)).max() < 0.3
+
+
+def test_sharpness_moves_towards_or_away_from_opencvs_blur():
+    detail = (noise() - torch.from_numpy(np.stack([cv2.GaussianBlur(c, (3, 3), 0) for c in noise().numpy()])))[
+        :, 1:-1, 1:-1
+    ]
+    changes = (run(noise(), sharpness=0.5) - noise())[..., 1:-1, 1:-1]
+    factors = (changes * detail).sum(dim=(1, 2, 3), keepdim=True) / (detail**2).sum()
+    assert torch.allclose(changes, factors * detail, atol=1e-4)
+    assert (factors.min(), factors.max()) == pytest.approx((-0.5, 0.5), abs=0.05)
+
+
+def test_half_of_the_photographs_get_grain_up_to_the_asked_strength():
+    strengths = (run(noise(), 200, noise=0.05) - noise()).std(dim=(1, 2, 3))
+    assert (strengths > 1e-4).float().mean() == pytest.approx(0.5, abs=0.1)
+    assert strengths.max() == pytest.approx(0.05, abs=0.005)
+
+
+def test_field_blanks_as_many_rows_at_the_top_as_at_the_bottom():
+    lit = run(torch.ones(3, 40, 40), field=0.25)[:, 0] > 0.5
+    assert torch.equal(lit, lit.flip(1))
+    assert set(lit.all(dim=2).sum(dim=1).tolist()) == set(range(20, 41, 2))
 
 
 def test_erasing_blanks_a_rectangle_of_the_asked_area():

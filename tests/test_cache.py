@@ -52,7 +52,7 @@ def test_a_replacement_of_the_same_size_and_date_is_noticed():
 def test_a_damaged_entry_is_made_again(damage):
     path = save_image("a.png", eye())
     before = cached(path)
-    for entry in Path("cache").rglob("*.npz"):
+    for entry in Path("cache").rglob("*.entry"):
         entry.write_bytes(damage(entry.read_bytes()))
     assert np.array_equal(cached(path), before)
 
@@ -60,7 +60,7 @@ def test_a_damaged_entry_is_made_again(damage):
 def test_no_wrong_bit_in_an_entrys_headers_changes_the_crop():
     path, cache = save_image("a.png", eye()), Cache(Path("cache"), FRAMING)
     digest = cache.prepare(path, False).digest
-    before, entry = cache.crop(path, False, digest), next(Path("cache").rglob(f"{digest}.npz"))
+    before, entry = cache.crop(path, False, digest), next(Path("cache").rglob(f"{digest}.entry"))
     data = entry.read_bytes()
     for place in [*range(130), *range(len(data) - 80, len(data))]:
         entry.write_bytes(data[:place] + bytes([data[place] ^ (8 if place % 2 else 1)]) + data[place + 1 :])
@@ -68,11 +68,10 @@ def test_no_wrong_bit_in_an_entrys_headers_changes_the_crop():
 
 
 def test_an_interrupted_write_leaves_nothing(monkeypatch):
-    def interrupted(file, **arrays):
-        file.write(b"half")
+    def interrupted(partial, target):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(np, "savez", interrupted)
+    monkeypatch.setattr(Path, "replace", interrupted)
     with pytest.raises(KeyboardInterrupt):
         cached(save_image("a.png", eye()))
     assert [path for path in Path("cache").rglob("*") if path.is_file()] == []

@@ -28,16 +28,18 @@ from aptos.utils.locks import only_process
 RECIPE = {
     "optimizer": {"type": "ranger", "args": {"lr": 0.003}},
     "loss": "robust_adaptive",
-    "sampler": {"alpha": 0.7, "epoch_batches": 10},
+    "sampler": {"alpha": 0.7, "epoch_batches": 10, "camera_balance": 1},
     "arch.args.dropout": 0.2,
     "arch.args.drop_path": 0.1,
-    "augmentation.erase": 0.5,
+    "augmentation": {"erase": 0.5, "tint": 0.1, "sharpness": 0.5, "noise": 0.02, "field": 0.1},
     "training.epochs": 3,
     "training.accumulate": 2,
     "training.mixup": 0.4,
     "training.label_noise": 0.1,
     "training.ema": 0.9,
     "training.freeze_epochs": 1,
+    "training.freeze_stages": 2,
+    "training.freeze_stages_after": 1.3,
     "training.start_size": 32,
 }
 

@@ -92,7 +92,9 @@ def test_ctrl_c_leaves_no_half_result_and_the_command_can_be_repeated(cli, comma
         patch.setattr(Photograph, "pixels", interrupting(Photograph.pixels))
         patch.setattr(os, "fsync", interrupting(os.fsync))
         assert "Stopped" in cli(*command, status=130).stderr
-    assert {path: data for path, data in contents().items() if ".npz" not in path.name} == before  # the cache may grow
+    assert {
+        path: data for path, data in contents().items() if ".entry" not in path.name
+    } == before  # the cache may grow
     cli(*command)
     assert contents("out")
 

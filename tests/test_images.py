@@ -84,6 +84,22 @@ def test_any_shape_gives_a_square(name):
         assert (result.shape, result.dtype) == ((size, size, 3), np.uint8)
 
 
+def test_the_flat_crop_keeps_a_lesion_and_loses_the_camera():
+    def photograph(colour, lighting):
+        image = cv2.circle(np.zeros((300, 400, 3), np.uint8), (200, 150), 180, colour, cv2.FILLED)
+        cv2.circle(image, (200, 150), 5, [value // 2 for value in colour], cv2.FILLED)
+        return (image * np.linspace(lighting, 1, 400)[:, None]).astype(np.uint8)
+
+    bright, dim = (
+        crop(save_image("a.png", photograph(*camera)), "flat", 128).astype(int)
+        for camera in (((220, 120, 60), 1), ((130, 80, 40), 0.7))
+    )
+    for image in (bright, dim):
+        assert image[64, 64, 1] < 40
+        image[48:80, 48:80] = 128
+        assert np.abs(image - 128).max() < 20  # no colour, no slope and no rim
+
+
 def test_a_retina_that_the_frame_cuts_stays_round():
     image = cv2.circle(np.zeros((300, 600, 3), np.uint8), (300, 150), 200, (200, 100, 50), cv2.FILLED)
     lit = crop(save_image("a.png", image), size=200).any(axis=2)

@@ -6,7 +6,7 @@ from helpers import tiny_config
 from aptos import main
 from aptos.data_loader.batches import TrainingBatches
 from aptos.data_loader.mixup import Mixup, blend
-from aptos.data_loader.sampler import BatchSampler, class_counts
+from aptos.data_loader.sampler import BatchSampler, camera_weights, class_counts
 from aptos.utils.distributed import Team
 
 COUNTS_2015, COUNTS_2019 = [65335, 6200, 13149, 2086, 1914], [1805, 370, 999, 193, 295]
@@ -52,6 +52,25 @@ def test_without_alpha_an_epoch_is_a_new_shuffle_of_all_rows():
     assert first == list(sampler)
     sampler.set_epoch(1)
     assert first != list(sampler)
+
+
+@pytest.mark.parametrize("alpha", [None, 0.0])
+def test_camera_balance_gives_every_grade_the_same_mix_of_cameras(alpha):
+    grades, cameras = np.repeat([0, 0, 2, 2], [80, 20, 20, 80]), np.repeat(["a", "b", "a", "b"], [80, 20, 20, 80])
+    sampler, drawn = BatchSampler(grades, 10, alpha, weights=camera_weights(grades, cameras, 1)), []
+    for epoch in range(30):
+        sampler.set_epoch(epoch)
+        drawn += np.ravel(list(sampler)).tolist()
+    assert set(drawn) == set(range(200))
+    assert np.mean(grades[drawn] == 0) == pytest.approx(0.5, abs=0.01)
+    for grade in (0, 2):
+        assert np.mean(cameras[drawn][grades[drawn] == grade] == "a") == pytest.approx(0.5, abs=0.02)
+
+
+def test_camera_balance_does_not_repeat_a_lone_photograph_without_end():
+    grades, cameras = np.repeat([0, 0, 2], [500, 1, 500]), np.repeat(["a", "b", "b"], [500, 1, 500])
+    assert 8 <= camera_weights(grades, cameras, 1)[500] <= 16  # an even mix would take 250
+    assert np.allclose(camera_weights(grades, np.arange(len(grades)), 1), 1)  # every photograph has its own size
 
 
 def test_processes_share_out_the_batches_and_keep_the_counts(dataset):

@@ -106,6 +106,14 @@ class Augmentation(Section):
     """Largest change of saturation, as a share."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0
     """Largest turn of hue, as a share of the colour circle."""
+    tint: Share = 0
+    """Largest change of each colour channel by itself, as a share."""
+    sharpness: Share = 0
+    """Largest weakening or strengthening of the finest detail, as a share."""
+    noise: Share = 0
+    """Largest standard deviation of the grain added to half of the photographs, on a scale of 0 to 1."""
+    field: Annotated[float, Field(ge=0, lt=0.5)] = 0
+    """Largest share of the height blanked out at the top and at the bottom, as by a camera's frame."""
     erase: Share = 0
     """Chance that a rectangle is blanked out."""
     erase_area: Range = (0.02, 0.1)
@@ -117,6 +125,8 @@ class Augmentation(Section):
 class Sampler(Section):
     alpha: Share | None = None
     """Give every batch the same class counts, from the true mix (0) to uniform (1). By default, plain shuffling."""
+    camera_balance: Share = 0
+    """Draw each grade from the cameras (image sizes) as they come (0), or towards the same mix for every grade (1)."""
     epoch_batches: Count | Literal["all"] | None = None
     """Batches per epoch. By default as many as the photographs fill; `all`: until each one has been drawn."""
 
@@ -158,6 +168,10 @@ class Training(Section):
     """Validate and save a moving average of the weights, with this decay per step."""
     freeze_epochs: Annotated[int, Field(ge=0)] = 0
     """Train only the head for this many epochs."""
+    freeze_stages: Annotated[int, Field(ge=0)] = 0
+    """Stop training this many of the backbone's first stages, counting the stem, which makes a step much quicker."""
+    freeze_stages_after: NonNegative = 1
+    """Epochs for which those stages do train, and fit their batch-norm statistics to the photographs."""
     start_size: ImageSize | None = None
     """Start at this image size, and grow to `data.img_size` by the last third of the epochs."""
     monitor: MonitorName | None = None

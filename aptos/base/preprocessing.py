@@ -6,7 +6,7 @@ from pydantic import Field
 
 from aptos.base.schema import Positive, Section
 
-CropName = Literal["none", "ben", "circle", "tight", "ben_tight"]
+CropName = Literal["none", "ben", "circle", "tight", "ben_tight", "flat"]
 ViewsName = Literal["none", "rot90", "dihedral"]
 ImageSize = Annotated[int, Field(ge=32, le=2048)]
 
@@ -39,4 +39,5 @@ NORMALIZATION_2019: dict[CropName, Normalization] = {
     "circle": IMAGENET,
     "tight": _TIGHT_2019,
     "ben_tight": _TIGHT_2019,
+    "flat": IMAGENET,
 }

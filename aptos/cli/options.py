@@ -62,7 +62,7 @@ tta_option = click.option(
 
 
 def legacy_model_options(command: Command) -> Command:
-    crops = choice("none", "ben", "circle", "tight", "ben_tight")
+    crops = choice("none", "ben", "circle", "tight", "ben_tight", "flat")
     command = click.option("--img-size", type=click.IntRange(32, 2048), help="Input size, if not the model's own.")(
         command
     )

@@ -23,18 +23,41 @@ def _like(images: Tensor, values: np.ndarray) -> Tensor:
 def _recolour(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> Tensor:
     """`images` have 0 as their background, and it stays 0."""
     limits = np.array([settings.brightness, settings.contrast, settings.saturation, settings.hue])
-    if not limits.any():
+    if not (limits.any() or settings.tint):
         return images
     changes = limits[:, None, None, None] * rng.uniform(-1, 1, (4, len(images), 1, 1))
     brightness, contrast, saturation = 1 + changes[:3]
     turn = 2 * np.pi * changes[3]
     hue = np.eye(3) + np.sin(turn) * _AROUND_GREY + (1 - np.cos(turn)) * (_AROUND_GREY @ _AROUND_GREY)
     matrix = brightness * hue @ (saturation * np.eye(3) + (1 - saturation) * _LUMA)
+    if settings.tint:
+        matrix = matrix * (1 + settings.tint * rng.uniform(-1, 1, (len(images), 3, 1)))
     images = torch.einsum("bij,bjhw->bihw", _like(images, matrix), images)
 
     retina = images.abs().amax(dim=1, keepdim=True) > 0.04
     mean = (images * retina).sum(dim=(2, 3), keepdim=True) / retina.sum(dim=(2, 3), keepdim=True).clamp(min=1)
     return torch.lerp(mean * retina, images, _like(images, contrast[..., None]))
+
+
+def _frame(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:
+    height = images.shape[2]
+    from_edge = np.minimum(np.arange(height), np.arange(height)[::-1]) + 0.5
+    kept = from_edge >= height * rng.uniform(0, share, (len(images), 1))
+    return images * _like(images, kept[:, None, :, None])
+
+
+def _refocus(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:
+    """Move towards or away from a copy that is blurred with the 3 x 3 binomial kernel."""
+    kernel = np.tile(np.outer([1, 2, 1], [1, 2, 1]) / 16, (3, 1, 1, 1))
+    blurred = F.conv2d(images, _like(images, kernel), padding=1, groups=3)
+    return torch.lerp(images, blurred, _like(images, share * rng.uniform(-1, 1, (len(images), 1, 1, 1))))
+
+
+def _add_grain(images: Tensor, largest: float, rng: np.random.Generator) -> Tensor:
+    """One pattern serves the batch, since the host draws it, and each image is turned its own way afterwards."""
+    strength = largest * rng.uniform(-1, 1, (len(images), 1, 1, 1)).clip(min=0)
+    grain = rng.standard_normal(images.shape[1:], dtype=np.float32)
+    return images + _like(images, strength) * _like(images, grain) * (images != 0)
 
 
 def _warp(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> Tensor:
@@ -69,6 +92,9 @@ def augment(
     images: Tensor, settings: Augmentation, rng: np.random.Generator, background: float, fill: Tensor
 ) -> Tensor:
     """`background` is the crop's, in 0..1. Erased pixels become `fill`, the (1, 3, 1, 1) mean of the normalisation."""
-    images = _warp(_recolour(images - background, settings, rng), settings, rng)
-    images = (images + background).clamp_(0, 1)
+    images = _recolour(images - background, settings, rng)
+    for change, amount in ((_frame, settings.field), (_add_grain, settings.noise), (_refocus, settings.sharpness)):
+        if amount:
+            images = change(images, amount, rng)
+    images = (_warp(images, settings, rng) + background).clamp_(0, 1)
     return _erase(images, settings, fill, rng) if settings.erase else images

@@ -18,7 +18,7 @@ from aptos.base.config import Config, Data
 from aptos.base.grades import GRADES
 from aptos.data_loader.cache import Cache
 from aptos.data_loader.mixup import Mixup
-from aptos.data_loader.sampler import BatchSampler
+from aptos.data_loader.sampler import BatchSampler, camera_weights
 from aptos.utils.distributed import Team
 from aptos.utils.errors import AptosError
 from aptos.utils.progress import in_threads
@@ -87,8 +87,10 @@ class TrainingBatches:
         grades, training = rows["diagnosis"].to_numpy(), config.training
         self.crops, self.team, self.seed = Crops(rows, config.data), team, (config.seed, fold)
         self.workers, self.accumulate = config.data.workers, training.accumulate
+        balance = config.sampler.camera_balance
+        weights = camera_weights(grades, rows["camera"].to_numpy(), balance) if balance else None
         self.sampler = BatchSampler(
-            grades, training.batch_size, config.sampler.alpha, config.sampler.epoch_batches, self.seed
+            grades, training.batch_size, config.sampler.alpha, config.sampler.epoch_batches, self.seed, weights
         )
         self.grades = grades
         self.mixup = Mixup(grades, training.mixup) if training.mixup else None

@@ -5,12 +5,13 @@ settings lead to the crop. A changed photograph or setting therefore has another
 """
 
 import hashlib
-import io
-import zipfile
+import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
 from aptos.base.preprocessing import Framing
 from aptos.data_loader.crops import CROPS_VERSION, crop_photograph
@@ -32,19 +33,25 @@ def _hash(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _read(path: Path, *names: str) -> Entry | None:
-    """None if the entry is absent or damaged; the archive's checksums show that."""
-    try:
-        with zipfile.ZipFile(path) as entry:  # np.load would trust an array's header before the checksum is read
-            return {name: np.load(io.BytesIO(entry.read(f"{name}.npy")), allow_pickle=False) for name in names}
-    except Exception:  # a damaged archive fails in many ways, such as by naming a cipher or a compression
-        return None
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
+
+
+def _read(path: Path) -> Entry | None:
+    """None if the entry is absent or damaged."""
+    with suppress(OSError, safetensors.SafetensorError):
+        stored = path.read_bytes()
+        if stored[:4] == _checksum(data := stored[4:]):
+            return safetensors.numpy.load(data)
+    return None
 
 
 def _write(path: Path, entry: Entry) -> Entry:
+    """An entry is a checksum, and then its arrays as safetensors. `np.savez` takes several times as long."""
+    data = safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in entry.items()})
     try:
         with atomic_file(path, durable=False) as file:
-            np.savez(file, **entry)  # type: ignore[arg-type]
+            file.write(_checksum(data) + data)
     except AptosError as error:
         raise AptosError(f"{error} To move the cache, set data.cache_dir.") from error
     return entry
@@ -63,13 +70,13 @@ class Cache:
             raise PhotographError(path, "unreadable", f"cannot be read ({error.strerror})") from error
         # The change time also catches a replacement that kept the size and was given the old date.
         key = _hash(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        return self._facts / key[:2] / f"{key}.npz"
+        return self._facts / key[:2] / f"{key}.entry"
 
     def _crop_path(self, digest: str, cropped: bool) -> Path:
-        return self._crops / digest[:2] / f"{digest}{'-resized' if cropped else ''}.npz"
+        return self._crops / digest[:2] / f"{digest}{'-resized' if cropped else ''}.entry"
 
     def _write_facts(self, entry: Path, photograph: Photograph) -> Entry:
-        facts = {"digest": np.array(photograph.digest), "size": np.array(photograph.size)}
+        facts = {"digest": np.frombuffer(bytes.fromhex(photograph.digest), np.uint8), "size": np.array(photograph.size)}
         return _write(entry, {**facts, "fingerprint": fingerprint(photograph)})
 
     def _write_crop(self, photograph: Photograph, cropped: bool) -> Entry:
@@ -79,18 +86,19 @@ class Cache:
     def prepare(self, path: Path, cropped: bool) -> Facts:
         """Make sure that a photograph is in the cache. If it is, its file is not opened."""
         entry, photograph = self._facts_path(path), None
-        facts = _read(entry, "digest", "size")
+        facts = _read(entry)
         if facts is None:
             photograph = Photograph(path)
             facts = self._write_facts(entry, photograph)
-        if not self._crop_path(str(facts["digest"]), cropped).exists():
+        digest = facts["digest"].tobytes().hex()
+        if not self._crop_path(digest, cropped).exists():
             photograph = photograph or Photograph(path)
             self._write_crop(photograph, cropped)
-        return Facts(str(facts["digest"]), "x".join(map(str, facts["size"])), photograph is not None)
+        return Facts(digest, "x".join(map(str, facts["size"])), photograph is not None)
 
     def crop(self, path: Path, cropped: bool, digest: str) -> np.ndarray:
         """The (S, S, 3) uint8 RGB crop of a prepared photograph. A lost or damaged entry is made again."""
-        entry = _read(self._crop_path(digest, cropped), "image")
+        entry = _read(self._crop_path(digest, cropped))
         if entry is None:
             photograph = Photograph(path)
             if photograph.digest != digest:
@@ -103,10 +111,10 @@ class Cache:
 
         def load(index: int) -> np.ndarray:
             entry = self._facts_path(paths[index])
-            return (_read(entry, "fingerprint") or self._write_facts(entry, Photograph(paths[index])))["fingerprint"]
+            return (_read(entry) or self._write_facts(entry, Photograph(paths[index])))["fingerprint"]
 
-        entry = self._facts / f"duplicates-{_hash(digests)}.npz"
-        found = _read(entry, "pairs")
+        entry = self._facts / f"duplicates-{_hash(digests)}.entry"
+        found = _read(entry)
         if found is None:
             pairs = [(match.first, match.second) for match in find_duplicates(len(paths), load)]
             found = _write(entry, {"pairs": np.array(pairs, dtype=int).reshape(-1, 2)})

@@ -12,7 +12,7 @@ import numpy as np
 
 from aptos.base.preprocessing import Framing
 from aptos.data_loader.images import Photograph
-from aptos.data_loader.retina import locate
+from aptos.data_loader.retina import locate, retina_mask
 
 # Part of the cache key: raise it whenever a crop gives other pixels than before.
 CROPS_VERSION = 3
@@ -70,6 +70,22 @@ def _ben_tight(retina: np.ndarray, size: int) -> np.ndarray:
     return _resize(_square(disc, 0.85), size, size)
 
 
+def _flat(retina: np.ndarray, size: int) -> np.ndarray:
+    """Local contrast on grey. The camera's colour, lighting and outline all vanish, and the lesions stay."""
+    image = _fit(retina, round(size / 0.9))
+    rim = np.ones((2 * (size // 64) + 3,) * 2, np.uint8)
+    inside = cv2.erode(_disc(retina_mask(image), 1, 0), rim, borderValue=(0,)).astype(np.float32)[..., None]
+
+    # The local mean is of the retina alone. With the surround in it, as in `_sharpen`, the rim would glow.
+    def smooth(values: np.ndarray) -> np.ndarray:
+        return np.atleast_3d(cv2.GaussianBlur(values, (0, 0), size / 32, borderType=cv2.BORDER_CONSTANT))
+
+    mean = smooth(image * inside) / (smooth(inside) + 1e-4)
+    contrast = inside * (image - mean) / (cv2.cvtColor(mean, cv2.COLOR_RGB2GRAY)[..., None] + 10)
+    top, left = (max(0, (side - size) // 2) for side in image.shape[:2])
+    return (GREY + 360 * contrast[top : top + size, left : left + size]).round().clip(0, 255).astype(np.uint8)
+
+
 @dataclass(frozen=True)
 class Crop:
     cut: Callable[[np.ndarray, int], np.ndarray]  # gives an image whose longer side is the size
@@ -83,6 +99,7 @@ CROPS = {
     "circle": Crop(_circle),
     "tight": Crop(_tight),
     "ben_tight": Crop(_ben_tight, GREY),
+    "flat": Crop(_flat, GREY),
 }
 
 

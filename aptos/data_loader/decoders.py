@@ -24,10 +24,10 @@ DICOM_SUFFIXES = (".dcm", ".dicom")
 # Rather than `Image.open`, whose limit on pixels is lower than ours, and can be changed only for the whole process.
 _HEADERS = (JpegImageFile, PngImageFile, TiffImageFile, BmpImageFile, WebPImageFile)
 _FLAGS = {
-    1: cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH,
-    2: cv2.IMREAD_REDUCED_COLOR_2,
-    4: cv2.IMREAD_REDUCED_COLOR_4,
-    8: cv2.IMREAD_REDUCED_COLOR_8,
+    1: cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH,
+    2: cv2.IMREAD_COLOR_RGB | cv2.IMREAD_REDUCED_GRAYSCALE_2,  # these flags hold the reduction alone
+    4: cv2.IMREAD_COLOR_RGB | cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    8: cv2.IMREAD_COLOR_RGB | cv2.IMREAD_REDUCED_GRAYSCALE_8,
 }
 
 
@@ -75,7 +75,7 @@ def _opaque_pixels(path: Path, data: bytes, flags: int) -> np.ndarray:
         if (image := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is not None:
             if (image := _eight_bits(image)).dtype != np.uint8:
                 raise PhotographError(path, "unreadable", f"its pixels are {image.dtype}; save it with 8 or 16 bits")
-            return cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)
+            return image
     raise PhotographError(path, "truncated", "truncated or damaged")
 
 

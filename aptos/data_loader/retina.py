@@ -39,28 +39,53 @@ def on_black(image: np.ndarray) -> np.ndarray:
     return cv2.copyTo(image, cv2.erode(kept, np.ones((3, 3), np.uint8)))
 
 
+def _median(values: np.ndarray) -> float:
+    """As `np.median`, whose overhead would be a third of the time that finding a retina takes."""
+    ordered = np.sort(values, axis=None, kind="stable")
+    return (float(ordered[(ordered.size - 1) // 2]) + float(ordered[ordered.size // 2])) / 2
+
+
 def _threshold(brightness: np.ndarray) -> float:
     """The level that parts the retina from a surround that may be grey, or glow beside a bright retina."""
     sample = brightness[::4, ::4]
     if sample.max() <= THRESHOLD:
         return THRESHOLD
-    retina = float(np.median(sample[sample > THRESHOLD]))
-    corners = float(np.median([np.median(corner) for corner in _corners(brightness)]))
+    retina = _median(sample[sample > THRESHOLD])
+    corners = _median(np.array([_median(corner) for corner in _corners(brightness)]))
     if retina <= corners + 1 and (brighter := sample[sample > corners + THRESHOLD]).size:  # mostly grey surround
-        retina = float(np.median(brighter))
+        retina = _median(brighter)
     surround = corners if corners < min(40, 0.75 * retina) else 0  # bright corners show retina
     return max(THRESHOLD, surround + GLOW * (retina - surround))
+
+
+def _lit(image: np.ndarray) -> np.ndarray:
+    red, green, blue = cv2.split(image)
+    brightness = cv2.medianBlur(cv2.max(cv2.max(red, green), blue), 3)
+    return brightness > _threshold(brightness)
+
+
+def retina_mask(image: np.ndarray) -> np.ndarray:
+    """(H, W) uint8: 1 within the hull of what is lit, so that dark parts of the retina belong to it."""
+    mask = np.zeros(image.shape[:2], np.uint8)
+    outlines = cv2.findContours(_lit(image).view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+    return cv2.fillConvexPoly(mask, cv2.convexHull(np.concatenate(outlines)), (1,)) if outlines else mask
+
+
+def _islands(lit: np.ndarray) -> np.ndarray:
+    """Left, top, width, height and area of each. Most photographs have one, and tracing it is the quicker way."""
+    outlines = cv2.findContours(lit, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
+    if len(outlines) == 1:
+        return np.array([[*cv2.boundingRect(outlines[0]), np.count_nonzero(lit)]])
+    return cv2.connectedComponentsWithStats(lit)[2][1:]
 
 
 def retina_box(image: np.ndarray) -> tuple[slice, slice] | None:
     """The rows and columns of an (H, W, 3) uint8 image that hold the retina; None if nothing is lit."""
     height, width = image.shape[:2]
-    red, green, blue = cv2.split(_thumbnail(image))
-    brightness = cv2.medianBlur(cv2.max(cv2.max(red, green), blue), 3)
-    lit = brightness > _threshold(brightness)
+    lit = _lit(_thumbnail(image))
 
     # Dates, names and specks in the surround are small islands. A dark retina may break into large ones.
-    islands = cv2.connectedComponentsWithStats(lit.view(np.uint8))[2][1:]
+    islands = _islands(lit.view(np.uint8))
     areas = islands[:, cv2.CC_STAT_AREA]
     if areas.sum() < 0.005 * lit.size:
         return None

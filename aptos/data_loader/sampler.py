@@ -5,11 +5,24 @@ from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from torch.utils.data import Sampler
 
 from aptos.base.grades import GRADES
 from aptos.utils.seeds import Stream, generator
+
+MOST_REPEATS = 8  # or the few healthy eyes of a camera that saw mostly ill ones would be learnt by heart
+
+
+def camera_weights(grades: ArrayLike, cameras: ArrayLike, balance: float) -> np.ndarray:
+    """How often to draw each photograph, so that its camera says less about its grade. Each grade's mean is 1."""
+    rows = pd.DataFrame({"grade": grades, "camera": cameras})
+    of_grade, of_camera, of_both = (
+        rows.groupby(keys).transform("size") for keys in ("grade", "camera", ["grade", "camera"])
+    )
+    weights = ((of_grade * of_camera / len(rows) / of_both) ** balance).clip(upper=MOST_REPEATS)
+    return (weights / weights.groupby(rows["grade"]).transform("mean")).to_numpy()
 
 
 def class_counts(totals: ArrayLike, alpha: float, batch_size: int) -> np.ndarray:
@@ -21,10 +34,17 @@ def class_counts(totals: ArrayLike, alpha: float, batch_size: int) -> np.ndarray
     return counts
 
 
+def _repeat(rows: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Systematic resampling: each row comes its weight's times, rounded up or down, and the total is kept."""
+    order = rng.permutation(len(rows))
+    return np.repeat(rows[order], np.diff(np.floor(weights[order].cumsum() + rng.random()), prepend=0).astype(int))
+
+
 class BatchSampler(Sampler[list[int]]):
     """Full batches of row indices. With `alpha`, every batch holds the same number of each grade.
 
     Each epoch shuffles every grade's rows, and walks through them, round again where they run out.
+    With `weights`, each row first comes that many times on average.
     An epoch's batches depend only on `seed` and its number.
     """
 
@@ -35,9 +55,10 @@ class BatchSampler(Sampler[list[int]]):
         alpha: float | None = None,
         epoch_batches: int | Literal["all"] | None = None,
         seed: tuple[int, ...] = (0,),
+        weights: np.ndarray | None = None,
     ) -> None:
         grades = np.asarray(grades)
-        self.seed, self.epoch = seed, 0
+        self.seed, self.epoch, self.weights = seed, 0, weights
         if alpha is None:
             self.pools, self.counts = [np.arange(len(grades))], np.array([batch_size])
         else:
@@ -55,5 +76,6 @@ class BatchSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         rng = generator(Stream.ORDER, *self.seed, self.epoch)
-        shares = [np.resize(rng.permutation(p), (self.length, n)) for p, n in zip(self.pools, self.counts, strict=True)]
+        pools = self.pools if self.weights is None else [_repeat(p, self.weights[p], rng) for p in self.pools]
+        shares = [np.resize(rng.permutation(p), (self.length, n)) for p, n in zip(pools, self.counts, strict=True)]
         return iter(rng.permuted(np.hstack(shares), axis=1).tolist())

@@ -21,6 +21,7 @@ from aptos.model.legacy_checkpoint import is_legacy_checkpoint
 from aptos.model.model_file import load_model
 from aptos.model.network import Grader
 from aptos.model.onnx_file import is_exported, needs_weights
+from aptos.trainer.early_stages import check_stages
 from aptos.utils.errors import AptosError
 from aptos.utils.seeds import Stream, generator, seed_torch
 from aptos.utils.tensor_files import is_safetensors, read_torch
@@ -121,6 +122,7 @@ def load_start(config: Config, fold: int, start: Path | None) -> Start:
     )
     seed_torch(generator(Stream.WEIGHTS, config.seed, fold))
     network = Grader(description, pretrained=False if earlier else args.pretrained)
+    check_stages(network, config.training.freeze_stages)
     if earlier is None:
         return Start(network, has_head=False)
     has_head = network.take_weights(earlier, file)

@@ -119,7 +119,8 @@ class _Job:
                 -(-len(held_out) // size),
                 "batch",
             )
-            scores = torch.cat([pooled_scores(network, batch.crops, views, compute) for batch in batches]).numpy()
+            folded = network.for_prediction()
+            scores = torch.cat([pooled_scores(folded, batch.crops, views, compute) for batch in batches]).numpy()
             seen = seen_before(network.description, self.rows, held_out)
             write_table(folder.scores, held_out[["id_code"]].assign(score=scores, seen=seen), warn=False)
         sample = Crops(training.sample(frac=1, random_state=0).groupby("diagnosis").head(PER_GRADE), self.config.data)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from timm.models import group_parameters
 from torch import Tensor, nn
 
 from aptos.base.preprocessing import IMAGENET, Normalization
@@ -97,6 +98,15 @@ class ReferenceBackbone(nn.Module):
 
 
 Backbone = TimmBackbone | ReferenceBackbone
+
+
+def stage_weights(backbone: Backbone) -> list[list[str]]:
+    """The names of the weights, by stage from the stem on, as timm groups them. Empty where it does not."""
+    if not hasattr(backbone.net, "group_matcher"):
+        return []
+    stages = group_parameters(backbone.net, backbone.net.group_matcher(coarse=True))
+    return [[f"net.{name}" for name in stages[number]] for number in sorted(stages)]
+
 
 # efficientnet-pytorch's name for each layer of a block, by timm's: in the first stage, and in the others.
 _FIRST_STAGE = {"conv_dw": "_depthwise_conv", "bn1": "_bn1", "conv_pw": "_project_conv", "bn2": "_bn2"}

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from collections.abc import Container
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
@@ -38,15 +39,17 @@ def _pairs(backbone: nn.Module, probe: Tensor) -> tuple[list[tuple[Any, Any]], T
 
 
 @torch.no_grad()
-def fold_norms(backbone: Module, probe: Tensor) -> Module:
+def fold_norms(backbone: Module, probe: Tensor, only: Container[str] | None = None) -> Module:
     """A copy of a backbone in eval mode, which gives the same features for images of the size of `probe`.
 
     Pairs are found by watching one pass, which works for any architecture but cannot see who else uses a
     convolution's output. So the copy is tried on `probe`, and the backbone itself is returned if they differ.
+    `only` names the layers that may be folded.
     """
     folded = copy.deepcopy(backbone)
     pairs, expected = _pairs(folded, probe)
     names = {layer: name for name, layer in folded.named_modules()}
+    pairs = [pair for pair in pairs if only is None or all(names[layer] in only for layer in pair)]
     for convolution, norm in pairs:
         convolution.weight, convolution.bias = fuse_conv_bn_weights(
             convolution.weight, convolution.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias

@@ -8,6 +8,8 @@ from timm.layers import Conv2dSame
 from timm.layers.padding import pad_same_arg
 from torch import Tensor, nn
 
+from aptos.model.depthwise import Depthwise, DepthwiseSame
+
 # oneDNN's name and arguments for each activation that it can apply before a result leaves the registers.
 _ACTIVATIONS: dict[type[nn.Module], tuple[str, list[float]]] = {
     nn.Identity: ("none", []),
@@ -18,11 +20,15 @@ _ACTIVATIONS: dict[type[nn.Module], tuple[str, list[float]]] = {
 }
 
 
+def has_onednn() -> bool:
+    """With its x86 kernels, whose strengths and limits this module and `depthwise` rely on."""
+    return platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
+
+
 def can_fuse(convolution: nn.Conv2d, activation: nn.Module) -> bool:
     return (
-        platform.machine().lower() in ("x86_64", "amd64")
-        and torch.backends.mkldnn.is_available()
-        and type(convolution) in (nn.Conv2d, Conv2dSame)
+        has_onednn()
+        and type(convolution) in (nn.Conv2d, Conv2dSame, Depthwise, DepthwiseSame)
         and type(activation) in _ACTIVATIONS
         and (convolution.weight.is_cpu and convolution.weight.dtype == torch.float32)
         and (convolution.padding_mode == "zeros" and not isinstance(convolution.padding, str))

@@ -67,12 +67,14 @@ class Grader(BaseModel):
     def score(self, outputs: Tensor) -> Tensor:
         return HEADS[self.description.head].score(outputs)
 
+    def probe(self) -> Tensor:
+        """A fixed input for the backbone, smooth as a retina is."""
+        blotches = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+        return nn.functional.interpolate(blotches, self.description.framing.img_size, mode="bilinear").to(self.mean)
+
     def for_prediction(self) -> Self:
         """A faster copy of a network in eval mode, for images of its own size. It cannot be trained or saved."""
-        size = self.description.framing.img_size
-        blotches = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))  # smooth, as a retina is
-        probe = nn.functional.interpolate(blotches, size, mode="bilinear").to(self.mean)
-        return copy.deepcopy(self, {id(self.backbone): fold_norms(self.backbone, probe)})
+        return copy.deepcopy(self, {id(self.backbone): fold_norms(self.backbone, self.probe())})
 
     def freeze_backbone(self, frozen: bool) -> None:
         """A frozen backbone keeps its weights and its batch-norm statistics."""

@@ -3,6 +3,9 @@
 from timm.models._efficientnet_blocks import SqueezeExcite
 from torch import Tensor, nn
 
+from aptos.model.depthwise import quicken
+from aptos.model.fused_convolution import has_onednn
+
 
 class _SummingSqueezeExcite(SqueezeExcite):
     """A mean's gradient is written out in full and channels first, which slows each layer after it. A sum's is not."""
@@ -17,5 +20,7 @@ def tune_layers(network: nn.Module) -> None:
     for layer in network.modules():
         if type(layer) is SqueezeExcite:
             layer.__class__ = _SummingSqueezeExcite
+        elif isinstance(layer, nn.Conv2d) and has_onednn():
+            quicken(layer)
         elif isinstance(layer, nn.SiLU | nn.ReLU6 | nn.Hardswish):
             layer.inplace = False  # their gradients need the input, so autograd would first copy it

@@ -27,6 +27,7 @@ from aptos.model.schedules import Position
 from aptos.trainer.average import MovingAverage
 from aptos.trainer.compiling import CompiledForward, wants_compiling
 from aptos.trainer.cpu_layers import tune_layers
+from aptos.trainer.early_stages import EarlyStages
 from aptos.trainer.recipe import Recipe
 from aptos.trainer.tally import add_batch, empty_tally, figures
 from aptos.utils.devices import Compute, Readback, send, tuned_kernels
@@ -82,10 +83,11 @@ class Trainer(BaseTrainer):
         self.network, self.criterion = compute.place(network), recipe.loss.build().to(compute.device)
         if compute.is_cpu and compute.dtype == torch.float32:
             tune_layers(self.network)
-        compiled = None
+        self.early = EarlyStages(self.network, settings.freeze_stages) if settings.freeze_stages else None
+        faster: Callable[[Tensor], Tensor] | None = self.early
         if wants_compiling(settings, compute, settings.epochs * self.epoch_steps * settings.accumulate):
-            compiled = CompiledForward(self.network, replay=compute.device.type == "cuda" and batches.per_step == 1)
-        self.objective: nn.Module = Objective(self.network, self.criterion, compute, compiled)
+            faster = CompiledForward(self.network, replay=compute.device.type == "cuda" and batches.per_step == 1)
+        self.objective: nn.Module = Objective(self.network, self.criterion, compute, faster)
         self.optimizers = [
             (optimizer.build(parameters), optimizer.lr, schedule)
             for module, optimizer, schedule in (
@@ -111,7 +113,8 @@ class Trainer(BaseTrainer):
         """Inside it, `train_step` can be called."""
         if self.team.size > 1:
             # Looking for unused parameters also fixes the order of the sums, which exact continuing needs beyond two.
-            partial = self.settings.freeze_epochs > 0 or self.network.description.pooling != "avg" or self.team.size > 2
+            freezes = self.settings.freeze_epochs > 0 or self.early is not None
+            partial = freezes or self.network.description.pooling != "avg" or self.team.size > 2
             self.objective = DistributedDataParallel(self.objective, find_unused_parameters=partial)
         with tuned_kernels(), ExitStack() as stack:
             if self.compute.device.type == "cuda":  # or pinning memory and compiling would open the first card too
@@ -134,11 +137,17 @@ class Trainer(BaseTrainer):
         with self.running():
             super().fit()
 
+    def _set_modes(self, at: Position) -> None:
+        frozen = at.epoch < self.settings.freeze_epochs
+        if changed := not self.network.training or frozen != self.network.frozen:
+            self.network.train().freeze_backbone(frozen)
+        due = at.step >= self.settings.freeze_stages_after * at.epoch_steps
+        if self.early and due and (changed or not self.early.frozen):
+            self.early.freeze()
+
     def train_step(self) -> None:
         at = Position(self.step, self.epoch_steps, self.settings.epochs)
-        frozen = at.epoch < self.settings.freeze_epochs
-        if not self.network.training or frozen != self.network.frozen:
-            self.network.train().freeze_backbone(frozen)
+        self._set_modes(at)
         rng = generator(Stream.STEP, *self.batches.seed, self.step, self.team.rank)
         seed_torch(rng)
 
@@ -211,10 +220,8 @@ class Trainer(BaseTrainer):
     @torch.no_grad()
     def _validate(self, crops: Crops) -> Tensor:
         self.team.copy_from_leader(self.kept)
-        objective, tally = (
-            Objective(self.kept.eval(), self.criterion, self.compute),
-            empty_tally(self.compute.device),
-        )
+        network = self.kept.eval().for_prediction() if self.compute.is_cpu else self.kept.eval()
+        objective, tally = Objective(network, self.criterion, self.compute), empty_tally(self.compute.device)
         for batch in crops.in_order(self.compute.pass_size(self.config.data.img_size)):
             targets = send(batch.targets, self.compute.device)
             loss, scores = objective(self.compute.images(batch.crops), targets)

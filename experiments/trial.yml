@@ -1,0 +1,14 @@
+# The short run that benchmarks/trials.py varies, one setting at a time. Figures: docs/results.md.
+name: trial
+
+data:
+  train:
+    - {labels: data/raw/train.csv, images: data/raw/train_images}
+  crop: flat
+  img_size: 160
+
+augmentation: {zoom: [0.95, 1.1]}
+sampler: {alpha: 0.3}
+arch: {type: tf_efficientnet_lite0}
+optimizer: {type: adamw, args: {lr: 0.0007}}
+training: {epochs: 3, batch_size: 16, ema: 0.98, freeze_stages: 4, freeze_stages_after: 0.2}
