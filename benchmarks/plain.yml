@@ -1,4 +1,4 @@
-# The plain recipe that speed.py measures experiments/fast.yml against.
+# The plain recipe that speed.py measures experiments/laptop.yml against.
 name: plain
 
 data:

@@ -133,16 +133,16 @@ def finished(bench: Bench) -> Iterator[Row]:
     settings = [
         f"data.train.0.{key}" for key in (f"labels={bench.labelled}/train.csv", f"images={bench.labelled}/train_images")
     ]
-    settings += [f"arch.args.pretrained={bench.weights}"] if bench.weights else []
+    weights = [f"arch.args.pretrained={bench.weights}"] if bench.weights else []
     results = []
-    for config in (HERE.parent / "experiments/fast.yml", HERE / "plain.yml"):
-        options = [part for one in (*settings, f"data.cache_dir={config.stem}-cache") for part in ("--set", one)]
+    for config, own in ((HERE.parent / "experiments/laptop.yml", []), (HERE / "plain.yml", weights)):
+        options = [part for one in (*settings, *own, f"data.cache_dir={config.stem}-cache") for part in ("--set", one)]
         seconds = aptos("train", "-c", config, "-o", config.stem, "--fold", bench.fold, "-d", bench.device, *options)[0]
         results.append((seconds, json.loads(Path(config.stem, "metrics.json").read_text())["qwk"]))
     (ours, qwk), (plain, plain_qwk) = results
     verdict = _verdict("2x the plain recipe, QWK 0.90", plain / ours >= 2 and qwk >= 0.9)
     yield f"The plain recipe, fold {bench.fold}", f"{plain:.0f} s, QWK {plain_qwk:.3f}", "", "", "", ""
-    yield "`fast.yml`, the same fold", f"{ours:.0f} s, QWK {qwk:.3f}: {plain / ours:.2f}x", "", "", "", verdict
+    yield "`laptop.yml`, the same fold", f"{ours:.0f} s, QWK {qwk:.3f}: {plain / ours:.2f}x", "", "", "", verdict
 
 
 PARTS = {part.__name__: part for part in (prepare, train, predict, memo, start, scaling, finished)}
@@ -166,7 +166,7 @@ def _processor() -> str:
 @click.option(
     "--weights",
     type=click.Path(exists=True, resolve_path=True, path_type=Path),
-    help="Its ImageNet weights of tf_efficientnet_lite0.  [default: the hub's]",
+    help="The plain recipe's ImageNet weights of tf_efficientnet_lite0.  [default: the hub's]",
 )
 def main(parts: tuple[str, ...], device: str, photographs: Path | None, **options: object) -> None:
     device, machine = python("-c", MACHINE, device).printed.split(" ", 1)

@@ -9,6 +9,6 @@ data:
 
 augmentation: {zoom: [0.95, 1.1]}
 sampler: {alpha: 0.3}
-arch: {type: tf_efficientnet_lite0}
+arch: {type: mobilenetv3_large_100.ra_in1k}
 optimizer: {type: adamw, args: {lr: 0.0007}}
-training: {epochs: 3, batch_size: 16, ema: 0.98, freeze_stages: 4, freeze_stages_after: 0.2}
+training: {epochs: 2, batch_size: 16, ema: 0.98, freeze_stages: 3, freeze_stages_after: 0.2}

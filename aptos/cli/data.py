@@ -11,7 +11,13 @@ from aptos.cli.options import PATH, choice, column_options, config_option, overw
 @click.command()
 @click.option("--labels", type=PATH, help="CSV or .xlsx file of ids and grades.  [default: one folder per grade]")
 @click.option("--images", type=PATH, required=True, help="Folder of the photographs.")
-@click.option("--preset", type=choice("laptop", "gpu"), default="laptop", show_default=True, help="The recipe.")
+@click.option(
+    "--preset",
+    type=choice("laptop", "gpu", "competition"),
+    default="laptop",
+    show_default=True,
+    help="The recipe: for a CPU, for one card and one night, or with 2015 pretraining and several networks.",
+)
 @click.option("-o", "--out", type=PATH, default="config.yml", show_default=True, help="The config to write.")
 @overwrite_option
 @column_options
@@ -19,9 +25,12 @@ def init(labels: Path | None, images: Path, preset: str, out: Path, overwrite: b
     """Write a commented config for your own data."""
     from aptos import main
     from aptos.base.columns import Columns
+    from aptos.main.configs import stage_files
 
     number = main.init(labels or images, images, out, preset=preset, columns=Columns(**columns), overwrite=overwrite)
-    click.echo(f"Wrote {out} for {number:,} photographs. Next: aptos train -c {shlex.quote(str(out))}")
+    files = [str(file) for file in stage_files(out, preset)]
+    step = f"the commands at the top of {out}" if len(files) > 1 else f"aptos train -c {shlex.quote(str(out))}"
+    click.echo(f"Wrote {' and '.join(files)} for {number:,} photographs. Next: {step}")
 
 
 @click.command()

@@ -15,7 +15,7 @@ from aptos.utils.errors import AptosError, suggest
 from aptos.utils.files import PathLike, write_text
 from aptos.utils.yaml_files import parse_yaml
 
-PRESETS = ("laptop", "gpu")
+PRESETS = ("laptop", "gpu", "competition")
 
 
 def load_config(source: ConfigLike, overrides: Overrides = ()) -> Config:
@@ -39,6 +39,12 @@ def render_preset(preset: str, **values: Any) -> str:
     return templates.get_template(f"{preset}.yml.j2").render(values)
 
 
+def stage_files(out: PathLike, preset: str) -> list[Path]:
+    """The configs that `init` writes, in the order in which they are trained."""
+    out = Path(out)
+    return [out.parent / f"{out.stem}-pretrain{out.suffix}", out] if preset == "competition" else [out]
+
+
 def init(
     labels: PathLike,
     images: PathLike,
@@ -48,14 +54,23 @@ def init(
     columns: Columns | None = None,
     overwrite: bool = False,
 ) -> int:
-    """Write a commented config, once every row of the label file has a photograph. Returns their number."""
+    """Write a commented config, once every row of the label file has a photograph. Returns their number.
+
+    The `competition` preset also writes its pretraining stage, beside `out`.
+    """
     if preset not in PRESETS:
         raise AptosError(f"preset cannot be {preset!r}. {suggest(preset, PRESETS)}")
-    if Path(out).exists() and not overwrite:
-        raise AptosError(f"{out} exists. Name another file, or add --overwrite.")
+    files = stage_files(out, preset)
+    for file in files:
+        if file.exists() and not overwrite:
+            raise AptosError(f"{file} exists. Name another file, or add --overwrite.")
     source = {"labels": labels, "images": images, **(columns or Columns()).model_dump(exclude_defaults=True)}
-    text = render_preset(preset, name=Path(out).stem.lstrip("."), source=source)
-    rows, bad_rows, missing = scan_sources(load_config(parse_yaml(text, str(out))).data)
+    texts = [
+        render_preset(preset, name=file.stem.lstrip("."), source=source, pretraining=file != Path(out))
+        for file in files
+    ]
+    rows, bad_rows, missing = scan_sources(load_config(parse_yaml(texts[-1], str(out))).data)
     refuse_data(bad_rows + missing)
-    write_text(out, text)
+    for file, text in zip(files, texts, strict=True):
+        write_text(file, text)
     return len(rows)
