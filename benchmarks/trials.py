@@ -41,6 +41,7 @@ TRIALS = {
     "camera-augmentation": "augmentation.tint=0.15 augmentation.sharpness=0.8 augmentation.noise=0.03 "
     "augmentation.field=0.15 augmentation.brightness=0.3",
     "camera-balance": "sampler.camera_balance=1",
+    **{f"size-{size}": f"data.img_size={size}" for size in (224, 288)},
     "b0": "arch.type=tf_efficientnet_b0.ns_jft_in1k",
 }
 TEACHERS = ("base", "crop-tight", "b0")

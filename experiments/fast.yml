@@ -1,4 +1,4 @@
-# A usable model soon: laptop-ranger.yml with small images first, and averaged weights. Figures: docs/speed.md.
+# Lite0 with Ranger, on small images: the model that docs/adaptation.md and docs/speed.md measure prediction with.
 name: fast
 
 data:

@@ -1,12 +1,15 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, tiny_config, write_yaml
+import timm
+from helpers import ROOT, TINY, eye, save_image, tiny_config, write_yaml
 
 from aptos import AptosError, main
 from aptos.base.config_files import config_text
+from aptos.base.run import Run
 from aptos.main.configs import PRESETS
 from aptos.main.ensembles import read_ensemble_config
 
@@ -100,6 +103,40 @@ def test_init_writes_a_config_for_awkward_paths(cli, own_dataset, preset):
     cli(*arguments, "-o", "my.yml")
     assert main.load_config("my.yml").data.train[0].images == folder / "train_images"
     assert "--overwrite" in cli(*arguments, "-o", "my.yml", status=1).stderr
+
+
+def test_the_laptop_preset_is_the_measured_recipe(own_dataset):
+    main.init(own_dataset / "train.csv", own_dataset / "train_images", "laptop.yml")
+    measured, written = main.load_config(ROOT / "experiments/laptop.yml"), main.load_config("laptop.yml")
+    assert written.model_dump(exclude={"data": {"train"}}) == measured.model_dump(exclude={"data": {"train"}})
+
+
+def test_the_competition_presets_own_commands_pretrain_and_fine_tune(cli, dataset):
+    init = ("init", "--labels", dataset / "train.csv", "--images", dataset / "train_images", "--preset", "competition")
+    Path("my-pretrain.yml").write_text("mine")
+    assert "my-pretrain.yml exists" in cli(*init, "-o", "my.yml", status=1).stderr
+    assert not Path("my.yml").exists()
+    cli(*init, "-o", "my.yml", "--overwrite")
+
+    extra = main.load_config("my-pretrain.yml").data.train[1:]
+    silver = main.load_config(ROOT / "experiments/silver/pretrain.yml").data.train
+    assert {(one.labels, one.images) for one in extra} == {
+        (one.labels, one.images) for one in silver if one.use == "train"
+    }
+    for part, source in enumerate(extra):
+        grades = {f"{part}{number}_left": number % 5 for number in range(10)}
+        for seed, (name, grade) in enumerate(grades.items(), 1000 + 10 * part):
+            save_image(source.images / f"{name}.jpeg", eye(grade, seed))
+        source.labels.write_text("image,level\n" + "".join(f"{name},{grade}\n" for name, grade in grades.items()))
+
+    header = Path("my.yml").read_text()
+    assert set(re.search(r"for net in (.*); do", header)[1].split()) <= set(timm.list_pretrained())
+    small = ("arch.args.pretrained=false", "data.img_size=48", "data.folds=2", "training.epochs=1")
+    for command in re.findall(r"#\s+aptos (train .*)", header):
+        cli(*command.replace("$net", TINY).split(), *(f"--set={setting}" for setting in small))
+    metrics = Run(f"saved/fine-{TINY}").metrics
+    assert metrics["n"] == 45
+    assert not any("flatter" in note for note in metrics["notes"])
 
 
 def test_a_logging_yml_in_the_working_folder_is_used(cli, dataset):

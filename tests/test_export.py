@@ -23,7 +23,8 @@ from aptos.inference.predictor import Member
 from aptos.model.heads import HEADS
 from aptos.model.model_file import load_model, write_model
 
-SHIPPED = ("tf_efficientnet_lite0", "tf_efficientnet_b2", "tf_efficientnet_b5", "resnet10t", "efficientnet-b2")
+SHIPPED = [f"tf_efficientnet_{size}" for size in ("lite0", "b0", "b2", "b5")]
+SHIPPED += ["mobilenetv3_large_100", "convnext_tiny", "resnet10t", "efficientnet-b2"]
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +60,7 @@ def assert_same_scores(model, file, photos, **options):
         *({"head": head} for head in HEADS),
         *({"pooling": pooling} for pooling in get_args(PoolingName)[1:]),
         *({"backbone": name, "img_size": 72} for name in SHIPPED),  # which halves to odd sizes
-        *({"backbone": name, "img_size": 64} for name in ("test_vit", "test_convnext")),
+        {"backbone": "test_vit", "img_size": 64},
     ],
     ids=lambda settings: next(iter(settings.values())),
 )
