@@ -62,7 +62,7 @@ def prepare(device: str, folder: str) -> float:
     data, caches = Config(**config(folder)).data, count()
     with tempfile.TemporaryDirectory() as root:
         fresh = (data.model_copy(update={"cache_dir": Path(root, str(number))}) for number in caches)
-        return rate(lambda: prepare_rows(next(fresh)), len(files(folder)))
+        return rate(lambda: prepare_rows(next(fresh)), len(files(folder)), rounds=9)
 
 
 def prepare_2019(device: str, folder: str) -> float:
@@ -82,7 +82,7 @@ def decode(device: str, folder: str) -> float:
 
     flags = cv2.IMREAD_REDUCED_COLOR_8 if folder == "jpeg" else cv2.IMREAD_COLOR_RGB
     paths = files(folder)
-    return rate(lambda: list(in_threads(lambda path: cv2.imread(str(path), flags).shape, paths)), len(paths))
+    return rate(lambda: list(in_threads(lambda path: cv2.imread(str(path), flags).shape, paths)), len(paths), rounds=9)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-# laptop.yml with Noisy Student's EfficientNet-B0, in three folds. Train it with --fold all. Figures: docs/results.md.
+# laptop.yml with EfficientNet-B0, on larger images. Train it with --fold all. Figures: docs/results.md.
 name: laptop-best
 seed: 1
 
@@ -6,8 +6,8 @@ data:
   train:
     - {labels: data/raw/train.csv, images: data/raw/train_images}
   crop: flat
-  img_size: 224
-  folds: 3
+  img_size: 256
+  folds: 5
 
 augmentation: {zoom: [0.95, 1.1]}
 sampler: {alpha: 0.3}
