@@ -21,7 +21,7 @@ class _Convolve(torch.autograd.Function):
         return F.conv2d(features, weight, None, stride, padding, groups=len(weight))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         (features, weight), (rows, columns) = ctx.saved_tensors, ctx.padding
         channels, by_features, by_weight = len(weight), None, None
         if ctx.needs_input_grad[0]:
