@@ -143,6 +143,7 @@ class Trainer(BaseTrainer):
             self.network.train().freeze_backbone(frozen)
         due = at.step >= self.settings.freeze_stages_after * at.epoch_steps
         if self.early and due and (changed or not self.early.frozen):
+            self.team.copy_from_leader(self.network)  # or each process would fold statistics of its own
             self.early.freeze()
 
     def train_step(self) -> None:
