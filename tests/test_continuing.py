@@ -22,6 +22,7 @@ from aptos.base.run import Run
 from aptos.data_loader.batches import Crops
 from aptos.trainer.trainer import Trainer
 from aptos.utils.devices import Compute
+from aptos.utils.distributed import Team
 from aptos.utils.locks import only_process
 
 # Everything that has state or draws random numbers. An epoch is 5 steps, and Lookahead syncs every 6.
@@ -130,6 +131,36 @@ def test_a_real_signal_with_loader_workers(dataset, unbroken, cli, number):
     cli("train", "--continue", "run")
     assert_same_run(Run("run"), unbroken)
     assert list(Path("run").rglob("*.partial")) == []
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True, check=False).stdout
+    return state.strip()[:1] not in ("", "Z")
+
+
+def test_folds_side_by_side_stop_with_their_parent_and_end_as_those_in_turn(dataset, unbroken, cli):
+    config = write_yaml(tiny_config(dataset, RECIPE | {"training.save_minutes": 0}))
+    command = [sys.executable, "-m", "aptos", "train", "-c", config, "-o", "run", "--fold", "0,1", "--jobs", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        wait_for(Run("run").fold(0).last, process)
+        folds = subprocess.run(["pgrep", "-P", str(process.pid)], capture_output=True, check=True).stdout.split()
+        process.terminate()
+        errors = process.communicate(timeout=120)[1]
+    assert (process.returncode, "Traceback" in errors, "--continue run --jobs 2" in errors) == (130, False, True)
+    assert len(folds) == 2
+    assert not any(map(is_running, folds))
+    assert not Run("run").fold(0).model.exists()
+    cli("train", "--continue", "run", "--jobs", "2")
+    assert_same_run(Run("run"), unbroken)
+    assert "[fold-1] Epoch 3/3" in Path("run/train.log").read_text()
+
+
+@pytest.mark.parametrize(("jobs", "processes", "message"), [(0, 1, "--jobs cannot be 0"), (2, 2, "one or the other")])
+def test_impossible_jobs_are_refused_before_anything_is_written(dataset, monkeypatch, jobs, processes, message):
+    monkeypatch.setattr("aptos.main.training.join_team", lambda device: Team(0, processes))
+    with pytest.raises(AptosError, match=message):
+        aptos.train(tiny_config(dataset), "run", fold="all", jobs=jobs)
+    assert not Path("run").exists()
 
 
 def test_continuing_adds_folds_from_any_working_folder(dataset, unbroken, monkeypatch, tmp_path):

@@ -81,6 +81,14 @@ def _print(run: "Run") -> None:
     metavar="RUN",
     help="Continue a run exactly. With --fold, add folds to it.",
 )
+@click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1),
+    default=1,
+    show_default=True,
+    help="Folds to train at a time. On a CPU that is quicker, but each needs its own memory.",
+)
 @set_option
 @device_option
 @overwrite_option
@@ -90,6 +98,7 @@ def train(
     fold: list[int] | Literal["all"] | None,
     start: Path | None,
     interrupted: Path | None,
+    jobs: int,
     overrides: tuple[str, ...],
     device: str | None,
     overwrite: bool,
@@ -105,10 +114,11 @@ def train(
     from aptos import main
 
     if interrupted:
-        _print(main.continue_run(interrupted, fold=fold, config=next(iter(configs), None), overrides=overrides))
+        given = next(iter(configs), None)
+        _print(main.continue_run(interrupted, fold=fold, config=given, overrides=overrides, jobs=jobs))
         return
     if not configs:
-        _print(main.train(None, out, fold=fold or 0, overrides=overrides, start=start, overwrite=overwrite))
+        _print(main.train(None, out, fold=fold or 0, overrides=overrides, start=start, overwrite=overwrite, jobs=jobs))
     # All are read first: a mistake in the last should not wait for the others to finish.
     for config in [main.load_config(path, overrides) for path in configs]:
-        _print(main.train(config, out, fold=fold or 0, start=start, overwrite=overwrite))
+        _print(main.train(config, out, fold=fold or 0, start=start, overwrite=overwrite, jobs=jobs))

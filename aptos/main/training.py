@@ -4,7 +4,8 @@ import logging
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -37,6 +38,7 @@ from aptos.utils.files import PathLike, remove_partials
 from aptos.utils.locks import only_process
 from aptos.utils.logs import log_to
 from aptos.utils.progress import progress
+from aptos.utils.side_by_side import side_by_side
 from aptos.utils.signals import Interrupted
 
 logger = logging.getLogger(__name__)
@@ -62,6 +64,13 @@ def _chosen_folds(fold: Folds, config: Config) -> list[int]:
         choices = f"0 to {valid[-1]}" if rotates else "0, the only one in this config,"
         raise AptosError(f"--fold cannot be {fold!r}. Choose {choices} or all.")
     return sorted(set(map(int, chosen)))
+
+
+def _check_jobs(jobs: int, team: Team) -> None:
+    if not isinstance(jobs, int) or jobs < 1:
+        raise AptosError(f"--jobs cannot be {jobs!r}. Give a whole number, 1 or more.")
+    if jobs > 1 and team.size > 1:
+        raise AptosError("--jobs gives each fold one process, and torchrun gives it several. Use one or the other.")
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,21 @@ class _Job:
             trainer.fit()
             self.team.leader_does(lambda: self.finish_fold(fold))
 
+    def train_apart(self, fold: int) -> None:
+        """In a new process, which has yet to set its device up."""
+        compute = Compute.pick(self.config.device, self.config.training.precision)
+        replace(self, compute=compute).train_fold(fold, None)
+
+    def train_folds(self, folds: list[int], starts: dict[int, Start], jobs: int) -> None:
+        # The threads do not depend on how many folds are left, so that a continued run does the same arithmetic.
+        if (jobs := min(jobs, len(self.record.folds))) > 1:
+            starts.clear()
+            calls = {self.run.fold(fold).path.name: partial(self.train_apart, fold) for fold in folds}
+            side_by_side(calls, jobs, threads=max(1, torch.get_num_threads() // jobs))
+        else:
+            for fold in folds:
+                self.train_fold(fold, starts.pop(fold, None))
+
     def finish_fold(self, fold: int) -> None:
         """Score the held-out photographs as `predict` would, with the epoch that is kept, and write the model."""
         folder, (training, held_out) = self.run.fold(fold), split(self.rows, fold)
@@ -127,7 +151,7 @@ class _Job:
         profile = measure_profile(network, (compute.images(batch.crops) for batch in sample.in_order(size)))
         write_model(folder.model, network.description.model_copy(update={"profile": profile}), network.state_dict())
 
-    def complete(self, starts: dict[int, Start]) -> Run:
+    def complete(self, starts: dict[int, Start], jobs: int) -> Run:
         """Train the folds that are not finished. `starts` has networks that were already loaded."""
         run, team = self.run, self.team
         with ExitStack() as stack:
@@ -142,12 +166,11 @@ class _Job:
             finished = team.leader_does(open_folder)
             logger.info(f"Run folder: {run}")
             try:
-                for fold in self.record.folds:
-                    if fold not in finished:
-                        self.train_fold(fold, starts.pop(fold, None))
+                self.train_folds([fold for fold in self.record.folds if fold not in finished], starts, jobs)
                 team.leader_does(lambda: finish_run(run, self.config, self.rows))
             except KeyboardInterrupt:
-                raise Interrupted(f"Stopped. Go on with: aptos train --continue {shlex.quote(str(run))}") from None
+                arguments = shlex.quote(str(run)) + (f" --jobs {jobs}" if jobs > 1 else "")
+                raise Interrupted(f"Stopped. Go on with: aptos train --continue {arguments}") from None
         return run
 
 
@@ -159,10 +182,12 @@ def train(
     overrides: Overrides = (),
     start: PathLike | None = None,
     overwrite: bool = False,
+    jobs: int = 1,
 ) -> Run:
     """Train one fold, several or `"all"`, into `out`, or else a new folder under `save_dir`.
 
     `start` fine-tunes: it gives the weights, and also the config if there is none. `overrides` are as for `--set`.
+    `jobs` folds train at a time, each in a process of its own with a share of the cores.
     """
     start = None if start is None else Path(start).absolute()
     if config is None:
@@ -173,6 +198,7 @@ def train(
     folds, saved = _chosen_folds(fold, settings), absolute_paths(settings)
     compute = Compute.pick(settings.device, settings.training.precision)
     team = join_team(compute.device)
+    _check_jobs(jobs, team)
     team.leader_does(lambda: check_destination(out, settings, start, overwrite))
     record = RunRecord(
         folds=folds,
@@ -188,11 +214,16 @@ def train(
         if split(rows, number)[1].empty and (settings.training.monitor or "").startswith("val_"):
             raise AptosError(f"training.monitor is {settings.training.monitor}, but nothing is held out. Use loss.")
     run = team.leader_does(lambda: create_run(out, settings, record, rows, overwrite))
-    return _Job(run, settings, record, rows, compute, team).complete(starts)
+    return _Job(run, settings, record, rows, compute, team).complete(starts, jobs)
 
 
 def continue_run(
-    run: PathLike, *, fold: Folds | None = None, config: ConfigLike | None = None, overrides: Overrides = ()
+    run: PathLike,
+    *,
+    fold: Folds | None = None,
+    config: ConfigLike | None = None,
+    overrides: Overrides = (),
+    jobs: int = 1,
 ) -> Run:
     """Go on with an interrupted run exactly where it was saved. `fold` adds further folds to it."""
     run = Run(run)
@@ -201,6 +232,7 @@ def continue_run(
     check_same_config(run, settings)
     compute = Compute.pick(settings.device, settings.training.precision)
     team = join_team(compute.device)
+    _check_jobs(jobs, team)
     folds = sorted({*record.folds, *([] if fold is None else _chosen_folds(fold, settings))})
     if team.size != record.processes:
         raise AptosError(f"{run} was started with {record.processes} processes, not {team.size}. Use as many.")
@@ -216,4 +248,4 @@ def continue_run(
     rows = team.leader_does(lambda: prepare_rows(settings.data))
     check_same_data(run, rows)
     record = record.model_copy(update={"folds": folds, "start_digests": digests})
-    return _Job(run, settings, record, rows, compute, team).complete({})
+    return _Job(run, settings, record, rows, compute, team).complete({}, jobs)

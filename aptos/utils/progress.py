@@ -18,13 +18,14 @@ Result = TypeVar("Result")
 def progress(items: Iterable[Item] | None, label: str, total: int, unit: str, **options: Any) -> tqdm:
     """A bar with the time left. Into a file it prints seldom, so that the file stays readable."""
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if not shows_progress():  # or else tqdm decides, by TQDM_DISABLE
+        options["disable"] = True
     return tqdm(
         items,
         desc=label,
         total=total,
         unit=unit,
         leave=False,
-        disable=not shows_progress(),
         delay=0.5 if live else 2,
         mininterval=0.2 if live else 15,
         maxinterval=60,

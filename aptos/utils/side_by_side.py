@@ -1,0 +1,110 @@
+"""Calls that run side by side, each in a process of its own. They log through their parent, and stop when it does.
+
+multiprocessing would import the user's script again in each process, and joblib kills its workers before they can save.
+"""
+
+import json
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import TextIO
+
+from aptos.utils.errors import AptosError
+from aptos.utils.signals import Interrupted, stop_requests
+
+logger = logging.getLogger(__name__)
+
+_FAILED = -1  # in place of a level of logging: the message is an AptosError's
+_STOPPED = 130
+
+
+def side_by_side(calls: Mapping[str, Callable[[], object]], jobs: int, threads: int) -> None:
+    """`jobs` at a time, with `threads` each. A failure or a signal sends SIGTERM to all, and waits for them."""
+    environment = os.environ | {
+        "OMP_NUM_THREADS": str(threads),
+        "MKL_NUM_THREADS": str(threads),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "TQDM_DISABLE": "1",  # several bars would overwrite each other
+    }
+    # All read one pipe, to which nothing is written. Its closing reaches them even when this process is killed.
+    reading, writing = os.pipe()
+
+    def run(name: str) -> None:
+        if stop.is_set():
+            raise Interrupted
+        try:
+            (call := Path(folder, name)).write_bytes(pickle.dumps(calls[name]))
+            command = [sys.executable, "-P", "-m", __name__, str(call)]
+            with subprocess.Popen(command, stdin=reading, stdout=subprocess.PIPE, env=environment) as process:
+                _follow(name, process)
+        except BaseException:
+            stop.set()
+            raise
+
+    with (
+        os.fdopen(reading),
+        stop_requests() as stop,
+        tempfile.TemporaryDirectory(prefix="aptos-") as folder,
+        ThreadPoolExecutor(jobs) as pool,
+        os.fdopen(writing, "w"),
+    ):
+        futures = [pool.submit(run, name) for name in calls]
+        while wait(futures, timeout=0.1).not_done and not stop.is_set():
+            pass
+    if errors := [error for future in futures if (error := future.exception())]:
+        raise min(errors, key=lambda error: isinstance(error, Interrupted))  # the cause, not those that it stopped
+
+
+def _follow(name: str, process: subprocess.Popen[bytes]) -> None:
+    """Pass on what a process logs, and how it ends."""
+    for line in process.stdout or ():
+        level, message = json.loads(line)
+        if level == _FAILED:
+            raise AptosError(f"{name}: {message}")
+        logger.log(level, f"[{name}] {message}")
+    if (code := process.wait()) in (_STOPPED, -signal.SIGINT, -signal.SIGTERM):
+        raise Interrupted
+    if code:
+        raise AptosError(
+            f"{name}: its process ended with code {code}, most often for lack of memory. Continue with fewer --jobs."
+        )
+
+
+class _ToParent(logging.StreamHandler[TextIO]):
+    def format(self, record: logging.LogRecord) -> str:
+        return json.dumps([record.levelno, record.getMessage()])
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The parent was killed, and this process is about to stop."""
+
+
+def _stop_with_parent() -> None:
+    os.read(0, 1)
+    signal.raise_signal(signal.SIGTERM)
+
+
+def _serve(call: Path) -> None:
+    """The other end: one call, which the parent has just written into a private folder."""
+    parent = _ToParent(os.fdopen(os.dup(1), "w"))
+    os.dup2(2, 1)  # so that a library's printing cannot get between the messages
+    logging.getLogger("aptos").addHandler(parent)
+    logging.getLogger("aptos").setLevel(logging.INFO)
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    try:
+        pickle.loads(call.read_bytes())()
+    except AptosError as error:
+        parent.handle(logging.makeLogRecord({"levelno": _FAILED, "msg": str(error)}))
+    except KeyboardInterrupt:
+        sys.exit(_STOPPED)
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

@@ -1,0 +1,69 @@
+"""Calls in processes of their own: what they log, how they fail, and that none outlives its parent."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from aptos import AptosError
+from aptos.utils.side_by_side import side_by_side
+from aptos.utils.signals import Interrupted, stop_requests
+
+
+def until(happened):
+    deadline = time.monotonic() + 60
+    while not happened():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def meet(own, other):
+    Path(own).write_text(os.environ["OMP_NUM_THREADS"])
+    until(Path(other).exists)
+    print("a library's chatter")
+    logging.getLogger("aptos.trainer").warning("100%% of\n%s", own)
+
+
+def work_until_stopped():
+    with stop_requests() as stop:
+        Path("working").touch()
+        until(stop.is_set)
+        Path("saved").touch()
+    raise Interrupted
+
+
+def fail(how):
+    until(Path("working").exists)
+    if how == "killed":
+        signal.raise_signal(signal.SIGKILL)
+    raise AptosError("It diverged.")
+
+
+def test_calls_run_at_the_same_time_and_log_through_the_parent(caplog):
+    side_by_side({"a": partial(meet, "a", "b"), "b": partial(meet, "b", "a")}, jobs=2, threads=3)
+    assert sorted(caplog.messages) == ["[a] 100% of\na", "[b] 100% of\nb"]
+    assert Path("a").read_text() == "3"
+
+
+@pytest.mark.parametrize(("how", "message"), [("error", "b: It diverged"), ("killed", "b: .* code -9.* fewer --jobs")])
+def test_a_failure_lets_the_others_save_and_starts_no_more(how, message):
+    with pytest.raises(AptosError, match=message):
+        side_by_side({"a": work_until_stopped, "b": partial(fail, how), "c": Path("started").touch}, jobs=2, threads=1)
+    assert Path("saved").exists()
+    assert not Path("started").exists()
+
+
+def test_a_call_saves_and_stops_when_its_parent_is_killed():
+    code = "from test_side_by_side import *; side_by_side({'a': work_until_stopped}, 1, 1)"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(Path.cwd())}
+    with subprocess.Popen([sys.executable, "-c", code], env=environment, stderr=subprocess.PIPE) as parent:
+        until(Path("working").exists)
+        parent.kill()
+        assert parent.stderr.read() == b""  # which ends when the call's process does
+    assert Path("saved").exists()
