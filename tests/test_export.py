@@ -61,6 +61,7 @@ def assert_same_scores(model, file, photos, **options):
         *({"pooling": pooling} for pooling in get_args(PoolingName)[1:]),
         *({"backbone": name, "img_size": 72} for name in SHIPPED),  # which halves to odd sizes
         {"backbone": "test_vit", "img_size": 64},
+        {"backbone": "vit_small_patch14_dinov2", "img_size": 70},
     ],
     ids=lambda settings: next(iter(settings.values())),
 )

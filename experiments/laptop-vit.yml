@@ -1,0 +1,17 @@
+# DINOv2's small transformer, of which the last four blocks train. It errs on other photographs than laptop.yml, so the
+# two make an ensemble. Figures: docs/results.md.
+name: laptop-vit
+seed: 1
+
+data:
+  train:
+    - {labels: data/raw/train.csv, images: data/raw/train_images}
+  crop: flat
+  img_size: 196   # a multiple of the 14 px patches
+  folds: 5
+
+augmentation: {zoom: [0.95, 1.1]}
+sampler: {alpha: 0.3}
+arch: {type: vit_small_patch14_dinov2.lvd142m}
+optimizer: {type: adamw, args: {lr: 0.0001}}
+training: {epochs: 2, batch_size: 16, clip_norm: 1, freeze_stages: 9, freeze_stages_after: 0}
