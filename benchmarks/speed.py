@@ -44,6 +44,11 @@ class Bench:
     def rate(self, job: str, *arguments: str, device: str | None = None) -> float:
         return float(self.run(job, *arguments, device=device).printed)
 
+    def on_labelled(self, *settings: str) -> list[str]:
+        """Options that set these, and point a config at the labelled photographs."""
+        data = f"data.train.0.labels={self.labelled}/train.csv", f"data.train.0.images={self.labelled}/train_images"
+        return [part for one in (*data, *settings) for part in ("--set", one)]
+
 
 def _verdict(target: str, met: bool) -> str:
     return f"{target}: {'met' if met else '**missed**'}"
@@ -130,13 +135,10 @@ def finished(bench: Bench) -> Iterator[Row]:
     if not bench.labelled:
         yield "A finished run", "not measured: needs `--labelled`", "", "", "", ""
         return
-    settings = [
-        f"data.train.0.{key}" for key in (f"labels={bench.labelled}/train.csv", f"images={bench.labelled}/train_images")
-    ]
     weights = [f"arch.args.pretrained={bench.weights}"] if bench.weights else []
     results = []
     for config, own in ((HERE.parent / "experiments/laptop.yml", []), (HERE / "plain.yml", weights)):
-        options = [part for one in (*settings, *own, f"data.cache_dir={config.stem}-cache") for part in ("--set", one)]
+        options = bench.on_labelled(*own, f"data.cache_dir={config.stem}-cache")
         seconds = aptos("train", "-c", config, "-o", config.stem, "--fold", bench.fold, "-d", bench.device, *options)[0]
         results.append((seconds, json.loads(Path(config.stem, "metrics.json").read_text())["qwk"]))
     (ours, qwk), (plain, plain_qwk) = results
@@ -145,7 +147,28 @@ def finished(bench: Bench) -> Iterator[Row]:
     yield "`laptop.yml`, the same fold", f"{ours:.0f} s, QWK {qwk:.3f}: {plain / ours:.2f}x", "", "", "", verdict
 
 
-PARTS = {part.__name__: part for part in (prepare, train, predict, memo, start, scaling, finished)}
+def folds(bench: Bench) -> Iterator[Row]:
+    """Two folds of a one-epoch run, in turn and side by side, from a filled cache."""
+    if not bench.labelled:
+        yield "Two folds at a time", "not measured: needs `--labelled`", "", "", "", ""
+        return
+    options = ["-c", HERE.parent / "experiments/trial.yml", *bench.on_labelled("training.epochs=1")]
+    aptos("prepare", *options)
+    in_turn, together = (
+        aptos("train", *options, "-o", f"jobs-{jobs}", "--fold", "0,1", "--jobs", jobs, "-d", bench.device).seconds
+        for jobs in (1, 2)
+    )
+    yield (
+        "Two folds, `--jobs 2`",
+        f"{together:.0f} s against {in_turn:.0f} s: {in_turn / together:.2f}x",
+        "",
+        "",
+        "",
+        "",
+    )
+
+
+PARTS = {part.__name__: part for part in (prepare, train, predict, memo, start, scaling, finished, folds)}
 FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 
 
@@ -161,7 +184,7 @@ def _processor() -> str:
 @click.option("--photographs", type=FOLDER, help="Full-size JPEGs and PNGs.  [default: generated ones]")
 @click.option("--number", default=200, type=click.IntRange(1), show_default=True, help="Photographs to grade.")
 @click.option("--scale", default=1000, type=click.IntRange(50), show_default=True, help="Scaling's smaller number.")
-@click.option("--labelled", type=FOLDER, help="The competition's train.csv and train_images, for the finished run.")
+@click.option("--labelled", type=FOLDER, help="The competition's train.csv and train_images, for whole runs.")
 @click.option("--fold", default=1, show_default=True, help="The fold that it holds out.")
 @click.option(
     "--weights",
