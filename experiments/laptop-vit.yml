@@ -1,5 +1,5 @@
-# DINOv2's small transformer, of which the last four blocks train. It errs on other photographs than laptop.yml, so the
-# two make an ensemble. Figures: docs/results.md.
+# DINOv2's small transformer, of which the last four blocks train, to ensemble with laptop.yml. Only fold 0 has been
+# run: docs/results.md.
 name: laptop-vit
 seed: 1
 
