@@ -87,7 +87,7 @@ def _print(run: "Run") -> None:
     type=click.IntRange(1),
     default=1,
     show_default=True,
-    help="Folds to train at a time. On a CPU that is quicker, but each needs its own memory.",
+    help="Folds to train at a time. On a CPU that is a little quicker, but each needs its own memory.",
 )
 @set_option
 @device_option
