@@ -8,8 +8,9 @@ import json
 import platform
 import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
@@ -37,12 +38,19 @@ class Bench:
     labelled: Path | None
     weights: Path | None
     fold: int
+    rounds: int
+    samples: defaultdict[object, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def middle(self, side: object, value: float) -> float:
+        """The median of this value and the side's earlier ones."""
+        self.samples[side].append(value)
+        return median(self.samples[side])
 
     def run(self, job: str, *arguments: str, device: str | None = None) -> Measured:
         return python(HERE / "speed_jobs.py", job, device or self.device, *arguments)
 
     def rate(self, job: str, *arguments: str, device: str | None = None) -> float:
-        return float(self.run(job, *arguments, device=device).printed)
+        return self.middle((job, *arguments), float(self.run(job, *arguments, device=device).printed))
 
     def on_labelled(self, *settings: str) -> list[str]:
         """Options that set these, and point a config at the labelled photographs."""
@@ -89,7 +97,7 @@ def train(bench: Bench) -> Iterator[Row]:
 
 def predict(bench: Bench) -> Iterator[Row]:
     whole, timm = bench.run("predict_2019"), bench.rate("predict_timm")
-    old = float(whole.printed)
+    old, old_seconds = bench.middle("2019", float(whole.printed)), bench.middle("2019 command", whole.seconds)
 
     def against(rate: float, wanted: float) -> float | tuple[float, float]:
         return (rate, wanted) if bench.device == "cpu" else rate  # the targets are for a CPU on both sides
@@ -99,8 +107,8 @@ def predict(bench: Bench) -> Iterator[Row]:
     yield _row("The same, `--precision bf16`", bench.rate("predict", MODEL, "bf16"), old=old, timm=timm)
     ours, floor = (bench.rate(job, "b2.onnx", device="cpu") for job in ("predict", "predict_network"))
     yield _row("JPEGs to grades, ONNX Runtime", ours, old=against(old, 8), timm=timm, floor=floor)
-    ours = bench.number / aptos("predict", "b2.onnx", "many").seconds
-    yield _row(f"The same, whole command on {bench.number}", ours, old=against(bench.number / whole.seconds, 6))
+    ours = bench.number / bench.middle("command", aptos("predict", "b2.onnx", "many").seconds)
+    yield _row(f"The same, whole command on {bench.number}", ours, old=against(bench.number / old_seconds, 6))
     yield _row("The same, `--int8`", bench.rate("predict", "b2-int8.onnx", device="cpu"), old=old, timm=timm)
 
 
@@ -163,6 +171,7 @@ def folds(bench: Bench) -> Iterator[Row]:
 
 
 PARTS = {part.__name__: part for part in (prepare, train, predict, memo, start, scaling, finished, folds)}
+RATES = ("prepare", "train", "predict", "memo")
 FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 
 
@@ -177,6 +186,7 @@ def _processor() -> str:
 @click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda.")
 @click.option("--photographs", type=FOLDER, help="Full-size JPEGs and PNGs.  [default: generated ones]")
 @click.option("--number", default=200, type=click.IntRange(1), show_default=True, help="Photographs to grade.")
+@click.option("--rounds", default=1, type=click.IntRange(1), help="The sides take turns, and each rate is a median.")
 @click.option("--scale", default=1000, type=click.IntRange(50), show_default=True, help="Scaling's smaller number.")
 @click.option("--labelled", type=FOLDER, help="The competition's train.csv and train_images, for whole runs.")
 @click.option("--fold", default=1, show_default=True, help="The fold that it holds out.")
@@ -191,11 +201,12 @@ def main(parts: tuple[str, ...], device: str, photographs: Path | None, **option
     click.echo(f"{_processor()}, {machine}. Photographs per second, and aptos's speed as a multiple.\n")
     click.echo(f"| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
     with tempfile.TemporaryDirectory(prefix="aptos-") as folder, contextlib.chdir(folder):
-        if {"prepare", "train", "predict", "memo"}.intersection(parts):
+        if set(RATES).intersection(parts):
             python(HERE / "speed_data.py", bench.number, *filter(None, [photographs]))
-        rows = (row for part in parts for row in PARTS[part](bench))
-        for row in rows:
-            click.echo(f"| {' | '.join(row)} |")
+        for part in parts:
+            *_, rows = (list(PARTS[part](bench)) for _ in range(bench.rounds if part in RATES else 1))
+            for row in rows:
+                click.echo(f"| {' | '.join(row)} |")
 
 
 if __name__ == "__main__":
