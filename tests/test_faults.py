@@ -3,6 +3,7 @@
 Signals in training and killed loader workers are in test_continuing.py; damaged cache entries in test_cache.py.
 """
 
+import gc
 import os
 import resource
 import shutil
@@ -66,6 +67,16 @@ def disk_full_after(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@contextmanager
+def no_collections():
+    """Python drops a Ctrl-C that lands in a finaliser, and earlier tests leave plenty of those to collect."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def test_a_full_disk_keeps_the_earlier_result(cli, command):
     cli(*command)
     if command[0] == "prepare":  # or it would have nothing to write
@@ -88,7 +99,7 @@ def test_ctrl_c_leaves_no_half_result_and_the_command_can_be_repeated(cli, comma
 
         return wrapped
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, no_collections():
         patch.setattr(Photograph, "pixels", interrupting(Photograph.pixels))
         patch.setattr(os, "fsync", interrupting(os.fsync))
         assert "Stopped" in cli(*command, status=130).stderr
