@@ -67,9 +67,11 @@ def test_camera_balance_gives_every_grade_the_same_mix_of_cameras(alpha):
         assert np.mean(cameras[drawn][grades[drawn] == grade] == "a") == pytest.approx(0.5, abs=0.02)
 
 
-def test_camera_balance_does_not_repeat_a_lone_photograph_without_end():
-    grades, cameras = np.repeat([0, 0, 2], [500, 1, 500]), np.repeat(["a", "b", "b"], [500, 1, 500])
-    assert 8 <= camera_weights(grades, cameras, 1)[500] <= 16  # an even mix would take 250
+@pytest.mark.parametrize("counts", [(500, 1, 500), (100, 1, 2000)])
+def test_camera_balance_does_not_repeat_a_lone_photograph_without_end(counts):
+    grades, cameras = np.repeat([0, 0, 2], counts), np.repeat(["a", "b", "b"], counts)
+    healthy = camera_weights(grades, cameras, 1)[grades == 0]
+    assert (healthy[-1], healthy.mean()) == pytest.approx((8, 1))  # an even mix would take about 100 or more
     assert np.allclose(camera_weights(grades, np.arange(len(grades)), 1), 1)  # every photograph has its own size
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.optimize import brentq
 from torch.utils.data import Sampler
 
 from aptos.base.grades import GRADES
@@ -15,14 +16,20 @@ from aptos.utils.seeds import Stream, generator
 MOST_REPEATS = 8  # or the few healthy eyes of a camera that saw mostly ill ones would be learnt by heart
 
 
+def _capped(weights: pd.Series) -> pd.Series:
+    """Scaled so that their mean is 1 once none is over `MOST_REPEATS`."""
+    scale = brentq(lambda scale: (scale * weights).clip(upper=MOST_REPEATS).mean() - 1, 0, 2 / weights.min())
+    return (scale * weights).clip(upper=MOST_REPEATS)
+
+
 def camera_weights(grades: ArrayLike, cameras: ArrayLike, balance: float) -> np.ndarray:
     """How often to draw each photograph, so that its camera says less about its grade. Each grade's mean is 1."""
     rows = pd.DataFrame({"grade": grades, "camera": cameras})
     of_grade, of_camera, of_both = (
         rows.groupby(keys).transform("size") for keys in ("grade", "camera", ["grade", "camera"])
     )
-    weights = ((of_grade * of_camera / len(rows) / of_both) ** balance).clip(upper=MOST_REPEATS)
-    return (weights / weights.groupby(rows["grade"]).transform("mean")).to_numpy()
+    weights = (of_grade * of_camera / len(rows) / of_both) ** balance
+    return weights.groupby(rows["grade"]).transform(_capped).to_numpy()
 
 
 def class_counts(totals: ArrayLike, alpha: float, batch_size: int) -> np.ndarray:
