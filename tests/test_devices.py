@@ -95,6 +95,17 @@ def test_a_gpu_learns_a_model_that_a_cpu_scores_alike(tmp_path, precision):
     assert gpu.tolist() == pytest.approx(cpu.tolist(), abs=0.05)
 
 
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_frozen_stages_and_camera_augmentation_train_in_mixed_precision(dataset, device):
+    camera = {f"augmentation.{key}": 0.1 for key in ("tint", "sharpness", "noise", "field")}
+    training = {"precision": "bf16" if device == "cpu" else "auto", "epochs": 2, "save_period": 1, "freeze_stages": 2}
+    settings = {"device": device, **camera, **{f"training.{key}": value for key, value in training.items()}}
+    folder = aptos.train(tiny_config(dataset, settings), "run").fold(0).path
+    first, second = map(load_file, sorted(folder.glob("*epoch*.safetensors")))
+    stem, head = "backbone.net.conv_stem.weight", "fc.weight"
+    assert torch.equal(first[stem], second[stem]) and not torch.equal(first[head], second[head])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_a_step_does_not_wait_for_the_gpu(dataset, monkeypatch, precision):

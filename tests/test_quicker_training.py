@@ -37,7 +37,11 @@ def test_other_convolutions_are_left_alone(change):
 
 @pytest.mark.parametrize(
     ("backbone", "frozen"),
-    [("tf_efficientnet_lite0", ("conv_stem", "bn1", "blocks.0")), ("test_resnet", ("conv1", "bn1", "layer1"))],
+    [
+        ("tf_efficientnet_lite0", ("conv_stem", "bn1", "blocks.0")),
+        ("mobilenetv3_large_100", ("conv_stem", "bn1", "blocks.0")),
+        ("test_resnet", ("conv1", "bn1", "layer1")),
+    ],
 )
 def test_frozen_stages_act_as_the_same_layers_in_eval_mode(backbone, frozen):
     plain, images = tiny_network(backbone=backbone, img_size=64).train(), torch.rand(4, 3, 64, 64)
@@ -46,6 +50,7 @@ def test_frozen_stages_act_as_the_same_layers_in_eval_mode(backbone, frozen):
         plain.backbone.net.get_submodule(name).eval().requires_grad_(False)
     stages = EarlyStages(quick, 2)
     stages.freeze()
+    quick.backbone.net.bn1.register_forward_hook(lambda *_: pytest.fail("a frozen batch norm was not folded"))
 
     ours, theirs = stages(images), plain(images)
     (ours.sum() + theirs.sum()).backward()
@@ -54,9 +59,10 @@ def test_frozen_stages_act_as_the_same_layers_in_eval_mode(backbone, frozen):
     assert [one.grad is None for one in quick.parameters()] == [one.grad is None for one in plain.parameters()]
 
 
-def test_the_stages_train_until_their_time_and_not_after(dataset):
+@pytest.mark.parametrize("timing", [{"training.freeze_stages_after": 2}, {"training.freeze_epochs": 1}], ids=str)
+def test_the_stages_train_until_their_time_and_not_after(dataset, timing):
     settings = {"training.epochs": 3, "training.save_period": 1, "training.freeze_stages": 2}
-    folder = aptos.train(tiny_config(dataset, settings | {"training.freeze_stages_after": 2}), "run").fold(0).path
+    folder = aptos.train(tiny_config(dataset, settings | timing), "run").fold(0).path
     first, second, third = map(load_file, sorted(folder.glob("*epoch*.safetensors")))
     assert not any(torch.equal(first[key], second[key]) for key in first)
     for key in first:

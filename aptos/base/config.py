@@ -171,7 +171,7 @@ class Training(Section):
     freeze_stages: Annotated[int, Field(ge=0)] = 0
     """Stop training this many of the backbone's first stages, counting the stem, which makes a step much quicker."""
     freeze_stages_after: NonNegative = 1
-    """Epochs for which those stages do train, and fit their batch-norm statistics to the photographs."""
+    """Epochs, after any `freeze_epochs`, for which those stages do train and fit their batch-norm statistics."""
     start_size: ImageSize | None = None
     """Start at this image size, and grow to `data.img_size` by the last third of the epochs."""
     monitor: MonitorName | None = None

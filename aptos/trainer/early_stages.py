@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from aptos.model.backbones import stage_weights
 from aptos.model.folding import fold_norms
@@ -27,7 +28,7 @@ class EarlyStages:
         owners = {
             name: network.backbone.get_submodule(name) for name, _, _ in (w.rpartition(".") for w in self._weights)
         }
-        self._layers = {name: layer for name, layer in owners.items() if isinstance(layer, nn.Conv2d | nn.BatchNorm2d)}
+        self._layers = {name: layer for name, layer in owners.items() if isinstance(layer, nn.Conv2d | _BatchNorm)}
         self._folded: dict[str, nn.Module] = {}
 
     def freeze(self) -> None:

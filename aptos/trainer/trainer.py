@@ -141,7 +141,7 @@ class Trainer(BaseTrainer):
         frozen = at.epoch < self.settings.freeze_epochs
         if changed := not self.network.training or frozen != self.network.frozen:
             self.network.train().freeze_backbone(frozen)
-        due = at.step >= self.settings.freeze_stages_after * at.epoch_steps
+        due = at.step >= (self.settings.freeze_epochs + self.settings.freeze_stages_after) * at.epoch_steps
         if self.early and due and (changed or not self.early.frozen):
             self.team.copy_from_leader(self.network)  # or each process would fold statistics of its own
             self.early.freeze()
