@@ -83,6 +83,7 @@ class _Job:
     rows: pd.DataFrame
     compute: Compute
     team: Team
+    advice: str = _MEMORY_ADVICE
 
     def trainer(self, fold: int, start: Start | None) -> Trainer:
         """Without a `start`, for a fold that has a checkpoint."""
@@ -94,7 +95,7 @@ class _Job:
                 f"Warning: the starting weights were trained on {seen:,} of the {len(held_out):,} photographs that "
                 f"fold {fold} holds out, so its score will flatter. Start from a run with the same folds."
             )
-        with memory_advice(_MEMORY_ADVICE):
+        with memory_advice(self.advice):
             return Trainer(network, batches, held_out, self.config, self.compute, folder)
 
     def train_fold(self, fold: int, start: Start | None) -> None:
@@ -111,14 +112,14 @@ class _Job:
             )
         if not fresh:
             trainer.restore()
-        with memory_advice(_MEMORY_ADVICE):
+        with memory_advice(self.advice):
             trainer.fit()
             self.team.leader_does(lambda: self.finish_fold(fold))
 
     def train_apart(self, fold: int) -> None:
         """In a new process, which has yet to set its device up."""
         compute = Compute.pick(self.config.device, self.config.training.precision)
-        replace(self, compute=compute).train_fold(fold, None)
+        replace(self, compute=compute, advice="Continue with fewer --jobs.").train_fold(fold, None)
 
     def train_folds(self, folds: list[int], starts: dict[int, Start], jobs: int) -> None:
         # The threads do not depend on how many folds are left, so that a continued run does the same arithmetic.

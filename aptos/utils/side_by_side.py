@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -31,6 +32,7 @@ def side_by_side(calls: Mapping[str, Callable[[], object]], jobs: int, threads: 
     environment = os.environ | {
         "OMP_NUM_THREADS": str(threads),
         "MKL_NUM_THREADS": str(threads),
+        "LOKY_MAX_CPU_COUNT": str(threads),  # caps joblib's `cpu_count`, and so the loader's workers and threads
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "TQDM_DISABLE": "1",  # several bars would overwrite each other
     }
@@ -72,10 +74,10 @@ def _follow(name: str, process: subprocess.Popen[bytes]) -> None:
         logger.log(level, f"[{name}] {message}")
     if (code := process.wait()) in (_STOPPED, -signal.SIGINT, -signal.SIGTERM):
         raise Interrupted
+    if code == -9:
+        raise AptosError(f"{name}: its process was killed, most often for lack of memory. Continue with fewer --jobs.")
     if code:
-        raise AptosError(
-            f"{name}: its process ended with code {code}, most often for lack of memory. Continue with fewer --jobs."
-        )
+        raise AptosError(f"{name}: its process ended with code {code}. The lines above say why.")
 
 
 class _ToParent(logging.StreamHandler[TextIO]):
@@ -104,6 +106,9 @@ def _serve(call: Path) -> None:
         parent.handle(logging.makeLogRecord({"levelno": _FAILED, "msg": str(error)}))
     except KeyboardInterrupt:
         sys.exit(_STOPPED)
+    except Exception:
+        parent.handle(logging.makeLogRecord({"levelno": logging.ERROR, "msg": traceback.format_exc()}))
+        sys.exit(1)
 
 
 if __name__ == "__main__":
