@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -113,12 +114,12 @@ def test_the_laptop_preset_is_the_measured_recipe(own_dataset):
 
 def test_the_competition_presets_own_commands_pretrain_and_fine_tune(cli, dataset):
     init = ("init", "--labels", dataset / "train.csv", "--images", dataset / "train_images", "--preset", "competition")
-    Path("my-pretrain.yml").write_text("mine")
-    assert "my-pretrain.yml exists" in cli(*init, "-o", "my.yml", status=1).stderr
-    assert not Path("my.yml").exists()
-    cli(*init, "-o", "my.yml", "--overwrite")
+    Path("my own-pretrain.yml").write_text("mine")
+    assert "my own-pretrain.yml exists" in cli(*init, "-o", "my own.yml", status=1).stderr
+    assert not Path("my own.yml").exists()
+    cli(*init, "-o", "my own.yml", "--overwrite")
 
-    extra = main.load_config("my-pretrain.yml").data.train[1:]
+    extra = main.load_config("my own-pretrain.yml").data.train[1:]
     silver = main.load_config(ROOT / "experiments/silver/pretrain.yml").data.train
     assert {(one.labels, one.images) for one in extra} == {
         (one.labels, one.images) for one in silver if one.use == "train"
@@ -129,11 +130,11 @@ def test_the_competition_presets_own_commands_pretrain_and_fine_tune(cli, datase
             save_image(source.images / f"{name}.jpeg", eye(grade, seed))
         source.labels.write_text("image,level\n" + "".join(f"{name},{grade}\n" for name, grade in grades.items()))
 
-    header = Path("my.yml").read_text()
+    header = Path("my own.yml").read_text()
     assert set(re.search(r"for net in (.*); do", header)[1].split()) <= set(timm.list_pretrained())
     small = ("arch.args.pretrained=false", "data.img_size=48", "data.folds=2", "training.epochs=1")
     for command in re.findall(r"#\s+aptos (train .*)", header):
-        cli(*command.replace("$net", TINY).split(), *(f"--set={setting}" for setting in small))
+        cli(*shlex.split(command.replace("$net", TINY)), *(f"--set={setting}" for setting in small))
     metrics = Run(f"saved/fine-{TINY}").metrics
     assert metrics["n"] == 45
     assert not any("flatter" in note for note in metrics["notes"])

@@ -1,6 +1,7 @@
 """Loading a config with every check, and starting one for the user's own data."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ def render_preset(preset: str, **values: Any) -> str:
     )
     # A JSON string is a YAML string, whatever the user's path holds.
     templates.filters["quoted"] = lambda text: json.dumps(str(text), ensure_ascii=False)
+    # A word of a command inside a comment, which a line break would end.
+    templates.filters["word"] = lambda text: " ".join(shlex.quote(str(text)).splitlines())
     return templates.get_template(f"{preset}.yml.j2").render(values)
 
 
@@ -66,7 +69,7 @@ def init(
             raise AptosError(f"{file} exists. Name another file, or add --overwrite.")
     source = {"labels": labels, "images": images, **(columns or Columns()).model_dump(exclude_defaults=True)}
     texts = [
-        render_preset(preset, name=file.stem.lstrip("."), source=source, pretraining=file != Path(out))
+        render_preset(preset, name=file.stem.lstrip("."), source=source, stages=files, pretraining=file != Path(out))
         for file in files
     ]
     rows, bad_rows, missing = scan_sources(load_config(parse_yaml(texts[-1], str(out))).data)
