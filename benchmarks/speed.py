@@ -81,6 +81,7 @@ def _row(job: str, ours: float, **others: float | tuple[float, float]) -> Row:
 def prepare(bench: Bench) -> Iterator[Row]:
     ours, old, floor = (bench.rate(job, "jpeg") for job in ("prepare", "prepare_2019", "decode"))
     yield _row("Prepare JPEGs", ours, old=(old, 20), floor=floor)
+    yield _row("The same, `flat` crop", bench.rate("prepare", "jpeg", "flat"), old=old, floor=floor)
     ours, old, floor = (bench.rate(job, "png") for job in ("prepare", "prepare_2019", "decode"))
     yield _row("Prepare PNGs", ours, old=old, floor=(floor, 1 / 1.2))
 

@@ -54,12 +54,12 @@ def config(folder: str, device: str = "cpu", **training: object) -> dict:
     }
 
 
-def prepare(device: str, folder: str) -> float:
+def prepare(device: str, folder: str, crop: str = "circle") -> float:
     """All of `aptos prepare`: also the labels, the search for duplicates and the folds."""
     from aptos.base.config import Config
     from aptos.data_loader.sources import prepare_rows
 
-    data, caches = Config(**config(folder)).data, count()
+    data, caches = Config(**config(folder)).data.model_copy(update={"crop": crop}), count()
     with tempfile.TemporaryDirectory() as root:
         fresh = (data.model_copy(update={"cache_dir": Path(root, str(number))}) for number in caches)
         return rate(lambda: prepare_rows(next(fresh)), len(files(folder)), rounds=9)

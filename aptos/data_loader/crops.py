@@ -71,7 +71,7 @@ def _ben_tight(retina: np.ndarray, size: int) -> np.ndarray:
 
 
 def _flat(retina: np.ndarray, size: int) -> np.ndarray:
-    """Local contrast on grey. The camera's colour, lighting and outline all vanish, and the lesions stay."""
+    """Local contrast on grey. The camera's colour and lighting vanish, and the lesions stay."""
     image = _fit(retina, round(size / 0.9))
     rim = np.ones((2 * (size // 64) + 3,) * 2, np.uint8)
     inside = cv2.erode(_disc(retina_mask(image), 1, 0), rim, borderValue=(0,)).astype(np.float32)[..., None]
