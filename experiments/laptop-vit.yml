@@ -1,5 +1,4 @@
-# DINOv2's small transformer, of which the last four blocks train, to ensemble with laptop.yml. Only fold 0 has been
-# run: docs/results.md.
+# DINOv2's small transformer, of which the last four blocks train. It does not beat laptop-best.yml: docs/results.md.
 name: laptop-vit
 seed: 1
 
@@ -7,11 +6,11 @@ data:
   train:
     - {labels: data/raw/train.csv, images: data/raw/train_images}
   crop: flat
-  img_size: 196   # a multiple of the 14 px patches
+  img_size: 224   # a multiple of the 14 px patches
   folds: 5
 
 augmentation: {zoom: [0.95, 1.1]}
 sampler: {alpha: 0.3}
 arch: {type: vit_small_patch14_dinov2.lvd142m}
 optimizer: {type: adamw, args: {lr: 0.0001}}
-training: {epochs: 2, batch_size: 16, clip_norm: 1, freeze_stages: 9, freeze_stages_after: 0}
+training: {epochs: 3, batch_size: 16, clip_norm: 1, freeze_stages: 9, freeze_stages_after: 0}
