@@ -28,8 +28,8 @@ def camera_weights(grades: ArrayLike, cameras: ArrayLike, balance: float) -> np.
     of_grade, of_camera, of_both = (
         rows.groupby(keys).transform("size") for keys in ("grade", "camera", ["grade", "camera"])
     )
-    weights = (of_grade * of_camera / len(rows) / of_both) ** balance
-    return weights.groupby(rows["grade"]).transform(_capped).to_numpy()
+    rows["weight"] = (of_grade * of_camera / len(rows) / of_both) ** balance
+    return rows.groupby("grade")["weight"].transform(_capped).to_numpy()
 
 
 def class_counts(totals: ArrayLike, alpha: float, batch_size: int) -> np.ndarray:
