@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 import aptos
+from aptos.base.grades import DEFAULT_SCALE
 from aptos.data_loader.labels import read_labels
 from aptos.model.metrics import paired_difference, summarize
 from aptos.reporting.text import number, with_interval
@@ -21,7 +22,9 @@ def read_halves(labels: str) -> pd.DataFrame:
 
 def describe(rows: pd.DataFrame) -> str:
     parts = {"choosing half": rows[rows["choose"]], "other half": rows[~rows["choose"]], "all": rows}
-    figures = {name: summarize(part["target"], part["diagnosis"], part["score"]) for name, part in parts.items()}
+    figures = {
+        name: summarize(part["target"], part["diagnosis"], DEFAULT_SCALE, part["score"]) for name, part in parts.items()
+    }
     lines = [f"QWK, {name}: {with_interval(one['qwk'], one['qwk_ci'])}" for name, one in figures.items()]
     lines.append(f"Referable AUROC: {number(figures['all']['referable']['auroc'])}")
     lines.append(f"Mean score by grade: {rows.groupby('target')['score'].mean().round(2).tolist()}")

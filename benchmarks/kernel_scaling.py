@@ -20,16 +20,16 @@ SETUP = """
 import shutil, sys
 from pathlib import Path
 from aptos import main
-from aptos.base.preprocessing import IMAGENET, Framing
+from aptos.base.preprocessing import IMAGENET, CropSpec
 from aptos.data_loader.synthetic import generate_photographs
 from aptos.kaggle.metadata import APTOS
-from aptos.model.description import Description
+from aptos.model.description import ModelDescription
 from aptos.model.model_file import write_model
 from aptos.model.network import Grader
 
 number, model, tta, adapt = sys.argv[1:]
 if not model:
-    tiny = Description(backbone="test_efficientnet", framing=Framing(img_size=64), normalization=IMAGENET)
+    tiny = ModelDescription(backbone="test_efficientnet", framing=CropSpec(img_size=64), normalization=IMAGENET)
     write_model(model := "tiny.safetensors", tiny, Grader(tiny).state_dict())
 main.flatten(model, "flat", name="benchmark", tta=tta, adapt=adapt, hours=8, trial=False)
 names = generate_photographs(Path("photographs"), int(number), seed=0, height=160, suffix=".jpg")["id_code"]

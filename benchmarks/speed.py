@@ -21,8 +21,8 @@ from speed_jobs import MODEL
 HEADER = ("Job", "aptos", "The 2019 way", "Bare timm", "Floor", "Target")
 MACHINE = """
 import sys, joblib, onnxruntime, torch
-from aptos.utils.devices import Compute
-compute = Compute.pick(sys.argv[1])
+from aptos.utils.devices import DeviceConfig
+compute = DeviceConfig.pick(sys.argv[1])
 card = "" if compute.device.type != "cuda" else f"{torch.cuda.get_device_name()}, training on {compute}; "
 print(compute.device.type, f"{joblib.cpu_count()} cores, {torch.get_num_threads()} torch threads; {card}", end="")
 print(f"torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}", end="")

@@ -15,7 +15,7 @@ from speed_jobs import MODEL, SIZE, config, files
 
 from aptos import main
 from aptos.data_loader.synthetic import generate_photograph, generate_photographs
-from aptos.main.fine_tuning import load_start
+from aptos.main.fine_tuning import load_initial_weights
 from aptos.model.model_file import write_model
 from aptos.utils.progress import in_threads
 
@@ -53,7 +53,7 @@ def write_photographs(number: int, source: Path | None) -> None:
 
 def write_model_file() -> None:
     """Weights do not change the time, if the batch norms keep the activations at their usual size."""
-    network = load_start(main.load_config(config("small")), 0, None).network
+    network = load_initial_weights(main.load_config(config("small")), 0, None).network
     crops = np.stack([cv2.resize(cv2.imread(str(path))[..., ::-1], (SIZE, SIZE)) for path in files("small")[:8]])
     torch.optim.swa_utils.update_bn([torch.from_numpy(crops).permute(0, 3, 1, 2) / 255], network)
     network.fc.weight.data *= 0.1

@@ -92,15 +92,18 @@ def training_step(device: str, compiled: bool = False, loading: bool = True) -> 
     from aptos.base.run import FoldFolder
     from aptos.data_loader.batches import TrainingBatches
     from aptos.data_loader.sources import prepare_rows
-    from aptos.main.fine_tuning import load_start
+    from aptos.main.fine_tuning import load_initial_weights
     from aptos.trainer.trainer import Trainer
-    from aptos.utils.devices import Compute
-    from aptos.utils.distributed import Team
+    from aptos.utils.devices import DeviceConfig
+    from aptos.utils.distributed import ProcessGroup
 
     settings = Config(**config("small", device, compile=compiled))
     rows = prepare_rows(settings.data)
-    batches, network = TrainingBatches(rows, settings, 0, Team()), load_start(settings, 0, None).network
-    trainer = Trainer(network, batches, rows[:0], settings, Compute.pick(device), FoldFolder(Path("fold")))
+    batches, network = (
+        TrainingBatches(rows, settings, 0, ProcessGroup()),
+        load_initial_weights(settings, 0, None).network,
+    )
+    trainer = Trainer(network, batches, rows[:0], settings, DeviceConfig.pick(device), FoldFolder(Path("fold")))
 
     def step() -> None:
         trainer.train_step()
@@ -138,9 +141,9 @@ def _timm(device: str):
     """It gets the package's layout, precision and allocator setting, and a fused AdamW."""
     import timm
 
-    from aptos.utils.devices import Compute
+    from aptos.utils.devices import DeviceConfig
 
-    compute = Compute.pick(device)
+    compute = DeviceConfig.pick(device)
     return compute.place(timm.create_model(BACKBONE, num_classes=1, drop_rate=0.3, drop_path_rate=0.2)), compute
 
 

@@ -14,7 +14,7 @@ import pandas as pd
 from clinic import read_halves
 
 import aptos
-from aptos.base.grades import to_grades
+from aptos.base.grades import DEFAULT_SCALE
 from aptos.base.run import Run
 from aptos.model.metrics import interval, paired_difference, qwk
 from aptos.reporting.text import with_interval
@@ -83,7 +83,7 @@ class Trials:
         homes = [self.train(name).oof.sort_values("id_code", ignore_index=True) for name in names]
         aways = [pd.read_csv(self.out / f"{name}.csv") for name in names]
         means = [tables[0].assign(score=sum(one["score"] for one in tables) / len(names)) for tables in (homes, aways)]
-        return [table.assign(rounded=to_grades(table["score"].to_numpy())) for table in means]
+        return [table.assign(rounded=DEFAULT_SCALE.round(table["score"].to_numpy())) for table in means]
 
 
 def _errors(table: pd.DataFrame) -> pd.Series:

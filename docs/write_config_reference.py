@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from aptos.base.adaptation import SETTINGS
 from aptos.base.config import Config, Source
-from aptos.base.schema import Component, Section
+from aptos.base.schema import Component, StrictModel
 from aptos.main.ensembles import Group
 from aptos.model.losses import LOSSES
 from aptos.model.optimizers import OPTIMIZERS
@@ -30,7 +30,7 @@ positions: `--set data.train.0.images=photos --set "augmentation.zoom=[1, 1.2]"`
 """
 
 
-def meaning(schema: type[Section], name: str) -> str | None:
+def meaning(schema: type[StrictModel], name: str) -> str | None:
     """The string under a field. pydantic could read it, but would then do so at every start of the program."""
     owner = next(base for base in schema.__mro__ if name in inspect.get_annotations(base))
     for field, below in pairwise(ast.parse(inspect.getsource(owner)).body[0].body):
@@ -48,9 +48,9 @@ def default(field: FieldInfo) -> str:
     return f"`{json.dumps(to_jsonable_python(value))}`".replace('"', "")
 
 
-def rows(schema: type[Section], prefix: str = "") -> Iterator[str]:
+def rows(schema: type[StrictModel], prefix: str = "") -> Iterator[str]:
     for name, field in schema.model_fields.items():
-        if isinstance(field.default, Section) and not isinstance(field.default, Component):
+        if isinstance(field.default, StrictModel) and not isinstance(field.default, Component):
             yield from rows(type(field.default), f"{prefix}{name}.")
         elif name == "data":
             yield from rows(field.annotation, "data.")
@@ -61,7 +61,7 @@ def rows(schema: type[Section], prefix: str = "") -> Iterator[str]:
             yield f"| `{prefix}{name}` | {default(field)} | {meaning(schema, name)}{listed} |"
 
 
-def table(title: str, schema: type[Section]) -> str:
+def table(title: str, schema: type[StrictModel]) -> str:
     return "\n".join([f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows(schema), ""])
 
 

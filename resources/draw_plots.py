@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from aptos.base.grades import GRADE_NAMES
-from aptos.base.preprocessing import Framing
+from aptos.base.grades import RETINOPATHY_NAMES
+from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.crops import CROPS, crop_photograph
 from aptos.data_loader.images import Photograph
 from aptos.data_loader.sampler import class_counts
@@ -55,7 +55,7 @@ def sampler() -> Figure:
     figure, alphas = Figure(figsize=(11, 3.4), layout="constrained"), np.linspace(0, 1, 11)
     for axis, (title, totals) in zip(figure.subplots(1, 2, sharey=True), GRADE_TOTALS.items(), strict=True):
         counts = np.array([class_counts(totals, alpha, BATCH_SIZE) for alpha in alphas])
-        for grade, name in enumerate(GRADE_NAMES):
+        for grade, name in enumerate(RETINOPATHY_NAMES):
             bars = axis.bar(alphas, counts[:, grade], 0.085, counts[:, :grade].sum(axis=1), label=f"{grade} {name}")
             axis.bar_label(bars, label_type="center", color="white", fontsize=8)
         axis.set(title=title, xlabel="sampler.alpha")
@@ -68,7 +68,7 @@ def crops() -> Figure:
     with tempfile.TemporaryDirectory() as folder:
         table = generate_photographs(Path(folder), 5, seed=3, height=600)
         photograph = Photograph(Path(folder, f"{table['id_code'][3]}.png"))
-    images = [crop_photograph(photograph, Framing(crop=name)) for name in CROPS]
+    images = [crop_photograph(photograph, CropSpec(crop=name)) for name in CROPS]
     return contact_sheet({"": images}, list(CROPS))
 
 

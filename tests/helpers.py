@@ -12,9 +12,9 @@ import yaml
 from safetensors.torch import load_file
 
 from aptos.base.config_files import with_overrides
-from aptos.base.preprocessing import IMAGENET, Framing
+from aptos.base.preprocessing import IMAGENET, CropSpec
 from aptos.data_loader.synthetic import generate_photograph, generate_photographs
-from aptos.model.description import Description
+from aptos.model.description import ModelDescription
 from aptos.model.model_file import write_model
 from aptos.model.network import Grader
 
@@ -63,8 +63,8 @@ def calibrate(network, size):
 
 def tiny_network(seed=0, crop="circle", img_size=48, backbone=TINY, **description):
     torch.manual_seed(seed)
-    framing = Framing(crop=crop, img_size=img_size)
-    network = Grader(Description(backbone=backbone, framing=framing, normalization=IMAGENET, **description))
+    framing = CropSpec(crop=crop, img_size=img_size)
+    network = Grader(ModelDescription(backbone=backbone, framing=framing, normalization=IMAGENET, **description))
     torch.nn.init.constant_(network.fc.bias, 2.0)
     return calibrate(network, img_size)
 

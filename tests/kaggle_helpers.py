@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from aptos.kaggle import waiting
+from aptos.kaggle import polling
 from aptos.kaggle.client import Client
 
 KEY = "0123456789abcdef-secret-key"
@@ -66,6 +66,6 @@ def site(tmp_path_factory, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
-    monkeypatch.setattr(waiting, "time", SimpleNamespace(sleep=lambda seconds: None))
+    monkeypatch.setattr(polling, "time", SimpleNamespace(sleep=lambda seconds: None))
     assert Client().program == shutil.which("kaggle") == str(program)
     return Site(folder)

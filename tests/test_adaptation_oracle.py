@@ -10,9 +10,9 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from aptos.base.adaptation import Norms
-from aptos.base.grades import ROUNDING
-from aptos.inference.adaptation import METHODS, Subject, read_adaptation
-from aptos.inference.adaptation.bridge import bridge_for
+from aptos.base.grades import DEFAULT_SCALE
+from aptos.inference.adaptation import METHODS, ModelInfo, read_adaptation
+from aptos.inference.adaptation.logits import head_adapter_for
 from aptos.inference.adaptation.losses import entropy, marginal_entropy, view_weights
 from aptos.inference.adaptation.memo import live_channels
 from aptos.inference.adaptation.norms import set_statistics
@@ -64,7 +64,7 @@ def batches(dtype):
 
 def method(case, dtype, tta=1, **settings):
     checked = read_adaptation(settings)
-    return METHODS[checked.method](Subject(Network(case["head"], dtype), case["head"], tta=tta), checked)
+    return METHODS[checked.method](ModelInfo(Network(case["head"], dtype), case["head"], tta=tta), checked)
 
 
 def check_with_gradient(value, of, wanted):
@@ -90,20 +90,23 @@ def test_losses(dtype):
 @cases("bridge")
 def test_bridge(case, dtype):
     outputs = torch.tensor(case["outputs"], dtype=dtype, requires_grad=True)
-    bridge = bridge_for(case["head"], case.get("cuts", ROUNDING), case.get("T", 0.15))
-    logits = bridge.logits(outputs)
+    adapter = head_adapter_for(case["head"], case.get("cuts", DEFAULT_SCALE.rounding), case.get("T", 0.15))
+    logits = adapter.logits(outputs)
     close(logits, case["z"])
-    close(bridge.answer(outputs), case["score"])
+    close(adapter.answer(outputs), case["score"])
     check_with_gradient(entropy(logits), outputs, case["entropy"])
     check_with_gradient(entropy(logits, come=True), outputs, case["opinion"])
 
 
 @cases("pooling")
 def test_pooling(case, dtype):
-    outputs, bridge = torch.tensor(case["outputs"], dtype=dtype)[:, None], bridge_for(case["head"], ROUNDING, 0.15)
+    outputs, adapter = (
+        torch.tensor(case["outputs"], dtype=dtype)[:, None],
+        head_adapter_for(case["head"], DEFAULT_SCALE.rounding, 0.15),
+    )
     for name, score in case["scores"].items():
         pool, weights = name.split("_")
-        close(pool_views(outputs, bridge, pool, weights == "weighted"), [score])
+        close(pool_views(outputs, adapter, pool, weights == "weighted"), [score])
 
 
 def test_apoz():

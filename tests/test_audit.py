@@ -11,12 +11,14 @@ from browser import LAPTOP, PHONE, open_page
 from click.testing import CliRunner
 from matplotlib.figure import Figure
 
+from aptos.base.grades import DEFAULT_SCALE
 from aptos.cli.audit import audit as command
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.quality import Measures, measure
-from aptos.data_loader.shortcuts import find_shortcut
+from aptos.data_loader.shortcuts import guess_scores, worrying_qwk
 from aptos.data_loader.synthetic import generate_photograph, generate_photographs
-from aptos.main.auditing import audit
+from aptos.main.data_audit import audit
+from aptos.model.metrics import qwk
 from aptos.reporting.audit_report import render_audit
 from aptos.reporting.html import figure_uri
 from aptos.utils.errors import AptosError
@@ -139,12 +141,15 @@ def test_shortcut_is_found_only_while_the_grades_follow_the_camera() -> None:
     rng = np.random.default_rng(0)
     grades = rng.choice([0, 0, 2, 3], 120)
     measures, groups = cameras_that_tell(grades), np.arange(120)
-    qwk, limit = find_shortcut(measures, grades, groups)
-    assert qwk > 0.8 > limit
+
+    def found(grades):
+        return qwk(grades, DEFAULT_SCALE.round(guess_scores(measures, grades, groups)))
+
+    assert found(grades) > 0.8 > worrying_qwk(groups)
     for _ in range(3):
-        assert find_shortcut(measures, rng.permutation(grades), groups).qwk < limit
-    assert find_shortcut(measures[:12], grades[:12], groups[:12]) is None
-    assert find_shortcut(measures, grades * 0, groups) is None
+        assert found(rng.permutation(grades)) < worrying_qwk(groups)
+    assert guess_scores(measures[:12], grades[:12], groups[:12]) is None
+    assert guess_scores(measures, grades * 0, groups) is None
 
 
 @pytest.mark.parametrize("related", ["copies", "patients"])

@@ -7,12 +7,12 @@ import pytest
 from helpers import eye, read_csv, save_image, source, spoil, tiny_config
 
 from aptos import AptosError, main
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.cache import Cache
 from aptos.data_loader.crops import crop_photograph
 from aptos.data_loader.images import Photograph
 
-FRAMING = Framing(img_size=48)
+FRAMING = CropSpec(img_size=48)
 
 
 def cached(path, framing=FRAMING):

@@ -19,10 +19,10 @@ from safetensors.torch import load_file
 import aptos
 from aptos import AptosError, main
 from aptos.base.run import Run
-from aptos.data_loader.batches import Crops
+from aptos.data_loader.batches import CropDataset
 from aptos.trainer.trainer import Trainer
-from aptos.utils.devices import Compute
-from aptos.utils.distributed import Team
+from aptos.utils.devices import DeviceConfig
+from aptos.utils.distributed import ProcessGroup
 from aptos.utils.locks import only_process
 
 # Everything that has state or draws random numbers. An epoch is 5 steps, and Lookahead syncs every 6.
@@ -157,7 +157,7 @@ def test_folds_side_by_side_stop_with_their_parent_and_end_as_those_in_turn(data
 
 @pytest.mark.parametrize(("jobs", "processes", "message"), [(0, 1, "--jobs cannot be 0"), (2, 2, "one or the other")])
 def test_impossible_jobs_are_refused_before_anything_is_written(dataset, monkeypatch, jobs, processes, message):
-    monkeypatch.setattr("aptos.main.training.join_team", lambda device: Team(0, processes))
+    monkeypatch.setattr("aptos.main.training.init_process_group", lambda device: ProcessGroup(0, processes))
     with pytest.raises(AptosError, match=message):
         aptos.train(tiny_config(dataset), "run", fold="all", jobs=jobs)
     assert not Path("run").exists()
@@ -248,12 +248,12 @@ def test_two_processes_under_torchrun(dataset):
 def test_continuing_with_another_memory_layout_keeps_the_optimisers_state(dataset, monkeypatch):
     run = interrupted(tiny_config(dataset, {"arch.type": "test_convnext"}), monkeypatch, steps=6)
     expected = main.continue_run(shutil.copytree(run, "same"))
-    monkeypatch.setattr(Compute, "layout", torch.contiguous_format)
+    monkeypatch.setattr(DeviceConfig, "layout", torch.contiguous_format)
     first, second = (load_file(one.fold(0).model) for one in (main.continue_run(run), expected))
     assert max((first[key] - second[key]).abs().max() for key in first if first[key].ndim == 4) < 1e-4
 
 
 def test_a_killed_loader_worker_gets_a_message(dataset, monkeypatch):
-    monkeypatch.setattr(Crops, "__getitem__", lambda self, draw: os._exit(1))
+    monkeypatch.setattr(CropDataset, "__getitem__", lambda self, draw: os._exit(1))
     with pytest.raises(AptosError, match=r"data\.workers=0"):
         aptos.train(tiny_config(dataset, {"data.workers": 1}), "run")

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.crops import crop_photograph
 from aptos.data_loader.duplicates import Match, connected_groups, find_duplicates, fingerprint
 from aptos.data_loader.images import Photograph
@@ -70,7 +70,7 @@ def test_keeps_different_small_eyes_apart(height: int, tmp_path: Path) -> None:
 
 
 def test_keeps_different_eyes_on_grey_apart(tmp_path: Path) -> None:
-    framing = Framing(crop="ben", img_size=96)
+    framing = CropSpec(crop="ben", img_size=96)
     crops = [crop_photograph(photograph, framing) for photograph in photographs(eyes(60), tmp_path)]
     matches = search(fingerprints([*crops, reencode(crops[7])], tmp_path))
     assert [(match.first, match.second) for match in matches] == [(7, 60)]

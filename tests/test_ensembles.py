@@ -11,7 +11,7 @@ from sklearn.metrics import cohen_kappa_score
 
 import aptos
 from aptos import AptosError, main
-from aptos.base.grades import to_grades
+from aptos.base.grades import DEFAULT_SCALE
 from aptos.base.run import Run
 from aptos.data_loader.folds import split
 from aptos.data_loader.images import Photograph
@@ -84,7 +84,7 @@ def test_a_fitted_ensemble_is_scored_beside_its_members_and_outlives_them(cli, t
         (metrics["fitted_weights"], oof["score"]),
     ):
         assert figures["qwk"] == pytest.approx(
-            cohen_kappa_score(oof["target"], to_grades(own), weights="quadratic", labels=range(5))
+            cohen_kappa_score(oof["target"], DEFAULT_SCALE.round(own), weights="quadratic", labels=range(5))
         )
         assert f"{figures['qwk']:.3f}" in printed
     assert scores("ensemble", dataset) == pytest.approx(scores(trained_run, dataset), abs=1e-5)

@@ -20,7 +20,7 @@ import pytest
 from helpers import eye, same_weights, save_image, tiny_config, write_yaml
 
 from aptos import AptosError, main
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.base.run import Run
 from aptos.data_loader.cache import Cache
 from aptos.data_loader.crops import crop_photograph
@@ -181,7 +181,7 @@ def test_a_damaged_checkpoint_is_refused_and_the_fold_can_be_trained_anew(cli, t
 
 
 def test_a_photograph_that_changes_during_a_run_is_never_mixed_up_with_the_old_one():
-    path, cache = save_image("a.png", eye(0)), Cache(Path("cache"), Framing(img_size=48))
+    path, cache = save_image("a.png", eye(0)), Cache(Path("cache"), CropSpec(img_size=48))
     digest = cache.prepare(path, False).digest
     before = cache.crop(path, False, digest)
     save_image(path, eye(4, seed=1))
@@ -193,7 +193,7 @@ def test_a_photograph_that_changes_during_a_run_is_never_mixed_up_with_the_old_o
 
 def test_two_runs_fill_one_cache_at_once(own_dataset, monkeypatch):
     """Every entry is being written by both when either renames its own."""
-    paths, framing = sorted((own_dataset / "train_images").iterdir()), Framing(img_size=48)
+    paths, framing = sorted((own_dataset / "train_images").iterdir()), CropSpec(img_size=48)
     together, replace = threading.Barrier(2, timeout=60), Path.replace
     monkeypatch.setattr(Path, "replace", lambda self, target: (together.wait(), replace(self, target), together.wait()))
 

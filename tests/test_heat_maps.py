@@ -7,16 +7,16 @@ import pytest
 import torch
 from helpers import TINY, eye, tiny_network
 
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.inference.heat_maps import Explanation, HeatMap, explain_crops
 from aptos.inference.predictor import Member
 from aptos.inference.views import pooled_scores
 from aptos.model.heads import HEADS
 from aptos.model.network import Grader
 from aptos.reporting.heat_pictures import FULL_HEAT, overlay
-from aptos.utils.devices import Compute
+from aptos.utils.devices import DeviceConfig
 
-CPU = Compute.pick("cpu")
+CPU = DeviceConfig.pick("cpu")
 SIZE, RADIUS = 64, 4
 PLACES = [(16, 32), (32, 16), (46, 42), (20, 46)]  # x and y; no quarter turn maps them onto each other
 LESION, DECOY = (255, 255, 255), (0, 0, 160)
@@ -40,7 +40,7 @@ def planted(crop: np.ndarray, place, colour=LESION) -> np.ndarray:
 def trained(head: str, pooling: str) -> Grader:
     """It has learned that a lesion makes grade 4, and that a decoy, just as striking, means nothing."""
     network, rng = untrained(head, pooling).train(), np.random.default_rng(0)
-    network.start_head(torch.tensor([0.5, 0, 0, 0, 0.5]))
+    network.start_head(np.array([0.5, 0, 0, 0, 0.5]))
     optimizer, targets = torch.optim.Adam(network.parameters()), torch.tensor([0.0, 4.0] * 4)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, steps := 80)
     for _ in range(steps):
@@ -106,7 +106,7 @@ def test_the_heat_adds_up_to_what_the_lesion_adds_to_the_score():
 
 def test_a_network_that_ignores_the_photograph_draws_nothing_however_high_its_score():
     network = untrained()
-    network.start_head(torch.tensor([0, 0, 0, 0, 1]))
+    network.start_head(np.array([0, 0, 0, 0, 1]))
     found = explained(network, planted(healthy(0), PLACES[0]))
     assert found.score > 3.9
     assert found.maps[0].heat.max() < 1e-4
@@ -114,7 +114,7 @@ def test_a_network_that_ignores_the_photograph_draws_nothing_however_high_its_sc
 
 def test_pictures_share_one_scale():
     def colour(level: float) -> int:
-        picture = overlay(HeatMap(Framing(), healthy(0), level * np.eye(SIZE)))
+        picture = overlay(HeatMap(CropSpec(), healthy(0), level * np.eye(SIZE)))
         return np.ptp(picture, axis=2).max()
 
     assert colour(0) == 0
@@ -137,7 +137,7 @@ def test_members_share_a_map_only_if_they_share_a_crop():
     good, crop = trained("regression", "avg"), planted(healthy(0), PLACES[0])
     blind = [untrained(img_size=32), untrained(crop="tight", img_size=48)]
     for network in blind:
-        network.start_head(torch.tensor([0, 1, 0, 0, 0]))
+        network.start_head(np.array([0, 1, 0, 0, 0]))
     members = [Member(blind[0], 0.2), Member(good, 0.6), Member(blind[1], 0.2)]
     crops = {m.framing: torch.from_numpy(cv2.resize(crop, (m.framing.img_size,) * 2))[None] for m in members}
     found, alone = explain_crops(members, crops, CPU), explained(good, crop)

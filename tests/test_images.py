@@ -10,14 +10,14 @@ from helpers import eye, save_image
 from PIL import Image
 
 from aptos import AptosError
-from aptos.base.preprocessing import CropName, Framing
+from aptos.base.preprocessing import CropName, CropSpec
 from aptos.data_loader.crops import CROPS, crop_photograph
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
 from aptos.data_loader.retina import retina_box
 
 
 def crop(path, name="circle", size=128, **settings):
-    return crop_photograph(Photograph(path), Framing(crop=name, img_size=size, **settings))
+    return crop_photograph(Photograph(path), CropSpec(crop=name, img_size=size, **settings))
 
 
 def distance(first, second):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from aptos.kaggle.bundling import BundlingError, bundle
+from aptos.kaggle.bundler import BundlingError, bundle
 
 
 def joined(**modules):

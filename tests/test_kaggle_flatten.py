@@ -27,7 +27,8 @@ from kaggle_mounts import (
 import aptos
 from aptos import main
 from aptos.base.adaptation import SETTINGS
-from aptos.kaggle import flattening, rehearsal
+from aptos.kaggle import flatten as flattening
+from aptos.kaggle import self_test
 from aptos.model.model_file import write_model
 from aptos.utils.errors import AptosError
 
@@ -176,7 +177,7 @@ def test_inputs_are_found_in_other_layouts(flat, ensemble, data, weights):  # no
 
 
 def test_another_competition_and_any_text_for_a_header(cli, monkeypatch):
-    monkeypatch.setattr(flattening, "rehearse", lambda *arguments: None)
+    monkeypatch.setattr(flattening, "run_self_test", lambda *arguments: None)
     header = "level'''\"\"\"); raise SystemExit({0}) # \\"
     names = (
         "--ids-file",
@@ -252,7 +253,7 @@ open("scores.csv", "w").write("id_code,score,diagnosis,status\\n" + "".join(f"{n
 )
 def test_a_script_that_fails_its_trial_is_not_handed_over(cli, monkeypatch, script, complaint):
     monkeypatch.setattr(flattening, "script_text", lambda settings: script)
-    monkeypatch.setattr(rehearsal, "PHOTOGRAPHS", 2)
+    monkeypatch.setattr(self_test, "PHOTOGRAPHS", 2)
     assert re.search(complaint, cli("flatten", tiny_model_file(), "-o", "flat", status=1).output)
     assert [path.name for path in Path().iterdir()] == ["model.safetensors"]
 

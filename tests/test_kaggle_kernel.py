@@ -14,11 +14,14 @@ from kaggle_mounts import APTOS, assert_same, ensemble, make_test_set, tint  # n
 import aptos
 from aptos.inference.grading import Grading, Scorer
 from aptos.inference.stream import CropStream
+from aptos.kaggle.folder import Contents
 from aptos.kaggle.kernel import run
 from aptos.kaggle.kernel.budget import Budget
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.kaggle.output_check import grade_problems, output_problems
-from aptos.utils.devices import Compute
+from aptos.utils.devices import DeviceConfig
+
+CONTENTS = Contents(summary="", header=("id_code", "diagnosis"), hours=8, hashes={})
 
 IMAGES = Path("input", APTOS, "test_images")
 BN = {"method": "bn", "batch_size": 2}
@@ -43,7 +46,7 @@ def kernel(ensemble, monkeypatch):  # noqa: F811
         assert read_csv("submission.csv")["id_code"].tolist() == state.ids
         return read_csv("scores.csv")
 
-    monkeypatch.setattr(Compute, "pass_size", lambda self, size: 2)
+    monkeypatch.setattr(DeviceConfig, "pass_size", lambda self, size: 2)
     monkeypatch.setattr(Scorer, "plain", lambda self, crops, views: spend(plain(self, crops, views), 100 * views))
     monkeypatch.setattr(Scorer, "adapted", lambda self, *rest: spend(adapted(self, *rest), 800 * (not self.settled)))
     state.grade = grade
@@ -89,7 +92,7 @@ def test_when_the_time_is_up_the_rest_get_the_fallback_grade(kernel, ensemble): 
     assert set(found["diagnosis"][6:]) == {2}
     heaviest = aptos.load(ensemble / "member-1.safetensors").predict(IMAGES, ids=kernel.ids[4:6], tta="none")
     assert found["score"][4:6].tolist() == pytest.approx(heaviest["score"].tolist(), abs=1e-4)
-    assert "18 of 24 photographs got the fallback grade" in output_problems(Path(), ("id_code", "diagnosis"))[0]
+    assert "18 of 24 photographs got the fallback grade" in output_problems(Path(), CONTENTS)[0]
 
 
 def test_adaptation_that_takes_too_long_to_prepare_is_dropped(kernel, monkeypatch):
@@ -132,7 +135,7 @@ def test_a_run_that_is_killed_has_left_a_valid_submission(kernel, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         kernel.grade(fallback_grade=3)
     assert read_csv("submission.csv").to_numpy().tolist() == [[name, 3] for name in kernel.ids]
-    assert "(unfinished: 24)" in output_problems(Path(), ("id_code", "diagnosis"))[0]
+    assert "(unfinished: 24)" in output_problems(Path(), CONTENTS)[0]
 
 
 @pytest.mark.parametrize("adapt", [None, BN], ids=["by photographs", "by members"])

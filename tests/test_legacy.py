@@ -14,8 +14,8 @@ from helpers import make_dataset, read_csv, write_yaml
 import aptos
 from aptos import AptosError, main
 from aptos.base.config_files import with_overrides
-from aptos.base.grades import to_grades
-from aptos.base.preprocessing import Framing
+from aptos.base.grades import DEFAULT_SCALE
+from aptos.base.preprocessing import CropSpec
 from aptos.base.run import Run
 from aptos.data_loader.crops import crop_photograph
 from aptos.data_loader.images import Photograph
@@ -64,7 +64,7 @@ def folders():
 
 
 def tight_crop(path, size):
-    return crop_photograph(Photograph(path), Framing(crop="tight", img_size=size))
+    return crop_photograph(Photograph(path), CropSpec(crop="tight", img_size=size))
 
 
 def old_input(path, size):
@@ -159,7 +159,7 @@ def test_the_2019_commands(cli, folders, monkeypatch):
     table = read_csv("test_predictions.csv")
     assert list(table) == ["id_code", "0", "1", "diagnosis", "target"]
     assert table[["id_code", "target"]].to_numpy().tolist() == folders.to_numpy().tolist()
-    assert table["diagnosis"].tolist() == to_grades(table[["0", "1"]].mean(axis=1)).tolist()
+    assert table["diagnosis"].tolist() == DEFAULT_SCALE.round(table[["0", "1"]].mean(axis=1)).tolist()
 
     cli("predict", "-c", first, "--model-checkpoint", model)
     assert read_csv("submission.csv").to_numpy().tolist() == table[["id_code", "diagnosis"]][::-1].to_numpy().tolist()
@@ -204,7 +204,7 @@ def test_a_2019_checkpoint_is_a_model_everywhere(cli, folders):
 
 def test_a_npy_file_is_resized_and_not_cropped_again(folders):
     path = next(Path("data/preprocessed/train_images").iterdir())
-    found = crop_photograph(Photograph(path), Framing(crop="ben", img_size=48, fit="stretch"), cropped=True)
+    found = crop_photograph(Photograph(path), CropSpec(crop="ben", img_size=48, fit="stretch"), cropped=True)
     assert np.abs(found.astype(float) - cv2.resize(np.load(path), (48, 48), interpolation=cv2.INTER_AREA)).mean() < 4
 
 

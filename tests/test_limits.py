@@ -13,7 +13,7 @@ from helpers import eye, read_csv, save_image, tiny_config, tiny_model_file, wri
 from PIL import Image
 
 import aptos
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.crops import crop_photograph
 from aptos.data_loader.images import Photograph
 from aptos.data_loader.labels import read_ids
@@ -23,7 +23,7 @@ CAPPED = """
 import resource, sys
 import numpy as np
 from aptos.base.config_files import read_config
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.crops import crop_photograph
 from aptos.data_loader.images import Photograph
 from aptos.data_loader.labels import read_labels
@@ -31,7 +31,7 @@ from aptos.utils.errors import AptosError
 from concurrent.futures import ThreadPoolExecutor
 
 def crop(path):
-    return crop_photograph(Photograph(path), Framing(img_size=64))
+    return crop_photograph(Photograph(path), CropSpec(img_size=64))
 
 used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (used + int(sys.argv[1]) * 10**6, -1))
@@ -77,7 +77,7 @@ def test_photographs_of_200_megapixels_are_cropped_by_three_threads_within_the_m
     image = cv2.resize(eye(height=480), (640, 480))
     cv2.imwrite("huge.png", cv2.resize(image[..., ::-1], (16320, 12240), interpolation=cv2.INTER_NEAREST))
     assert capped(1700, "np.save('crops', list(ThreadPoolExecutor(3).map(crop, ['huge.png'] * 3)))") == []
-    expected = crop_photograph(Photograph(save_image("small.png", image)), Framing(img_size=64))
+    expected = crop_photograph(Photograph(save_image("small.png", image)), CropSpec(img_size=64))
     assert np.abs(np.load("crops.npy").astype(int) - expected).mean() < 2
 
 

@@ -97,7 +97,7 @@ def test_the_adaptive_loss_learns_the_shape_of_the_errors(noise, alphas, scale):
 @pytest.mark.parametrize("name", LOSSES)
 def test_minimising_any_loss_brings_the_score_to_the_target(name):
     head, criterion = HEADS[LOSSES[name].head], LOSSES[name]().build()
-    raw = torch.zeros(6, head.width, requires_grad=True)
+    raw = torch.zeros(6, head.width(5), requires_grad=True)
     optimizer = torch.optim.Adam([raw], lr=0.05)
     for _ in range(300):
         optimizer.zero_grad()

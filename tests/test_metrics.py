@@ -8,7 +8,7 @@ from scipy import stats
 from sklearn import metrics as reference
 
 import aptos
-from aptos.base.grades import ROUNDING, to_grades
+from aptos.base.grades import DEFAULT_SCALE, to_grades
 from aptos.model.cut_points import choose_cut_points, fit_cut_points
 from aptos.model.metrics import paired_difference, qwk, summarize
 
@@ -38,12 +38,12 @@ def test_qwk_agrees_with_sklearn_also_when_grades_are_absent():
 
 def test_grades_stay_on_the_scale():
     """D4."""
-    assert to_grades([-3, 0.49, 0.5, 2.2, 3.5, 9]).tolist() == [0, 0, 1, 2, 4, 4]
+    assert DEFAULT_SCALE.round([-3, 0.49, 0.5, 2.2, 3.5, 9]).tolist() == [0, 0, 1, 2, 4, 4]
 
 
 def test_evaluate_agrees_with_sklearn_whatever_the_row_order(cli):
     truth, scores = sample()
-    grades, sick = to_grades(scores), truth >= 2
+    grades, sick = DEFAULT_SCALE.round(scores), truth >= 2
     pd.read_csv(write("p.csv", grades, score=scores), dtype=str)[::-1].to_csv("p.csv", index=False)
     result = json.loads(cli("evaluate", "p.csv", write("labels.csv", truth), "--json").stdout)
     assert (result["n"], result["confusion"]) == (300, reference.confusion_matrix(truth, grades).tolist())
@@ -60,17 +60,21 @@ def test_evaluate_agrees_with_sklearn_whatever_the_row_order(cli):
 def test_the_interval_agrees_with_scipy():
     truth, scores = sample()
     expected = stats.bootstrap(
-        (truth, to_grades(scores)), qwk, paired=True, method="percentile", n_resamples=3000, random_state=0
+        (truth, DEFAULT_SCALE.round(scores)), qwk, paired=True, method="percentile", n_resamples=3000, random_state=0
     )
-    assert summarize(truth, to_grades(scores))["qwk_ci"] == pytest.approx(expected.confidence_interval, abs=0.003)
+    assert summarize(truth, DEFAULT_SCALE.round(scores), DEFAULT_SCALE)["qwk_ci"] == pytest.approx(
+        expected.confidence_interval, abs=0.003
+    )
 
 
 def test_copies_in_one_group_do_not_narrow_the_interval():
     truth, scores = sample(number=100)
     ids = [f"{patient}_{side}" for patient in range(100) for side in ("left", "right")]
-    once = summarize(truth, to_grades(scores))["qwk_ci"]
-    by_patient = aptos.evaluate(write("p.csv", to_grades(scores).repeat(2), ids), write("l.csv", truth.repeat(2), ids))
-    files = write("p.csv", to_grades(scores).repeat(2)), write("l.csv", truth.repeat(2))
+    once = summarize(truth, DEFAULT_SCALE.round(scores), DEFAULT_SCALE)["qwk_ci"]
+    by_patient = aptos.evaluate(
+        write("p.csv", DEFAULT_SCALE.round(scores).repeat(2), ids), write("l.csv", truth.repeat(2), ids)
+    )
+    files = write("p.csv", DEFAULT_SCALE.round(scores).repeat(2)), write("l.csv", truth.repeat(2))
     by_file = aptos.evaluate(*files, groups=write("g.csv", truth.repeat(2), group=np.arange(100).repeat(2)))
     assert by_patient["qwk_ci"] == pytest.approx(once, abs=0.005)
     assert by_file["qwk_ci"] == pytest.approx(once, abs=0.005)
@@ -103,9 +107,9 @@ def test_what_is_left_out_or_invented_is_reported(cli):
 
 def test_comparing_two_files_tells_a_gain_from_noise(cli):
     truth, scores = sample()
-    labels, first = write("l.csv", truth), write("first.csv", to_grades(scores))
-    worse = write("worse.csv", to_grades(scores + np.random.default_rng(1).normal(0, 0.6, 300)))
-    alike = write("alike.csv", to_grades(scores + np.random.default_rng(1).normal(0, 0.03, 300)))
+    labels, first = write("l.csv", truth), write("first.csv", DEFAULT_SCALE.round(scores))
+    worse = write("worse.csv", DEFAULT_SCALE.round(scores + np.random.default_rng(1).normal(0, 0.6, 300)))
+    alike = write("alike.csv", DEFAULT_SCALE.round(scores + np.random.default_rng(1).normal(0, 0.03, 300)))
     assert "first file is better" in cli("evaluate", first, labels, "--against", worse).stdout
     assert "second file is better" in cli("evaluate", worse, labels, "--against", first).stdout
     assert "the difference is noise" in cli("evaluate", first, labels, "--against", alike).stdout
@@ -116,7 +120,7 @@ def test_the_paired_interval_rarely_tells_equal_models_apart():
     for seed in range(40):
         truth, first = sample(seed, 200)
         second = truth + np.random.default_rng(1000 + seed).normal(0, 0.6, 200)
-        alarms += not paired_difference(truth, to_grades(first), to_grades(second))["noise"]
+        alarms += not paired_difference(truth, DEFAULT_SCALE.round(first), DEFAULT_SCALE.round(second))["noise"]
     assert alarms <= 6
 
 
@@ -124,17 +128,17 @@ def test_the_paired_interval_rarely_tells_equal_models_apart():
 def test_fitted_cut_points_rise_and_cannot_be_bettered_one_at_a_time(seed):
     truth, scores = sample(seed, 120)
     scores = 0.6 * scores + 0.3
-    cuts = np.array(fit_cut_points(scores, truth))
+    cuts = np.array(fit_cut_points(scores, truth, DEFAULT_SCALE))
     best = sklearn_qwk(truth, to_grades(scores, cuts))
     assert (np.diff(cuts) > 0).all()
-    assert best > sklearn_qwk(truth, to_grades(scores))
+    assert best > sklearn_qwk(truth, DEFAULT_SCALE.round(scores))
     for move in np.vstack([np.eye(4) * step for step in (-0.1, -0.02, 0.02, 0.1)]):
         assert qwk(truth, to_grades(scores, np.sort(cuts + move))) <= best + 1e-12
 
 
 def test_cut_points_repair_compressed_scores():
     truth, scores = sample(number=600, noise=0.3)
-    choice = choose_cut_points(0.5 * scores + 1, truth, np.arange(600))
+    choice = choose_cut_points(0.5 * scores + 1, truth, np.arange(600), DEFAULT_SCALE)
     assert choice.cut_points == pytest.approx([1.25, 1.75, 2.25, 2.75], abs=0.12)
     assert choice.qwk_fitted == pytest.approx(sklearn_qwk(truth, choice.grades))
     assert choice.qwk_fitted > choice.qwk_rounded + 0.1
@@ -144,14 +148,14 @@ def test_the_reported_score_does_not_come_from_the_fitted_photographs():
     reported, flattered = [], []
     for seed in range(40):
         truth, scores = sample(seed, 80)[0], np.random.default_rng(100 + seed).uniform(0, 4, 80)
-        reported.append(choose_cut_points(scores, truth, np.arange(80)).qwk_fitted)
-        flattered.append(qwk(truth, to_grades(scores, fit_cut_points(scores, truth))))
+        reported.append(choose_cut_points(scores, truth, np.arange(80), DEFAULT_SCALE).qwk_fitted)
+        flattered.append(qwk(truth, to_grades(scores, fit_cut_points(scores, truth, DEFAULT_SCALE))))
     assert np.mean(reported) == pytest.approx(0, abs=0.04)
     assert np.mean(flattered) > 0.08
 
 
 def test_rounding_stays_when_fitting_does_not_beat_it():
     truth, scores = sample(noise=0.3)
-    choice = choose_cut_points(scores, truth, np.arange(300))
-    assert choice.cut_points == ROUNDING
-    assert np.array_equal(choice.grades, to_grades(scores))
+    choice = choose_cut_points(scores, truth, np.arange(300), DEFAULT_SCALE)
+    assert choice.cut_points == DEFAULT_SCALE.rounding
+    assert np.array_equal(choice.grades, DEFAULT_SCALE.round(scores))

@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -29,7 +30,7 @@ def test_the_config_offers_every_head_and_pooling():
 @pytest.mark.parametrize("head", HEADS)
 def test_a_new_head_answers_with_the_mean_grade(head):
     network = tiny_network(head=head)
-    network.start_head(torch.tensor([50, 10, 25, 5, 10]))
+    network.start_head(np.array([50, 10, 25, 5, 10]))
     assert network.score(network(images())).tolist() == pytest.approx([1.15] * 3, abs=1e-4)
 
 

@@ -11,10 +11,10 @@ from PIL import Image
 
 import aptos
 from aptos import AptosError
-from aptos.base.grades import to_grades
+from aptos.base.grades import DEFAULT_SCALE
 from aptos.data_loader.crops import crop_photograph
 from aptos.data_loader.images import Photograph
-from aptos.main import demonstration
+from aptos.main import demo_run
 from aptos.model.model_file import load_model, write_model
 
 
@@ -26,7 +26,7 @@ def test_a_model_file_alone_is_enough_offline(cli, trained_run, dataset, monkeyp
     submission, scores = read_csv("submission.csv"), read_csv("scores.csv")
     assert (list(submission), list(scores)) == (["id_code", "diagnosis"], ["id_code", "score", "diagnosis", "status"])
     assert submission["id_code"].tolist() == sorted(read_csv(dataset / "train.csv")["id_code"])
-    assert submission["diagnosis"].tolist() == to_grades(scores["score"]).tolist()
+    assert submission["diagnosis"].tolist() == DEFAULT_SCALE.round(scores["score"]).tolist()
 
 
 @pytest.mark.parametrize("batch_size", [4, 7, 100])
@@ -160,8 +160,8 @@ def test_preview_draws_what_the_network_sees(cli, dataset):
 
 
 def test_the_demo_leaves_its_files_and_prints_its_score(cli, monkeypatch):
-    monkeypatch.setattr(demonstration, "TRAIN_SIZE", 20)
-    monkeypatch.setattr(demonstration, "TEST_SIZE", 10)
+    monkeypatch.setattr(demo_run, "TRAIN_SIZE", 20)
+    monkeypatch.setattr(demo_run, "TEST_SIZE", 10)
     printed = cli("demo", "-o", "out").stdout
     assert f"{aptos.evaluate('out/submission.csv', 'out/data/test_labels.csv')['qwk']:.3f}" in printed
     assert "aptos init" in printed

@@ -15,8 +15,8 @@ from sklearn.metrics import cohen_kappa_score
 
 from aptos import AptosError
 from aptos.base.config import Data
-from aptos.base.grades import GRADE_NAMES, to_grades
-from aptos.base.preprocessing import Framing
+from aptos.base.grades import DEFAULT_SCALE, RETINOPATHY_NAMES, to_grades
+from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.crops import CROPS, crop_photograph
 from aptos.data_loader.folds import assign_folds, split
 from aptos.data_loader.images import Photograph, PhotographError
@@ -66,7 +66,9 @@ def mutated(rng, data):
 
 
 def messy_label_file(rng, ids, grades):
-    spell = pick(rng, [str, "{}.0".format, GRADE_NAMES.__getitem__, lambda grade: GRADE_NAMES[grade].upper()])
+    spell = pick(
+        rng, [str, "{}.0".format, RETINOPATHY_NAMES.__getitem__, lambda grade: RETINOPATHY_NAMES[grade].upper()]
+    )
     header = [pick(rng, [str, str.upper, " {} ".format])(pick(rng, names)) for names in (ID_COLUMNS, GRADE_COLUMNS)]
     rows = [["", *header, "note", ""]]
     rows += [[str(row), name, spell(grades[row]), pick(rng, ["", "a, b; c"]), ""] for row, name in enumerate(ids)]
@@ -110,7 +112,7 @@ def test_a_damaged_label_file_gives_valid_rows_or_a_message(rng):
 
 def test_a_crop_does_not_depend_on_borders_size_or_mirroring(rng):
     image = eye(int(rng.integers(5)), rng.integers(1000), height=400)
-    framing = Framing(crop=pick(rng, [name for name in CROPS if name != "none"]), img_size=int(rng.integers(64, 160)))
+    framing = CropSpec(crop=pick(rng, [name for name in CROPS if name != "none"]), img_size=int(rng.integers(64, 160)))
     changed = np.pad(image[:, ::-1], (*rng.integers(0, 300, (2, 2)), (0, 0)))
     scale = rng.uniform(0.8, 1.6)
     paths = save_image("a.bmp", image), save_image("b.bmp", cv2.resize(changed, None, fx=scale, fy=scale))
@@ -126,7 +128,7 @@ def test_a_damaged_photograph_gives_a_crop_or_a_message(rng):
         path.write_bytes(mutated(rng, path.read_bytes()))
         try:
             with warnings.catch_warnings(action="ignore"):
-                assert crop_photograph(Photograph(path), Framing(img_size=32)).shape == (32, 32, 3)
+                assert crop_photograph(Photograph(path), CropSpec(img_size=32)).shape == (32, 32, 3)
         except PhotographError as error:
             assert str(path) in str(error)
 
@@ -161,11 +163,11 @@ def test_folds_hold_out_each_row_once_and_never_leak_a_group(rng):
 def test_cut_points_rise_never_lose_to_rounding_and_ignore_the_order(rng):
     truth = np.r_[0, 4, some_grades(rng, rng.integers(10, 400))]
     scores = rng.uniform(-1, 1) + rng.uniform(0, 1.5) * truth + rng.normal(0, rng.uniform(0, 1.5), len(truth))
-    cuts, order = fit_cut_points(scores, truth), rng.permutation(len(truth))
+    cuts, order = fit_cut_points(scores, truth, DEFAULT_SCALE), rng.permutation(len(truth))
     assert len(cuts) == 4 and all(low < high for low, high in pairwise(cuts))
-    assert cuts == fit_cut_points(scores[order], truth[order])
+    assert cuts == fit_cut_points(scores[order], truth[order], DEFAULT_SCALE)
     fitted, rounded = (
         cohen_kappa_score(truth, grades, labels=range(5), weights="quadratic")
-        for grades in (to_grades(scores, cuts), to_grades(scores))
+        for grades in (to_grades(scores, cuts), DEFAULT_SCALE.round(scores))
     )
     assert fitted >= rounded - 1e-9

@@ -11,7 +11,7 @@ from torch import nn
 
 import aptos
 from aptos import AptosError
-from aptos.model.depthwise import quicken
+from aptos.model.depthwise import use_fast_backward
 from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.early_stages import EarlyStages
 
@@ -20,7 +20,7 @@ from aptos.trainer.early_stages import EarlyStages
 @pytest.mark.parametrize(("kind", "stride"), [(nn.Conv2d, 1), (nn.Conv2d, 2), (Conv2dSame, 2)])
 def test_depthwise_gradients_are_torchs(kind, stride, shape):
     plain = kind(20, 20, 5, stride, padding=2, groups=20, bias=False)
-    quicken(quick := copy.deepcopy(plain))
+    use_fast_backward(quick := copy.deepcopy(plain))
     assert type(quick) is not kind
     features = torch.randn(3, 20, *shape).contiguous(memory_format=torch.channels_last).requires_grad_()
     ours, theirs = (
@@ -31,7 +31,7 @@ def test_depthwise_gradients_are_torchs(kind, stride, shape):
 
 @pytest.mark.parametrize("change", [{"groups": 2}, {"bias": True}, {"dilation": 2}, {"padding": 1}, {"kernel_size": 3}])
 def test_other_convolutions_are_left_alone(change):
-    quicken(layer := nn.Conv2d(4, 4, **{"kernel_size": 5, "padding": 2, "groups": 4, "bias": False} | change))
+    use_fast_backward(layer := nn.Conv2d(4, 4, **{"kernel_size": 5, "padding": 2, "groups": 4, "bias": False} | change))
     assert type(layer) is nn.Conv2d
 
 

@@ -13,9 +13,10 @@ from PIL import Image
 from sklearn.metrics import cohen_kappa_score, confusion_matrix, roc_auc_score
 
 from aptos import AptosError, main
+from aptos.base.grades import DEFAULT_SCALE
 from aptos.base.run import Run
 from aptos.data_loader.synthetic import generate_photographs
-from aptos.main import explaining, reports
+from aptos.main import explanation, reports
 from aptos.main.results import write_results
 from aptos.model.cut_points import choose_cut_points
 from aptos.reporting import run_plots
@@ -73,7 +74,7 @@ def skilled(copied: Run) -> Run:
     """The run with the scores of a fair model, since its own network gives nearly one and the same grade."""
     oof, metrics = copied.oof, copied.metrics
     oof["score"] = oof.target + np.random.default_rng(0).normal(0, 0.9, len(oof))
-    cuts = choose_cut_points(oof.score.to_numpy(), oof.target.to_numpy(), oof.group.to_numpy())
+    cuts = choose_cut_points(oof.score.to_numpy(), oof.target.to_numpy(), oof.group.to_numpy(), DEFAULT_SCALE)
     write_results(copied.path, oof, cuts, metrics["data"], ["A <u>note."], folds=[0, 1], epochs=metrics["epochs"])
     return copied
 
@@ -207,9 +208,9 @@ def test_what_cannot_be_reported_gets_a_message(cli, copied, tmp_path):
 
 
 def test_explain_titles_each_picture_with_the_predicted_score(cli, run, data, tmp_path, monkeypatch):
-    titles, save = [], explaining.save_figure
+    titles, save = [], explanation.save_figure
     monkeypatch.setattr(
-        explaining, "save_figure", lambda figure, path: (titles.append(figure.get_suptitle()), save(figure, path))
+        explanation, "save_figure", lambda figure, path: (titles.append(figure.get_suptitle()), save(figure, path))
     )
     ids = HOSTILE[:4]
     pd.DataFrame({"id_code": ids}).to_csv(tmp_path / "ids.csv", index=False)

@@ -7,7 +7,7 @@ from aptos import main
 from aptos.data_loader.batches import TrainingBatches
 from aptos.data_loader.mixup import Mixup, blend
 from aptos.data_loader.sampler import BatchSampler, camera_weights, class_counts
-from aptos.utils.distributed import Team
+from aptos.utils.distributed import ProcessGroup
 
 COUNTS_2015, COUNTS_2019 = [65335, 6200, 13149, 2086, 1914], [1805, 370, 999, 193, 295]
 GRADES = np.repeat(range(5), [50, 10, 25, 5, 10])
@@ -81,11 +81,11 @@ def test_processes_share_out_the_batches_and_keep_the_counts(dataset):
     )
     rows = main.prepare(config)
 
-    def epoch(team):
-        batches = TrainingBatches(rows, config, 0, team)
+    def epoch(world):
+        batches = TrainingBatches(rows, config, 0, world)
         return [draw.rows for draw, _ in zip(batches.draws(0), range(batches.epoch_steps), strict=False)]
 
-    alone, first, second = epoch(Team()), epoch(Team(0, 2)), epoch(Team(1, 2))
+    alone, first, second = epoch(ProcessGroup()), epoch(ProcessGroup(0, 2)), epoch(ProcessGroup(1, 2))
     assert (first, second) == (alone[::2], alone[1::2])
     assert first != second
     assert {tuple(np.bincount(rows["diagnosis"][batch])) for batch in first + second} == {(2, 2, 2, 2, 2)}
@@ -96,17 +96,24 @@ def test_processes_share_out_the_batches_and_keep_the_counts(dataset):
     [(0, [0.8, 0.2, 0, 0, 0]), (1, [0.5, 0, 0.5, 0, 0]), (3, [0, 0, 0.5, 0, 0.5]), (4, [0, 0, 0, 0.5, 0.5])],
 )
 def test_mixup_partners_have_a_neighbouring_grade(grade, expected):
-    partners, _ = Mixup(GRADES, 0.4).draw([int(np.argmax(grade == GRADES))] * 2000, np.random.default_rng(0))
+    partners, _ = Mixup(GRADES, 5, 0.4).draw([int(np.argmax(grade == GRADES))] * 2000, np.random.default_rng(0))
     assert np.bincount(GRADES[partners], minlength=5) / 2000 == pytest.approx(expected, abs=0.03)
 
 
 def test_mixup_without_neighbours_stays_in_the_grade():
-    assert Mixup(np.array([0, 2, 4]), 0.4).draw([0, 1, 2], np.random.default_rng(0))[0] == [0, 1, 2]
+    assert Mixup(np.array([0, 2, 4]), 5, 0.4).draw([0, 1, 2], np.random.default_rng(0))[0] == [0, 1, 2]
 
 
 def test_the_sampled_photograph_outweighs_its_partner():
     """D7."""
-    _, weights = Mixup(GRADES, 0.4).draw([0] * 500, np.random.default_rng(0))
+    _, weights = Mixup(GRADES, 5, 0.4).draw([0] * 500, np.random.default_rng(0))
     own_share = blend(torch.cat([torch.ones(500), torch.zeros(500)]), torch.tensor(weights).float())
     assert 0.5 <= own_share.min() < 0.55
     assert own_share.max() > 0.99
+
+
+@pytest.mark.parametrize("size", range(5, 24))
+def test_no_grade_is_starved_by_rounding(size):
+    counts = class_counts([1434, 300, 808, 154, 234], 1, size)
+    assert counts.sum() == size
+    assert counts.min() >= size / 5 * 0.66

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field
 
 from aptos.base.config import Seed, UserPath
-from aptos.base.schema import Count, Decay, NonNegative, Positive, Section, Share, validate
+from aptos.base.schema import Count, Decay, NonNegative, Positive, Share, StrictModel, validate
 from aptos.utils.errors import AptosError, suggest
 
 NormMode = Literal["running", "batch", "prior"]
@@ -18,7 +18,7 @@ BatchSize = Annotated[int, Field(ge=1, le=4096)]
 USUAL_RATE = 2.5e-4
 
 
-class Adaptation(Section):
+class Adaptation(StrictModel):
     method: str
     seed: Seed = 0
     """Of random views, and of the order in which photographs are taken."""
@@ -33,19 +33,19 @@ class Norms(Adaptation):
     """For `bn=prior`, the N of the stored statistics' share, N / (N + 1)."""
 
 
-class Bridged(Norms):
+class Tempered(Norms):
     temperature: Positive = 0.15
     """How softly a regression score becomes probabilities, in grades."""
 
 
-class Viewing(Bridged):
+class Viewing(Tempered):
     views: ViewSetName = "fundus"
     """The view set."""
     random_views: Annotated[int, Field(ge=1, le=1024)] = 15
     """Views that a random set adds to the untouched image."""
 
 
-class Learning(Bridged):
+class Learning(Tempered):
     come: bool = False
     """Lower the entropy of the opinion instead of that of the softmax. The same as `--come`."""
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"

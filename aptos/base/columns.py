@@ -1,9 +1,9 @@
 """How to read a label file whose columns or encoding are not the usual ones."""
 
-from aptos.base.schema import Section
+from aptos.base.schema import StrictModel
 
 
-class Columns(Section):
+class Columns(StrictModel):
     id_column: str | None = None
     """Header of the ids, if it is none of the usual names."""
     grade_column: str | None = None

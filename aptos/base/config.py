@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from aptos.base.columns import Columns
-from aptos.base.preprocessing import Framing, ImageSize, Normalization, ViewsName
-from aptos.base.schema import Component, Count, Decay, NonNegative, Positive, Section, Share
+from aptos.base.grades import GradeScale
+from aptos.base.preprocessing import CropSpec, ImageSize, Normalization, ViewsName
+from aptos.base.schema import Component, Count, Decay, NonNegative, Positive, Share, StrictModel
 
 HeadName = Literal["regression", "ordinal", "logits", "regression_logits"]
 PoolingName = Literal["avg", "max_avg", "gem"]
@@ -52,7 +53,7 @@ class Source(Columns):
     """Put before this source's ids and patients, where two sources use the same ones."""
 
 
-class Data(Framing):
+class Data(GradeScale, CropSpec):
     train: Annotated[list[Source], Field(min_length=1)]
     """One or more sources of labelled photographs."""
     normalize: Normalization | Literal["auto", "2019"] = "auto"
@@ -83,11 +84,15 @@ class Data(Framing):
         return str(value) if isinstance(value, int) else value
 
     @property
-    def framing(self) -> Framing:
-        return Framing(crop=self.crop, img_size=self.img_size, fit=self.fit)
+    def scale(self) -> GradeScale:
+        return GradeScale(grades=self.grades, referable=self.referable)
+
+    @property
+    def framing(self) -> CropSpec:
+        return CropSpec(crop=self.crop, img_size=self.img_size, fit=self.fit)
 
 
-class Augmentation(Section):
+class Augmentation(StrictModel):
     flip: bool = True
     """Mirror left to right and top to bottom, each half of the time."""
     rotation: Annotated[float, Field(ge=0, le=180)] = 180
@@ -122,7 +127,7 @@ class Augmentation(Section):
     """Range of its height over its width."""
 
 
-class Sampler(Section):
+class Sampler(StrictModel):
     alpha: Share | None = None
     """Give every batch the same class counts, from the true mix (0) to uniform (1). By default, plain shuffling."""
     camera_balance: Share = 0
@@ -131,7 +136,7 @@ class Sampler(Section):
     """Batches per epoch. By default as many as the photographs fill; `all`: until each one has been drawn."""
 
 
-class ArchArgs(Section):
+class ArchArgs(StrictModel):
     pretrained: bool | UserPath = True
     """`true`: ImageNet weights from the Hugging Face hub. `false`: random weights. Or a file of weights."""
     head: HeadName = "regression"
@@ -144,14 +149,14 @@ class ArchArgs(Section):
     """Stochastic depth in the backbone."""
 
 
-class Arch(Section):
+class Arch(StrictModel):
     type: str = "tf_efficientnet_b2"
     """Any timm model, or `efficientnet-b0` to `efficientnet-b7` for the efficientnet-pytorch back end."""
     args: ArchArgs = ArchArgs()
     """The network's settings."""
 
 
-class Training(Section):
+class Training(StrictModel):
     epochs: Count = 20
     """Number of epochs."""
     batch_size: Annotated[int, Field(ge=2)] = 32
@@ -198,7 +203,7 @@ class Training(Section):
     """Write TensorBoard curves."""
 
 
-class Testing(Section):
+class Testing(StrictModel):
     data_dir: UserPath = Path("data/raw")
     """The competition's folder, for `aptos test` and `aptos predict -c`."""
     passes: Annotated[int, Field(ge=1, le=64)] = 4
@@ -207,7 +212,7 @@ class Testing(Section):
     """Input size for them, if not the model's own."""
 
 
-class Config(Section):
+class Config(StrictModel):
     name: Annotated[str, Field(pattern=r"^[^/\\.][^/\\]*$", max_length=150)] = "aptos"
     """Names the run's folder."""
     seed: Seed = 1
@@ -239,6 +244,6 @@ class Config(Section):
             raise ValueError(f"training.start_size must not exceed data.img_size ({self.data.img_size})")
         if all(source.use == "validate" for source in self.data.train):
             raise ValueError("data.train has only sources with `use: validate`. Add one to train on")
-        if self.sampler.alpha is not None and self.training.batch_size < 5:
-            raise ValueError("sampler.alpha needs a training.batch_size of at least 5, to hold every grade")
+        if self.sampler.alpha is not None and self.training.batch_size < (size := self.data.scale.size):
+            raise ValueError(f"sampler.alpha needs a training.batch_size of at least {size}, to hold every grade")
         return self

@@ -7,7 +7,7 @@ from typing import Any
 
 from aptos.base.config import Config
 from aptos.base.legacy_config import is_legacy, is_legacy_key, translate
-from aptos.base.schema import S, Section, validate
+from aptos.base.schema import S, StrictModel, validate
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
 from aptos.utils.yaml_files import parse_yaml, read_yaml, yaml_text
@@ -94,7 +94,7 @@ def absolute_paths(settings: S) -> S:
     def convert(value: Any) -> Any:
         if isinstance(value, list):
             return [convert(item) for item in value]
-        if isinstance(value, Section):
+        if isinstance(value, StrictModel):
             return absolute_paths(value)
         return value.absolute() if isinstance(value, Path) else value
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
-from aptos.base.schema import Component, Count, Decay, NonNegative, Section, Share, resolve, validate
+from aptos.base.schema import Component, Count, Decay, NonNegative, Share, StrictModel, resolve, validate
 from aptos.utils.errors import AptosError, suggest
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _PAIRS = ("MultiOptimizer", "MultiTorchScheduler", "MultiScheduler", "MultiCusto
 _TORCH_DEFAULTS = {"SGD": {"momentum": 0.0}, "AdamW": {"lr": 1e-3}}
 
 
-class _Verbose(Section):
+class _Verbose(StrictModel):
     verbose: int = 0
 
 
@@ -58,7 +58,7 @@ class _MixupLoader(_Loader):
     mixup: NonNegative = 0.4
 
 
-class _Pair(Section):
+class _Pair(StrictModel):
     model: Component = Field(alias="model_config")
     loss: Component = Field(alias="loss_config")
 
@@ -80,7 +80,7 @@ class _Testing(_Verbose):
     num_workers: int | None = None
 
 
-class _Config(Section):
+class _Config(StrictModel):
     model_config = ConfigDict(extra="ignore")  # as in 2019
 
     short_name: str

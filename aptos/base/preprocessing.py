@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from aptos.base.schema import Positive, Section
+from aptos.base.schema import Positive, StrictModel
 
 CropName = Literal["none", "ben", "circle", "tight", "ben_tight", "flat"]
 ViewsName = Literal["none", "rot90", "dihedral"]
 ImageSize = Annotated[int, Field(ge=32, le=2048)]
 
 
-class Framing(Section):
+class CropSpec(StrictModel):
     crop: CropName = "circle"
     """How the retina is cut out of the photograph."""
     img_size: ImageSize = 256
@@ -20,7 +20,7 @@ class Framing(Section):
     """How a crop that is not square becomes so: `pad` keeps the retina round; 2019 models expect `stretch`."""
 
 
-class Normalization(Section):
+class Normalization(StrictModel):
     mean: tuple[float, float, float]
     """Of red, green and blue, on a scale of 0 to 1."""
     std: tuple[Positive, Positive, Positive]

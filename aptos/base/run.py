@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from aptos.base.schema import Section, validate
+from aptos.base.schema import StrictModel, validate
 from aptos.utils.errors import AptosError, first_line
 from aptos.utils.files import PathLike, read_json, write_json
 from aptos.utils.formulas import unguard
 
 RUN_VERSION = 1
-METRICS_VERSION = 1
+METRICS_VERSION = 2
 RECORD = "run.json"
 RUN_FILES = (
     *(RECORD, "config.yml", "folds.csv", "photographs.csv", "oof.csv", "metrics.json"),
@@ -21,7 +21,7 @@ RUN_FILES = (
 _TEXT_COLUMNS = dict.fromkeys(("id_code", "group", "camera", "digest", "path"), str)
 
 
-class RunRecord(Section):
+class RunRecord(StrictModel):
     """What `--continue` needs besides the checkpoints."""
 
     format_version: int = RUN_VERSION

@@ -23,7 +23,7 @@ def _leaves(annotation: Any) -> list[Any]:
     return [leaf for part in parts for leaf in _leaves(part)] or [annotation]
 
 
-class Section(BaseModel):
+class StrictModel(BaseModel):
     """Frozen settings that refuse unknown keys. The string under a field is its documentation."""
 
     model_config = ConfigDict(
@@ -44,7 +44,7 @@ class Section(BaseModel):
         return value
 
 
-class Component(Section):
+class Component(StrictModel):
     """A part that can be swapped: a name from a registry, and the settings of that part."""
 
     type: str
@@ -56,14 +56,14 @@ class Component(Section):
         return {} if value is None else value
 
 
-S = TypeVar("S", bound=Section)
+S = TypeVar("S", bound=StrictModel)
 
 
-def _sections(annotation: Any) -> list[type[Section]]:
-    return [leaf for leaf in _leaves(annotation) if isinstance(leaf, type) and issubclass(leaf, Section)]
+def _sections(annotation: Any) -> list[type[StrictModel]]:
+    return [leaf for leaf in _leaves(annotation) if isinstance(leaf, type) and issubclass(leaf, StrictModel)]
 
 
-def _all_keys(schema: type[Section], prefix: str = "") -> list[str]:
+def _all_keys(schema: type[StrictModel], prefix: str = "") -> list[str]:
     keys = []
     for name, field in schema.model_fields.items():
         keys.append(prefix + name)
@@ -72,7 +72,7 @@ def _all_keys(schema: type[Section], prefix: str = "") -> list[str]:
     return keys
 
 
-def _describe(schema: type[Section], error: ErrorDetails, prefix: Sequence[str]) -> tuple[str, str]:
+def _describe(schema: type[StrictModel], error: ErrorDetails, prefix: Sequence[str]) -> tuple[str, str]:
     """The dotted path of one of pydantic's errors, and what is wrong there."""
     path, owner, annotation = list(prefix), schema, schema
     for part in error["loc"]:

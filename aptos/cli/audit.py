@@ -1,10 +1,11 @@
 """The command `aptos audit`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from aptos.cli.options import PATH, column_options
+from aptos.cli.options import PATH, column_options, grades_option
 
 
 @click.command()
@@ -12,8 +13,9 @@ from aptos.cli.options import PATH, column_options
 @click.option("--images", type=PATH, metavar="DIR", required=True, help="Folder of photographs.")
 @click.option("--against", type=PATH, metavar="DIR", help="A second set, such as test, to search for copies.")
 @click.option("-o", "--out", type=PATH, metavar="OUT", required=True, help="Folder for the findings.")
+@grades_option
 @column_options
-def audit(labels: Path | None, images: Path, against: Path | None, out: Path, columns: dict[str, str]) -> None:
+def audit(labels: Path | None, images: Path, out: Path, columns: dict[str, str], **options: Any) -> None:
     """Find duplicates, shortcuts and poor photographs before training.
 
     Writes OUT/duplicates.csv, OUT/audit.json and OUT/report.html. Findings do not change the exit status.
@@ -23,10 +25,10 @@ def audit(labels: Path | None, images: Path, against: Path | None, out: Path, co
       aptos audit --labels data/raw/train.csv --images data/raw/train_images -o saved/audit
     """
     from aptos.base.columns import Columns
-    from aptos.main.auditing import audit as run_audit
+    from aptos.main.data_audit import audit as run_audit
     from aptos.reporting.audit_report import summarize
 
-    findings = run_audit(labels, images, out, against=against, columns=Columns(**columns))
+    findings = run_audit(labels, images, out, columns=Columns(**columns), **options)
     for line in summarize(findings):
         click.echo(f"{line.topic}: {line.text}")
         if line.advice:

@@ -2,10 +2,20 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
-from aptos.cli.options import PATH, choice, column_options, config_option, overwrite_option, set_option
+from aptos.cli.options import (
+    PATH,
+    choice,
+    column_options,
+    config_option,
+    grades_option,
+    overwrite_option,
+    referable_option,
+    set_option,
+)
 
 
 @click.command()
@@ -19,15 +29,17 @@ from aptos.cli.options import PATH, choice, column_options, config_option, overw
     help="The recipe: for a CPU, for one card and one night, or with 2015 pretraining and several networks.",
 )
 @click.option("-o", "--out", type=PATH, default="config.yml", show_default=True, help="The config to write.")
+@grades_option
+@referable_option
 @overwrite_option
 @column_options
-def init(labels: Path | None, images: Path, preset: str, out: Path, overwrite: bool, columns: dict[str, str]) -> None:
+def init(labels: Path | None, images: Path, preset: str, out: Path, columns: dict[str, str], **options: Any) -> None:
     """Write a commented config for your own data."""
     from aptos import main
     from aptos.base.columns import Columns
     from aptos.main.configs import stage_files
 
-    number = main.init(labels or images, images, out, preset=preset, columns=Columns(**columns), overwrite=overwrite)
+    number = main.init(labels or images, images, out, preset=preset, columns=Columns(**columns), **options)
     files = [str(file) for file in stage_files(out, preset)]
     step = f"the commands at the top of {out}" if len(files) > 1 else f"aptos train -c {shlex.quote(str(out))}"
     click.echo(f"Wrote {' and '.join(files)} for {number:,} photographs. Next: {step}")

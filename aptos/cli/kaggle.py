@@ -32,7 +32,7 @@ def _flatten_options(command: Command) -> Command:
             help="The script's time budget. Kaggle allows 9.  [default: 8]",
         ),
         click.option(
-            "--fallback-grade", type=click.IntRange(0, 4), help="For a photograph that cannot be graded.  [default: 0]"
+            "--fallback-grade", type=click.IntRange(0), help="For a photograph that cannot be graded.  [default: 0]"
         ),
         click.option("--gpu/--no-gpu", default=True, help="Whether the kernel asks for GPUs.  [default: gpu]"),
         click.option("--name", metavar="SLUG", help="Of the kernel on Kaggle.  [default: after MODEL]"),
@@ -163,7 +163,7 @@ def submit(
     interruption, run the same command again: it goes on from where it stopped, and never submits twice.
     """
     options = _for_flatten(options)
-    from aptos.kaggle import submitting
+    from aptos.kaggle import submit as submitting
     from aptos.kaggle.folder import find_folder
 
     sending: dict[str, Any] = {"owner": owner, "again": again}

@@ -61,6 +61,26 @@ tta_option = click.option(
 )
 
 
+def _grades(context: click.Context, option: click.Parameter, text: str) -> int | list[str]:
+    return int(text) if text.strip().isdecimal() else [name.strip() for name in text.split(",")]
+
+
+grades_option = click.option(
+    "--grades",
+    metavar="N|NAMES",
+    default="5",
+    show_default=True,
+    callback=_grades,
+    help="The number of grades, or their names from grade 0 up, separated by commas.",
+)
+referable_option = click.option(
+    "--referable",
+    type=int,
+    metavar="GRADE",
+    help="The lowest grade that is referred.  [default: 2, or 1 of two grades]",
+)
+
+
 def legacy_model_options(command: Command) -> Command:
     crops = choice("none", "ben", "circle", "tight", "ben_tight", "flat")
     command = click.option("--img-size", type=click.IntRange(32, 2048), help="Input size, if not the model's own.")(

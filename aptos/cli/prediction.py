@@ -67,7 +67,7 @@ def _grading_options(command: Command) -> Command:
 @click.option("--scores", type=PATH, help="Also write id_code,score,diagnosis,status here.")
 @click.option(
     "--fallback-grade",
-    type=click.IntRange(0, 4),
+    type=click.IntRange(0),
     default=0,
     show_default=True,
     help="For --on-error fallback.",

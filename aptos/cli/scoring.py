@@ -6,7 +6,16 @@ from typing import Any
 
 import click
 
-from aptos.cli.options import PATH, column_options, device_option, overwrite_option, set_option, with_device
+from aptos.cli.options import (
+    PATH,
+    column_options,
+    device_option,
+    grades_option,
+    overwrite_option,
+    referable_option,
+    set_option,
+    with_device,
+)
 
 
 def _print(figures: dict[str, Any], as_json: bool = False) -> None:
@@ -21,20 +30,15 @@ def _print(figures: dict[str, Any], as_json: bool = False) -> None:
 @click.option("--against", type=PATH, help="Compare with this second prediction file, with a paired interval.")
 @click.option("--groups", type=PATH, help="Resample by the groups in this id_code,group file, such as duplicates.csv.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@grades_option
+@referable_option
 @column_options
-def evaluate(
-    predictions: Path,
-    labels: Path,
-    against: Path | None,
-    groups: Path | None,
-    as_json: bool,
-    columns: dict[str, str],
-) -> None:
+def evaluate(predictions: Path, labels: Path, as_json: bool, columns: dict[str, str], **options: Any) -> None:
     """Score a submission, scores file or oof.csv against true grades."""
     from aptos.base.columns import Columns
     from aptos.main import evaluate
 
-    _print(evaluate(predictions, labels, against=against, groups=groups, columns=Columns(**columns)), as_json)
+    _print(evaluate(predictions, labels, columns=Columns(**columns), **options), as_json)
 
 
 @click.command()

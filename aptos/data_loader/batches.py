@@ -15,11 +15,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from aptos.base.config import Config, Data
-from aptos.base.grades import GRADES
 from aptos.data_loader.cache import Cache
 from aptos.data_loader.mixup import Mixup
 from aptos.data_loader.sampler import BatchSampler, camera_weights
-from aptos.utils.distributed import Team
+from aptos.utils.distributed import ProcessGroup
 from aptos.utils.errors import AptosError
 from aptos.utils.progress import in_threads
 from aptos.utils.seeds import Stream, generator
@@ -40,7 +39,7 @@ class Batch(NamedTuple):
     weights: Tensor | None  # (B,) with mixup
 
 
-class Crops(Dataset[Batch | AptosError]):
+class CropDataset(Dataset[Batch | AptosError]):
     """The cached crops of some rows, a batch at a time."""
 
     def __init__(self, rows: pd.DataFrame, data: Data) -> None:
@@ -83,20 +82,20 @@ def _outlast_signals(worker: int) -> None:
 class TrainingBatches:
     """One process's batches for a whole fold. The batches of any step can be had without those before it."""
 
-    def __init__(self, rows: pd.DataFrame, config: Config, fold: int, team: Team) -> None:
+    def __init__(self, rows: pd.DataFrame, config: Config, fold: int, world: ProcessGroup) -> None:
         grades, training = rows["diagnosis"].to_numpy(), config.training
-        self.crops, self.team, self.seed = Crops(rows, config.data), team, (config.seed, fold)
+        self.crops, self.world, self.seed = CropDataset(rows, config.data), world, (config.seed, fold)
         self.workers, self.accumulate = config.data.workers, training.accumulate
         balance = config.sampler.camera_balance
         weights = camera_weights(grades, rows["camera"].to_numpy(), balance) if balance else None
         self.sampler = BatchSampler(
             grades, training.batch_size, config.sampler.alpha, config.sampler.epoch_batches, self.seed, weights
         )
-        self.grades = grades
-        self.mixup = Mixup(grades, training.mixup) if training.mixup else None
+        self.grades, self.scale = grades, config.data.scale
+        self.mixup = Mixup(grades, self.scale.size, training.mixup) if training.mixup else None
 
         # Processes and accumulation take several batches a step. The epoch is rounded up to whole steps.
-        self.per_step = team.size * training.accumulate
+        self.per_step = world.size * training.accumulate
         self.epoch_steps = -(-len(self.sampler) // self.per_step)
         self.sampler.length = self.epoch_steps * self.per_step
         for grade, (pool, number) in enumerate(zip(self.sampler.pools, self.sampler.counts, strict=True)):
@@ -104,17 +103,17 @@ class TrainingBatches:
                 logger.warning(f"Warning: no batch will hold grade {grade}. Raise sampler.alpha or the batch size.")
 
     @property
-    def grade_mix(self) -> Tensor:
+    def grade_mix(self) -> np.ndarray:
         """How often each grade is drawn."""
-        balanced = len(self.sampler.pools) > 1
-        return torch.tensor(self.sampler.counts if balanced else np.bincount(self.grades, minlength=GRADES))
+        counts = self.sampler.counts if len(self.sampler.pools) > 1 else np.bincount(self.grades)
+        return np.pad(counts, (0, self.scale.size - len(counts)))
 
     def draws(self, first_step: int) -> Iterator[Draw]:
         first_epoch, skipped = divmod(first_step, self.epoch_steps)
         for epoch in count(first_epoch):
             self.sampler.set_epoch(epoch)
-            start = self.team.rank + (skipped * self.per_step if epoch == first_epoch else 0)
-            for index, rows in list(enumerate(self.sampler))[start :: self.team.size]:
+            start = self.world.rank + (skipped * self.per_step if epoch == first_epoch else 0)
+            for index, rows in list(enumerate(self.sampler))[start :: self.world.size]:
                 if self.mixup is None:
                     yield Draw(rows)
                 else:

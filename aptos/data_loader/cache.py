@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.crops import CROPS_VERSION, crop_photograph
 from aptos.data_loader.duplicates import FINGERPRINT_VERSION, find_duplicates, fingerprint
 from aptos.data_loader.images import Photograph, PhotographError
@@ -58,7 +58,7 @@ def _write(path: Path, entry: Entry) -> Entry:
 
 
 class Cache:
-    def __init__(self, folder: Path, framing: Framing) -> None:
+    def __init__(self, folder: Path, framing: CropSpec) -> None:
         self.framing = framing
         self._facts = folder / f"facts-v{CROPS_VERSION}.{FINGERPRINT_VERSION}"
         self._crops = folder / f"{framing.crop}-{framing.img_size}-{framing.fit}-v{CROPS_VERSION}"

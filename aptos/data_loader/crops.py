@@ -10,7 +10,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.images import Photograph
 from aptos.data_loader.retina import locate, retina_mask
 
@@ -109,7 +109,7 @@ def is_cropped(path: Path, stated: bool | None) -> bool:
 
 
 def crop_photograph(
-    photograph: Photograph, framing: Framing, *, cropped: bool | None = None, decode: int = 0
+    photograph: Photograph, framing: CropSpec, *, cropped: bool | None = None, decode: int = 0
 ) -> np.ndarray:
     """The (size, size, 3) uint8 RGB input of a network.
 

@@ -7,7 +7,7 @@ photograph; they do not judge whether a retina can be graded.
 import cv2
 import numpy as np
 
-from aptos.base.grades import OK
+from aptos.base.statuses import OK
 from aptos.data_loader.images import Photograph
 from aptos.data_loader.retina import locate
 

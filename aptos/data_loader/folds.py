@@ -9,7 +9,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 
 from aptos.base.config import Data
 from aptos.data_loader.duplicates import connected_groups, equal_pairs
-from aptos.utils.errors import AptosError, count
+from aptos.utils.errors import AptosError, pluralize
 
 NEVER_HELD_OUT = -1
 
@@ -26,8 +26,8 @@ def name_groups(ids: Sequence[str], ties: Iterable[Iterable[str]], pairs: Iterab
 def _cross_validate(grades: np.ndarray, groups: np.ndarray, folds: int) -> np.ndarray:
     if groups.max() + 1 < folds or np.bincount(grades).max() < folds:
         raise AptosError(
-            f"data.folds is {folds}, too many for {count(len(grades), 'photograph')} "
-            f"in {count(groups.max() + 1, 'group')}. Lower it, or add photographs."
+            f"data.folds is {folds}, too many for {pluralize(len(grades), 'photograph')} "
+            f"in {pluralize(groups.max() + 1, 'group')}. Lower it, or add photographs."
         )
     assigned = np.empty(len(grades), int)
     with warnings.catch_warnings(action="ignore"):  # about a grade that is rarer than the folds are many

@@ -18,7 +18,7 @@ import numpy as np
 
 from aptos.data_loader.decoders import DICOM_SUFFIXES, decoder_for
 from aptos.data_loader.decoders import PhotographError as PhotographError
-from aptos.utils.errors import AptosError, ProblemsError, count
+from aptos.utils.errors import AptosError, ProblemsError, pluralize
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def _walk(root: Path) -> Iterator[str]:
         others += [name for name in names if name.lower().endswith(_OTHER_PICTURES)]
     if others:
         logger.warning(
-            f"Warning: passed over {count(len(others), 'picture')} in {root} whose format aptos does not read "
+            f"Warning: passed over {pluralize(len(others), 'picture')} in {root} whose format aptos does not read "
             f"(first: {min(others)}). Convert them to PNG or JPEG."
         )
 

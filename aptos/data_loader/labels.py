@@ -5,15 +5,24 @@ import math
 import os
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
 
 from aptos.base.columns import Columns
-from aptos.base.grades import GRADE_NAMES, GRADES, to_grades
+from aptos.base.grades import DEFAULT_SCALE, RETINOPATHY_NAMES, GradeScale
 from aptos.data_loader.images import ImageFolder, without_suffix
-from aptos.data_loader.tables import GRADE_COLUMNS, GROUP_COLUMNS, ID_COLUMNS, USUAL_COLUMNS, Table, plain, read_table
-from aptos.utils.errors import AptosError, ProblemsError, count
+from aptos.data_loader.tables import (
+    GRADE_COLUMNS,
+    GROUP_COLUMNS,
+    ID_COLUMNS,
+    USUAL_COLUMNS,
+    Table,
+    normalize_header,
+    read_table,
+)
+from aptos.utils.errors import AptosError, ProblemsError, pluralize
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
@@ -22,12 +31,12 @@ MODEL_LABELLED = "model"  # in the column `labelled_by`, marks a pseudo-label
 
 _NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null"}
 # Ours, the international clinical scale's, and those of the public copies that have one folder per grade.
-_NAMES = {**{name: grade for grade, name in enumerate(GRADE_NAMES)}, "Proliferate": 4}
+_NAMES = {**{name: grade for grade, name in enumerate(RETINOPATHY_NAMES)}, "Proliferate": 4}
 _DISEASE = ("DR", "retinopathy", "diabetic retinopathy")
 _ENDINGS = ("", "NPDR", *_DISEASE, *(f"non-proliferative {word}" for word in ("", *_DISEASE)))
-_NAMED_GRADES = {
-    **{plain(name + ending): grade for name, grade in _NAMES.items() for ending in _ENDINGS},
-    **{plain(start + word): 0 for start in ("no", "no apparent") for word in _DISEASE},
+_RETINOPATHY_GRADES = {
+    **{normalize_header(name + ending): grade for name, grade in _NAMES.items() for ending in _ENDINGS},
+    **{normalize_header(start + word): 0 for start in ("no", "no apparent") for word in _DISEASE},
     "pdr": 4,
 }
 _SPELLED_OUT = re.compile(r"(?:(?:grade|class|level)[ _-]?)?(\d)(?:[\W_]+([a-z].*))?", re.IGNORECASE)
@@ -52,14 +61,21 @@ def _number(cell: str) -> float:
     return float(cell.replace(",", ".")) if re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", cell) else math.nan
 
 
-def _grade(cell: str) -> float:
+@cache
+def _named_grades(scale: GradeScale) -> dict[str, int]:
+    if scale.names == RETINOPATHY_NAMES:
+        return _RETINOPATHY_GRADES
+    return {normalize_header(name): grade for grade, name in enumerate(scale.names)}
+
+
+def _grade(cell: str, scale: GradeScale) -> float:
     """From `2`, `2.0`, `Moderate`, `Grade 2` or `2 - Moderate`. NaN for all else, such as `3 - Moderate`."""
     if re.search("[<>≤≥?+~]", cell):  # `>Mild` and `Severe?` are not the grade that they name
         return _number(cell)
     if match := _SPELLED_OUT.fullmatch(cell):
         number, name = int(match[1]), match[2]
-        return number if name is None or _NAMED_GRADES.get(plain(name)) == number else math.nan
-    return _NAMED_GRADES.get(plain(cell), _number(cell))
+        return number if name is None or _named_grades(scale).get(normalize_header(name)) == number else math.nan
+    return _named_grades(scale).get(normalize_header(cell), _number(cell))
 
 
 def _ids(table: Table, columns: Columns) -> tuple[list[str], dict[int, str]]:
@@ -96,7 +112,7 @@ def _lines(table: Table, problems: dict[int, str]) -> list[str]:
 
 def _refuse(path: PathLike, problems: list[str]) -> None:
     if problems:
-        raise ProblemsError(f"{path} has {count(len(problems), 'bad row')}:", problems, "Mend or remove them.")
+        raise ProblemsError(f"{path} has {pluralize(len(problems), 'bad row')}:", problems, "Mend or remove them.")
 
 
 def patient_of(id_code: str) -> str:
@@ -105,19 +121,19 @@ def patient_of(id_code: str) -> str:
     return match[1].casefold() if match else ""
 
 
-def _frame(rows: list[tuple[str, float, str, bool]]) -> pd.DataFrame:
+def _frame(rows: list[tuple[str, float, str, bool]], scale: GradeScale) -> pd.DataFrame:
     frame = pd.DataFrame(rows, columns=["id_code", "target", "patient", "pseudo"])
-    frame.insert(1, "diagnosis", to_grades(frame["target"].to_numpy(float)))
+    frame.insert(1, "diagnosis", scale.round(frame["target"].to_numpy(float)))
     return frame
 
 
-def _scan_folders(root: Path) -> Labels:
+def _scan_folders(root: Path, scale: GradeScale) -> Labels:
     """Each photograph has the grade that its folder, directly under `root`, is named after."""
     rows, first, problems = [], dict[str, Path](), []
     for path in ImageFolder(root).files:
         id_code, (folder, *inside) = without_suffix(path.name), path.relative_to(root).parts
-        grade = _grade(folder) if inside else math.nan
-        if grade not in range(GRADES):
+        grade = _grade(folder, scale) if inside else math.nan
+        if grade not in range(scale.size):
             fault = "named after a grade" if inside else "in the folder of a grade"
             problems.append(f"{root / folder}: is not {fault}")
         elif first.setdefault(id_code, path) != path:
@@ -129,18 +145,18 @@ def _scan_folders(root: Path) -> Labels:
             f"{root}: has no photographs in folders named after grades, such as 0 to 4, or No_DR and Mild. "
             "Name the folder that holds those, or a label file (--labels, or `labels` in a config)."
         )
-    return Labels(_frame(rows), [], list(dict.fromkeys(problems)))
+    return Labels(_frame(rows, scale), [], list(dict.fromkeys(problems)))
 
 
-def scan_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
+def scan_labels(path: PathLike, columns: Columns = USUAL_COLUMNS, scale: GradeScale = DEFAULT_SCALE) -> Labels:
     """Read a label file, or a folder that has one folder per grade.
 
     Bad rows are collected, for callers that have more to check before they refuse.
     """
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if not permitted)
-        return _scan_folders(Path(path))
+        return _scan_folders(Path(path), scale)
     table = read_table(path, columns)
-    headers = set(map(plain, table.header))
+    headers = set(map(normalize_header, table.header))
     if (
         not columns.grade_column
         and {"idcode", "diagnosis"} <= headers
@@ -158,25 +174,25 @@ def scan_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
 
     rows, ungraded = [], []
     for number, id_code, cell, patient, labeller in cells:
-        target, pseudo = _grade(cell), labeller.lower() == MODEL_LABELLED
+        target, pseudo = _grade(cell, scale), labeller.lower() == MODEL_LABELLED
         if cell.lower() in _NO_VALUE:
             ungraded += [id_code] if id_code else []
             problems.pop(number, None)
-        elif not (0 <= target <= GRADES - 1 and (pseudo or target == int(target))):
-            problems.setdefault(number, f"id {id_code!r} has the grade {cell:.40}; grades are 0, 1, 2, 3 or 4")
+        elif not (0 <= target <= scale.top and (pseudo or target == int(target))):
+            problems.setdefault(number, f"id {id_code!r} has the grade {cell:.40}; grades are 0 to {scale.top}")
         elif number not in problems:
             rows.append((id_code, float(target), patient.casefold() or patient_of(id_code), pseudo))
 
     if not rows and not problems:
-        raise AptosError(f"{path}: none of its {count(len(ids), 'row')} has a grade. Name a file with grades.")
+        raise AptosError(f"{path}: none of its {pluralize(len(ids), 'row')} has a grade. Name a file with grades.")
     if ungraded:
-        logger.warning(f"{path}: left out {count(len(ungraded), 'row')} without a grade (first: {ungraded[0]}).")
-    return Labels(_frame(rows), ungraded, _lines(table, problems))
+        logger.warning(f"{path}: left out {pluralize(len(ungraded), 'row')} without a grade (first: {ungraded[0]}).")
+    return Labels(_frame(rows, scale), ungraded, _lines(table, problems))
 
 
-def read_labels(path: PathLike, columns: Columns = USUAL_COLUMNS) -> Labels:
+def read_labels(path: PathLike, columns: Columns = USUAL_COLUMNS, scale: GradeScale = DEFAULT_SCALE) -> Labels:
     """Read a label file, and refuse it if any row is bad."""
-    labels = scan_labels(path, columns)
+    labels = scan_labels(path, columns, scale)
     _refuse(path, labels.problems)
     return labels
 
@@ -195,7 +211,7 @@ def read_patients(path: PathLike, columns: Columns = USUAL_COLUMNS) -> dict[str,
     return dict(zip(_ids(table, columns)[0], _patients(table, columns) or [], strict=False))
 
 
-def read_predictions(path: PathLike) -> pd.DataFrame:
+def read_predictions(path: PathLike, scale: GradeScale = DEFAULT_SCALE) -> pd.DataFrame:
     """A submission or scores file: `id_code`, `diagnosis`, and `score`, `status` and `group` if it has them."""
     table = read_table(path)
     ids, problems = _ids(table, USUAL_COLUMNS)
@@ -203,13 +219,13 @@ def read_predictions(path: PathLike) -> pd.DataFrame:
     extras = {name: table.column([name], "one column") for name in ("score", "status", "group")}
     scores = extras["score"] or ["0"] * len(ids)
     for number, id_code, grade, score in zip(table.rows, ids, grades, scores, strict=True):
-        if _grade(grade) not in range(GRADES):
-            problems.setdefault(number, f"id {id_code!r} has the grade {grade!r:.40}; grades are 0, 1, 2, 3 or 4")
+        if _grade(grade, scale) not in range(scale.size):
+            problems.setdefault(number, f"id {id_code!r} has the grade {grade!r:.40}; grades are 0 to {scale.top}")
         elif not math.isfinite(_number(score)):
             problems.setdefault(number, f"id {id_code!r} has the score {score!r:.40}, which is no number")
     _refuse(path, _lines(table, problems))
 
-    frame = pd.DataFrame({"id_code": ids, "diagnosis": [int(_grade(grade)) for grade in grades]})
+    frame = pd.DataFrame({"id_code": ids, "diagnosis": [int(_grade(grade, scale)) for grade in grades]})
     for name, cells in extras.items():
         if cells is not None:
             frame[name] = list(map(_number, cells)) if name == "score" else cells

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 from torch.utils.data import Sampler
 
-from aptos.base.grades import GRADES
 from aptos.utils.seeds import Stream, generator
 
 MOST_REPEATS = 8  # or the few healthy eyes of a camera that saw mostly ill ones would be learnt by heart
@@ -36,8 +35,12 @@ def class_counts(totals: ArrayLike, alpha: float, batch_size: int) -> np.ndarray
     """How many of each grade a batch holds: the true mix at alpha 0, and equal shares of those present at 1."""
     totals = np.asarray(totals)
     present = totals > 0
-    counts = np.round(batch_size * (alpha * present / present.sum() + (1 - alpha) * totals / totals.sum())).astype(int)
-    counts[counts.argmax()] += batch_size - counts.sum()
+    exact = batch_size * (alpha * present / present.sum() + (1 - alpha) * totals / totals.sum())
+    counts = np.round(exact).astype(int)
+    counts[counts.argmax()] += batch_size - counts.sum()  # as in 2019
+    if (counts <= np.minimum(exact - 1, exact * 2 / 3)).any():  # that starved a grade: use largest remainders
+        counts = exact.astype(int)
+        counts[np.argsort(counts - exact, kind="stable")[: batch_size - counts.sum()]] += 1
     return counts
 
 
@@ -69,7 +72,7 @@ class BatchSampler(Sampler[list[int]]):
         if alpha is None:
             self.pools, self.counts = [np.arange(len(grades))], np.array([batch_size])
         else:
-            self.pools = [np.flatnonzero(grades == grade) for grade in range(GRADES)]
+            self.pools = [np.flatnonzero(grades == grade) for grade in range(grades.max() + 1)]
             self.counts = class_counts([len(pool) for pool in self.pools], alpha, batch_size)
         if epoch_batches == "all":
             epoch_batches = max(math.ceil(len(p) / n) for p, n in zip(self.pools, self.counts, strict=True) if n)

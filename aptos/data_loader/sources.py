@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 
 from aptos.base.config import Data, Source
+from aptos.base.grades import GradeScale
 from aptos.data_loader.cache import Cache, Facts
 from aptos.data_loader.crops import is_cropped
 from aptos.data_loader.folds import assign_folds, name_groups
 from aptos.data_loader.images import ImageFolder, PhotographError, without_suffix
 from aptos.data_loader.labels import scan_labels
-from aptos.utils.errors import AptosError, ProblemsError, bullets, count
+from aptos.utils.errors import AptosError, ProblemsError, bullets, pluralize
 from aptos.utils.progress import in_threads, progress
 
 logger = logging.getLogger(__name__)
@@ -20,12 +21,14 @@ logger = logging.getLogger(__name__)
 
 def _report_skipped(lines: list[str]) -> None:
     if lines:
-        logger.warning(f"Warning: left out {count(len(lines), 'photograph')}, as skip_unusable asks:\n{bullets(lines)}")
+        logger.warning(
+            f"Warning: left out {pluralize(len(lines), 'photograph')}, as skip_unusable asks:\n{bullets(lines)}"
+        )
 
 
-def _read_source(source: Source) -> tuple[pd.DataFrame, list[str], list[str]]:
+def _read_source(source: Source, scale: GradeScale) -> tuple[pd.DataFrame, list[str], list[str]]:
     """Its rows that have a file, its bad rows, and its ids without a file."""
-    labels, folder = scan_labels(source.labels, source), ImageFolder(source.images)
+    labels, folder = scan_labels(source.labels, source, scale), ImageFolder(source.images)
     paths: list[Path | None] = []
     missing = []
     for id_code in labels.rows["id_code"]:
@@ -70,7 +73,7 @@ def scan_sources(data: Data) -> tuple[pd.DataFrame, list[str], list[str]]:
     Rows that can be held out come first, and are sorted by id: neither the order of a label file nor a
     further source to train on changes a fold.
     """
-    tables, problems, missing = zip(*map(_read_source, data.train), strict=True)
+    tables, problems, missing = zip(*(_read_source(source, data.scale) for source in data.train), strict=True)
     rows = pd.concat(tables, ignore_index=True)
     rows = rows.assign(late=rows["use"] == "train").sort_values(["late", "id_code"], ignore_index=True)
     bad_rows = [line for lines in problems for line in lines] + _repeated(rows)
@@ -80,7 +83,7 @@ def scan_sources(data: Data) -> tuple[pd.DataFrame, list[str], list[str]]:
 def refuse_data(problems: list[str]) -> None:
     if problems:
         fix = "Mend these, or remove their rows. (A source with `skip_unusable: true` leaves out bad photographs.)"
-        raise ProblemsError(f"The data has {count(len(problems), 'problem')}:", problems, fix)
+        raise ProblemsError(f"The data has {pluralize(len(problems), 'problem')}:", problems, fix)
 
 
 def prepare_rows(data: Data) -> pd.DataFrame:
@@ -118,7 +121,7 @@ def prepare_rows(data: Data) -> pd.DataFrame:
 
     tied = rows["group"].duplicated(keep=False)
     logger.info(
-        f"{count(len(rows), 'photograph')}: {facts['decoded'].sum():,} decoded, {(~facts['decoded']).sum():,} "
+        f"{pluralize(len(rows), 'photograph')}: {facts['decoded'].sum():,} decoded, {(~facts['decoded']).sum():,} "
         f"already in {data.cache_dir}. {tied.sum():,} are duplicates or share a patient, and stay together."
     )
     return rows

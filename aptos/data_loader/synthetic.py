@@ -10,7 +10,6 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from aptos.base.grades import GRADES
 from aptos.utils.files import atomic_file
 from aptos.utils.progress import in_threads
 
@@ -19,7 +18,7 @@ FRAMES = (
     (4 / 3, 0.47),
     (1.45, 0.58),
 )  # width and retina's radius, in heights; the last is clipped
-GRADE_MIX = (0.32, 0.17, 0.21, 0.15, 0.15)
+GRADE_MIX = (0.32, 0.17, 0.21, 0.15, 0.15)  # the pictures show the five grades of retinopathy
 BLOOD, EXUDATE, SCAR = (70, 8, 8), (255, 240, 130), (235, 225, 215)
 _SHIFT = 4  # OpenCV draws between pixels when coordinates are scaled by 2 ** shift
 
@@ -88,7 +87,7 @@ def generate_photograph(grade: int, rng: np.random.Generator, height: int = 192)
 def generate_photographs(folder: Path, number: int, seed: int, height: int = 192, suffix: str = ".png") -> pd.DataFrame:
     """Write photographs into `folder`. Returns their `id_code` and `diagnosis`; the first five cover all grades."""
     rng = np.random.default_rng(seed)
-    grades = [*range(GRADES), *rng.choice(GRADES, number, p=GRADE_MIX).tolist()][:number]
+    grades = [*range(len(GRADE_MIX)), *rng.choice(len(GRADE_MIX), number, p=GRADE_MIX).tolist()][:number]
     ids = [rng.bytes(6).hex() for _ in grades]
 
     def write(index: int) -> None:

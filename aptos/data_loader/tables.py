@@ -15,7 +15,7 @@ import pandas as pd
 from aptos.base.columns import Columns
 from aptos.data_loader.workbooks import SUFFIXES as WORKBOOK_SUFFIXES
 from aptos.data_loader.workbooks import open_sheets
-from aptos.utils.errors import AptosError, count, first_line, suggest
+from aptos.utils.errors import AptosError, first_line, pluralize, suggest
 from aptos.utils.files import PathLike, write_text
 from aptos.utils.formulas import guard, is_formula, unguard
 
@@ -35,7 +35,7 @@ GRADE_COLUMNS = ("diagnosis", "level", "grade", "label", "dr_grade", "retinopath
 GROUP_COLUMNS = ("patient_id", "patient")
 
 
-def plain(name: str) -> str:
+def normalize_header(name: str) -> str:
     """A header or a word, without letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
@@ -51,8 +51,8 @@ class Table:
 
         `option` tells the user how to choose, should that be needed.
         """
-        names = [plain(name) for name in self.header]
-        wanted = [plain(name) for name in ([chosen] if chosen else known)]
+        names = [normalize_header(name) for name in self.header]
+        wanted = [normalize_header(name) for name in ([chosen] if chosen else known)]
         found = [i for i, name in enumerate(names) if name == wanted[0]]
         found = found or [i for i, name in enumerate(names) if name in wanted]
         if len(found) > 1:
@@ -82,12 +82,12 @@ def _find_header(rows: Iterable[list[str]], columns: Columns) -> tuple[int, int]
 
     A title such as `File,export.csv` also names one.
     """
-    id_names = set(map(plain, [columns.id_column] if columns.id_column else ID_COLUMNS))
-    grade_names = set(map(plain, [columns.grade_column] if columns.grade_column else GRADE_COLUMNS))
+    id_names = set(map(normalize_header, [columns.id_column] if columns.id_column else ID_COLUMNS))
+    grade_names = set(map(normalize_header, [columns.grade_column] if columns.grade_column else GRADE_COLUMNS))
     found = [
-        (0 if grade_names & set(map(plain, row)) else 1 if sum(map(bool, row)) > 1 else 2, index)
+        (0 if grade_names & set(map(normalize_header, row)) else 1 if sum(map(bool, row)) > 1 else 2, index)
         for index, row in enumerate(islice(rows, HEADER_WITHIN))
-        if id_names & set(map(plain, row))
+        if id_names & set(map(normalize_header, row))
     ]
     return min(found, default=None)
 
@@ -181,7 +181,7 @@ def write_submission(path: PathLike, table: pd.DataFrame) -> None:
     """Write a CSV file that repeats the ids of its first column exactly, even those that look like formulas."""
     if risky := list(filter(is_formula, table.iloc[:, 0])):
         logger.warning(
-            f"Warning: {path} has {count(len(risky), 'id')} that a spreadsheet would take for a formula "
+            f"Warning: {path} has {pluralize(len(risky), 'id')} that a spreadsheet would take for a formula "
             f"(first: {risky[0]!r}). Import the file as text instead of opening it."
         )
     _write(path, table)
@@ -191,7 +191,7 @@ def write_table(path: PathLike, table: pd.DataFrame, *, warn: bool = True) -> No
     """Write a CSV file that is safe in a spreadsheet: text like `=1+1` gets an apostrophe, which our readers drop."""
     if warn and (risky := list(filter(is_formula, table.get("id_code", [])))):
         logger.warning(
-            f"Warning: {path} has an apostrophe before {count(len(risky), 'id')} that a spreadsheet would take for "
+            f"Warning: {path} has an apostrophe before {pluralize(len(risky), 'id')} that a spreadsheet would take for "
             f"a formula (first: {risky[0]!r}). aptos reads such ids without it."
         )
     text = table.select_dtypes(exclude="number")

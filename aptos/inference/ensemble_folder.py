@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from aptos.base.schema import Positive, Section, validate
+from aptos.base.schema import Positive, StrictModel, validate
 from aptos.inference.predictor import Member
 from aptos.model.description import CutPoints
 from aptos.model.model_file import write_model
@@ -17,7 +17,7 @@ MANIFEST = "ensemble.json"
 ENSEMBLE_FILES = (MANIFEST, "member-*.safetensors", "oof.csv", "metrics.json")
 
 
-class Entry(Section):
+class Entry(StrictModel):
     file: Annotated[str, Field(pattern=r"^[\w-]+\.safetensors$")]
     """Beside the manifest."""
     weight: Positive
@@ -25,7 +25,7 @@ class Entry(Section):
     """Where it was copied from; for the reader only."""
 
 
-class Manifest(Section):
+class Manifest(StrictModel):
     format_version: int = ENSEMBLE_VERSION
     members: Annotated[list[Entry], Field(min_length=1)]
     cut_points: CutPoints

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from aptos.base.adaptation import Online, OnlineLearning
-from aptos.base.preprocessing import Framing
-from aptos.inference.adaptation import METHODS, Adaptation, Method, subject_of
+from aptos.base.preprocessing import CropSpec
+from aptos.inference.adaptation import METHODS, Adaptation, Method, model_info
 from aptos.inference.adaptation.auto import Auto
 from aptos.inference.adaptation.eata import Eata
 from aptos.inference.adaptation.method import with_autograd
@@ -27,14 +27,14 @@ from aptos.inference.score_table import score_table
 from aptos.inference.stream import CropStream
 from aptos.inference.views import pooled_scores
 from aptos.model.network import Grader
-from aptos.utils.devices import Compute
+from aptos.utils.devices import DeviceConfig
 from aptos.utils.errors import AptosError, bullets
 
 logger = logging.getLogger(__name__)
 
 FISHER_PHOTOGRAPHS = 2000
 MUCH_MEMORY = 6e9  # bytes
-Crops = Mapping[Framing, Tensor]
+Crops = Mapping[CropSpec, Tensor]
 
 
 class AdaptationError(AptosError):
@@ -46,7 +46,7 @@ class Scorer:
     """One member, on the device of `compute`. It gives (B,) scores."""
 
     member: Member
-    compute: Compute
+    compute: DeviceConfig
     method: Method | None
 
     def plain(self, crops: Crops, views: int) -> np.ndarray:
@@ -75,7 +75,7 @@ class Scorer:
         return Scorer(member, self.compute, None)
 
 
-def _warn_of_memory(member: Member, compute: Compute, settings: OnlineLearning) -> None:
+def _warn_of_memory(member: Member, compute: DeviceConfig, settings: OnlineLearning) -> None:
     """These methods keep a whole batch's activations for the backward pass."""
     sizes: dict[int, int] = {}
 
@@ -103,11 +103,11 @@ class Grading:
         self.stream, self.cut_points, self.views, self.adaptation = stream, cut_points, views, adaptation
         self._sample: list[Crops] = []
 
-    def scorer(self, member: Member, compute: Compute) -> Scorer:
+    def scorer(self, member: Member, compute: DeviceConfig) -> Scorer:
         """For a member that is on that device. A method that must see photographs first sees them now."""
         if self.adaptation is None:
             return Scorer(member, compute, None)
-        subject = subject_of(member.network, cut_points=self.cut_points, tta=self.views, layout=compute.layout)
+        subject = model_info(member.network, cut_points=self.cut_points, tta=self.views, layout=compute.layout)
         method = METHODS[self.adaptation.method](subject, self.adaptation)
         if isinstance(self.adaptation, OnlineLearning):
             _warn_of_memory(member, compute, self.adaptation)
@@ -124,7 +124,7 @@ class Grading:
                 logger.warning(f"Warning: left out of fisher_images:\n{bullets(training.failure_lines)}")
         return Scorer(member, compute, method)
 
-    def batches(self, size: int, strict: bool) -> Iterator[tuple[list[int], dict[Framing, Tensor]]]:
+    def batches(self, size: int, strict: bool) -> Iterator[tuple[list[int], dict[CropSpec, Tensor]]]:
         """As `CropStream.batches`. An online method has its own size, and a shuffled order."""
         self._sample = []
         if isinstance(online := self.adaptation, Online):

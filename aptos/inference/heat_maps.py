@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.inference.predictor import Member
 from aptos.inference.views import VIEW_COUNTS, pooled_scores, view
 from aptos.model.network import Grader
-from aptos.utils.devices import Compute
+from aptos.utils.devices import DeviceConfig
 
 STEPS = 16  # from the smoothed eye to the real one
 MEDIAN, BLUR = 1 / 4, 1 / 40  # in sides of the crop: the window that removes detail, and the sigma that calms a map
@@ -27,7 +27,7 @@ _VIEWS = VIEW_COUNTS["rot90"]
 
 @dataclass(frozen=True)
 class HeatMap:
-    framing: Framing
+    framing: CropSpec
     crop: np.ndarray  # (S, S, 3) uint8 RGB
     heat: np.ndarray  # (S, S), from 0: the grades that 1% of the crop's area adds to the score
 
@@ -44,7 +44,7 @@ def _without_detail(crop: np.ndarray) -> np.ndarray:
 
 
 @torch.enable_grad()
-def _contributions(network: Grader, crop: np.ndarray, compute: Compute) -> np.ndarray:
+def _contributions(network: Grader, crop: np.ndarray, compute: DeviceConfig) -> np.ndarray:
     """(S, S): what each pixel's detail adds to the score. The steps take the views in turn, which averages them."""
     start, end = compute.images(torch.from_numpy(np.stack([_without_detail(crop), crop]))).split(1)
     gradient = torch.zeros_like(end)
@@ -55,7 +55,7 @@ def _contributions(network: Grader, crop: np.ndarray, compute: Compute) -> np.nd
     return (gradient * (end - start))[0].sum(dim=0).cpu().numpy()
 
 
-def _heat_map(members: list[Member], crops: Mapping[Framing, Tensor], score: float, compute: Compute) -> HeatMap:
+def _heat_map(members: list[Member], crops: Mapping[CropSpec, Tensor], score: float, compute: DeviceConfig) -> HeatMap:
     """Of members that differ at most in size, and whose mean score is `score`."""
     framing = max((member.framing for member in members), key=lambda framing: framing.img_size)
     size, densities = framing.img_size, []
@@ -69,7 +69,7 @@ def _heat_map(members: list[Member], crops: Mapping[Framing, Tensor], score: flo
     return HeatMap(framing, crops[framing][0].numpy(), heat / 100)
 
 
-def explain_crops(members: Sequence[Member], crops: Mapping[Framing, Tensor], compute: Compute) -> Explanation:
+def explain_crops(members: Sequence[Member], crops: Mapping[CropSpec, Tensor], compute: DeviceConfig) -> Explanation:
     """For one photograph, given as a (1, S, S, 3) uint8 crop for each member's framing. The networks do not change.
 
     Members that differ only in size share a map. Other crops show other parts of the retina, and get their own.

@@ -44,9 +44,9 @@ def load_in_torch(path: Path, device: str, precision: str, crop: CropName | None
     from aptos.inference.ensemble_folder import MANIFEST, read_manifest
     from aptos.inference.torch_predictor import TorchPredictor
     from aptos.model.model_file import load_model
-    from aptos.utils.devices import Compute
+    from aptos.utils.devices import DeviceConfig
 
-    compute = Compute.pick(device, precision)
+    compute = DeviceConfig.pick(device, precision)
     if (path / MANIFEST).is_file():
         manifest = read_manifest(path)
         total = sum(entry.weight for entry in manifest.members)

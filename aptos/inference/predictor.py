@@ -12,16 +12,16 @@ import numpy as np
 import pandas as pd
 
 from aptos.base.adaptation import Adaptation, AdaptationLike, Online, read_adaptation
-from aptos.base.grades import GRADES
-from aptos.base.preprocessing import Framing
+from aptos.base.grades import GradeScale
+from aptos.base.preprocessing import CropSpec
 from aptos.inference.score_table import score_table
 from aptos.inference.stream import CropStream, Images
 from aptos.inference.view_names import view_count
-from aptos.utils.errors import AptosError, count
+from aptos.utils.errors import AptosError, pluralize
 
 if TYPE_CHECKING:
     from aptos.model.network import Grader
-    from aptos.utils.devices import Compute
+    from aptos.utils.devices import DeviceConfig
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Member:
     weight: float  # the weights of a predictor's members add up to 1
 
     @property
-    def framing(self) -> Framing:
+    def framing(self) -> CropSpec:
         return self.network.description.framing
 
     @cached_property
@@ -43,24 +43,27 @@ class Member:
         return self.network.for_prediction()
 
 
-def _check_options(ids: Sequence[str] | None, on_error: str, fallback_grade: int, batch_size: int | None) -> None:
+def _check_options(
+    ids: Sequence[str] | None, on_error: str, fallback_grade: int, batch_size: int | None, scale: GradeScale
+) -> None:
     if on_error not in ("fail", "fallback"):
         raise AptosError(f"on_error cannot be {on_error!r}. Choose from: fail, fallback.")
-    if fallback_grade not in range(GRADES):
-        raise AptosError(f"fallback_grade must be 0, 1, 2, 3 or 4, got {fallback_grade!r}.")
+    if fallback_grade not in range(scale.size):
+        raise AptosError(f"fallback_grade must be a grade from 0 to {scale.top}, got {fallback_grade!r}.")
     if batch_size is not None and batch_size < 1:
         raise AptosError(f"batch_size must be at least 1, got {batch_size}.")
     if ids is not None:
         if isinstance(ids, str) or not all(isinstance(name, str) for name in ids):
             raise AptosError("ids must be a list of strings. With pandas, read them with dtype=str.")
         if repeated := [name for name, number in Counter(ids).items() if number > 1]:
-            raise AptosError(f"ids repeats {count(len(repeated), 'id')} (first: {repeated[0]!r}). Give each once.")
+            raise AptosError(f"ids repeats {pluralize(len(repeated), 'id')} (first: {repeated[0]!r}). Give each once.")
 
 
 class Predictor(ABC):
     """What `aptos.load` returns."""
 
-    def __init__(self, framings: Sequence[Framing], cut_points: Sequence[float]) -> None:
+    def __init__(self, framings: Sequence[CropSpec], cut_points: Sequence[float], scale: GradeScale) -> None:
+        self.scale = scale
         self.framings, self.cut_points = list(framings), tuple(cut_points)
 
     @property
@@ -69,7 +72,7 @@ class Predictor(ABC):
 
     @property
     @abstractmethod
-    def compute(self) -> "Compute": ...
+    def compute(self) -> "DeviceConfig": ...
 
     @abstractmethod
     def scores(
@@ -107,7 +110,7 @@ class Predictor(ABC):
         `adapt` names a method of test-time adaptation, or is a mapping such as `{"method": "memo", "lr": 0.001}`.
         Each member adapts by itself, on a copy. What that did is logged, and is in the result's `attrs["adaptation"]`.
         """
-        _check_options(ids, on_error, fallback_grade, batch_size)
+        _check_options(ids, on_error, fallback_grade, batch_size, self.scale)
         adaptation, strict = read_adaptation(adapt, come), on_error == "fail"
         if isinstance(adaptation, Online) and batch_size:
             adaptation = read_adaptation({**dict(adaptation), "batch_size": batch_size})

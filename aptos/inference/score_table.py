@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from aptos.base.grades import FLAGS, OK, to_grades
+from aptos.base.grades import to_grades
+from aptos.base.statuses import FLAGS, OK
 from aptos.data_loader.images import PhotographError
 from aptos.inference.stream import CropStream
-from aptos.utils.errors import bullets, count
+from aptos.utils.errors import bullets, pluralize
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +34,13 @@ def score_table(
         result.loc[failed, ["score", "diagnosis"]] = fallback_grade
         result.loc[failed, "status"] = [error.status for error in stream.failures.values()]
         logger.warning(
-            f"Warning: {len(failed):,} of {count(len(result), 'photograph')} could not be graded, and got the "
+            f"Warning: {len(failed):,} of {pluralize(len(result), 'photograph')} could not be graded, and got the "
             f"fallback grade {fallback_grade}:\n{bullets(stream.failure_lines)}"
         )
     if len(flagged := result[result["status"].isin(FLAGS)]):
         lines = [f"{row.id_code}: {FLAGS[str(row.status)]}" for row in flagged.itertuples()]
         logger.warning(
-            f"Warning: do not trust the grade of {count(len(flagged), 'picture')}. The scores file's status marks "
+            f"Warning: do not trust the grade of {pluralize(len(flagged), 'picture')}. The scores file's status marks "
             f"them:\n{bullets(lines)}"
         )
     graded = result["diagnosis"].drop(failed)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from aptos.base.grades import OK
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
+from aptos.base.statuses import OK
 from aptos.data_loader.crops import crop_photograph, is_cropped
 from aptos.data_loader.flags import flag
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
-from aptos.utils.errors import ProblemsError, count
+from aptos.utils.errors import ProblemsError, pluralize
 from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads, progress
 
@@ -28,7 +28,7 @@ class CropStream:
     """
 
     def __init__(
-        self, images: Images, ids: Sequence[str] | None, framings: Iterable[Framing], cropped: bool | None = None
+        self, images: Images, ids: Sequence[str] | None, framings: Iterable[CropSpec], cropped: bool | None = None
     ) -> None:
         self.folder = ImageFolder(images)
         self.ids = self.folder.ids if ids is None else list(ids)
@@ -36,7 +36,7 @@ class CropStream:
         self.failures: dict[int, PhotographError] = {}
         self.flags: dict[str, str] = {}
 
-    def _crops(self, id_code: str) -> dict[Framing, np.ndarray] | PhotographError:
+    def _crops(self, id_code: str) -> dict[CropSpec, np.ndarray] | PhotographError:
         """Each photograph is decoded once, however many ways it is cropped."""
         largest = max(framing.img_size for framing in self.framings)
         try:
@@ -56,16 +56,16 @@ class CropStream:
 
     def arrays(
         self, size: int, label: str, strict: bool, order: Sequence[int] | None = None, smallest: int = 1
-    ) -> Iterator[tuple[list[int], dict[Framing, np.ndarray]]]:
+    ) -> Iterator[tuple[list[int], dict[CropSpec, np.ndarray]]]:
         """Indices in `ids`, and their (B, S, S, 3) uint8 crops. A last batch under `smallest` joins the one before.
 
         If `strict`, a bad photograph ends the batches; the rest are still read, so that the error names them all.
         """
         order = range(len(self.ids)) if order is None else order
         results = in_threads(self._crops, (self.ids[index] for index in order), ahead=size)
-        waiting: list[tuple[int, dict[Framing, np.ndarray]]] = []
+        waiting: list[tuple[int, dict[CropSpec, np.ndarray]]] = []
 
-        def take(number: int) -> tuple[list[int], dict[Framing, np.ndarray]]:
+        def take(number: int) -> tuple[list[int], dict[CropSpec, np.ndarray]]:
             indices, crops = zip(*waiting[:number], strict=True)
             del waiting[:number]
             return list(indices), {f: np.stack([one[f] for one in crops]) for f in self.framings}
@@ -84,21 +84,21 @@ class CropStream:
 
     def batches(
         self, size: int, label: str, strict: bool, order: Sequence[int] | None = None, smallest: int = 1
-    ) -> Iterator[tuple[list[int], dict[Framing, "Tensor"]]]:
+    ) -> Iterator[tuple[list[int], dict[CropSpec, "Tensor"]]]:
         """As `arrays`, in tensors."""
         import torch  # not at the top, because an exported model does without it
 
         for indices, crops in self.arrays(size, label, strict, order, smallest):
             yield indices, {framing: torch.from_numpy(batch) for framing, batch in crops.items()}
 
-    def sample(self, number: int, seed: int, size: int) -> Iterator[dict[Framing, "Tensor"]]:
+    def sample(self, number: int, seed: int, size: int) -> Iterator[dict[CropSpec, "Tensor"]]:
         """Batches of at most `number` photographs, drawn at random. Bad ones are left out."""
         order = self.shuffled(seed)[:number]
         return (crops for _, crops in self.batches(size, "Examining", False, order, smallest=-(-size // 2)))
 
     def refuse_failures(self, fix: str = "Mend or remove them.") -> None:
         if self.failures:
-            heading = f"{len(self.failures):,} of {count(len(self.ids), 'photograph')} cannot be graded:"
+            heading = f"{len(self.failures):,} of {pluralize(len(self.ids), 'photograph')} cannot be graded:"
             raise ProblemsError(heading, self.failure_lines, fix)
 
     @property

@@ -10,12 +10,12 @@ from aptos.inference.adaptation.summary import summarize_adaptation
 from aptos.inference.grading import Grading
 from aptos.inference.predictor import Member, Predictor, Summary
 from aptos.inference.stream import CropStream
-from aptos.utils.devices import Compute, memory_advice
+from aptos.utils.devices import DeviceConfig, memory_advice
 
 
 class TorchPredictor(Predictor):
-    def __init__(self, members: Sequence[Member], cut_points: Sequence[float], compute: Compute) -> None:
-        super().__init__([member.framing for member in members], cut_points)
+    def __init__(self, members: Sequence[Member], cut_points: Sequence[float], compute: DeviceConfig) -> None:
+        super().__init__([member.framing for member in members], cut_points, members[0].network.description.scale)
         self._members, self._compute = list(members), compute
         for member in members:
             compute.place(member.network.eval())
@@ -29,7 +29,7 @@ class TorchPredictor(Predictor):
         return self._members
 
     @property
-    def compute(self) -> Compute:
+    def compute(self) -> DeviceConfig:
         return self._compute
 
     @memory_advice("Lower --batch-size, or use --device cpu.")

@@ -6,7 +6,7 @@ from torch import Tensor
 from aptos.base.base_model import BaseModel
 from aptos.inference.view_names import VIEW_COUNTS as VIEW_COUNTS
 from aptos.inference.view_names import view_count as view_count
-from aptos.utils.devices import Compute
+from aptos.utils.devices import DeviceConfig
 
 
 def view(images: Tensor, index: int) -> Tensor:
@@ -15,7 +15,7 @@ def view(images: Tensor, index: int) -> Tensor:
 
 
 @torch.inference_mode()
-def view_outputs(network: BaseModel, crops: Tensor, views: int, compute: Compute) -> Tensor:
+def view_outputs(network: BaseModel, crops: Tensor, views: int, compute: DeviceConfig) -> Tensor:
     """(B, S, S, 3) uint8 crops to the (views, B, N) raw outputs of their first `views` views."""
     images = compute.images(crops)
     with compute.autocast():
@@ -24,6 +24,6 @@ def view_outputs(network: BaseModel, crops: Tensor, views: int, compute: Compute
         )
 
 
-def pooled_scores(network: BaseModel, crops: Tensor, views: int, compute: Compute) -> Tensor:
+def pooled_scores(network: BaseModel, crops: Tensor, views: int, compute: DeviceConfig) -> Tensor:
     """(B,) scores of the raw outputs' mean over the views, on the CPU."""
     return network.score(view_outputs(network, crops, views, compute).mean(dim=0)).cpu()

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from aptos.utils.errors import AptosError, count, first_line
+from aptos.utils.errors import AptosError, first_line, pluralize
 from aptos.utils.files import atomic_file, remove_partials
 from aptos.utils.progress import progress
 
@@ -106,7 +106,7 @@ def unpack(path: Path, out: Path, files: Mapping[str, str], folders: Mapping[str
         # An empty file is what a power cut leaves of one that was not yet on the disk.
         if not overwrite and (others := [target for target in todo if target.exists() and target.stat().st_size]):
             raise AptosError(
-                f"{out} already holds {count(len(others), 'file')} that the download would replace with another "
+                f"{out} already holds {pluralize(len(others), 'file')} that the download would replace with another "
                 f"(first: {others[0]}). Move that away, or add --overwrite."
             )
         check_space(out, sum(entry.info.file_size for entry in todo.values()), f"unpacking {path.name}")

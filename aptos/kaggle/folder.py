@@ -4,24 +4,26 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from aptos.base.schema import Section, validate
+from aptos.base.grades import DEFAULT_SCALE, GradeScale
+from aptos.base.schema import StrictModel, validate
 from aptos.kaggle.kernel.inputs import file_hash, hash_problems
 from aptos.kaggle.metadata import DATASET_METADATA, KERNEL_METADATA, read_metadata
 from aptos.utils.errors import AptosError, ProblemsError
 from aptos.utils.files import read_json, write_json
 from aptos.utils.locks import LOCK
 
-CONTENTS_VERSION = 1
+CONTENTS_VERSION = 2
 CONTENTS, JOURNAL, SCRIPT = "flatten.json", "submit.json", "script.py"
 KERNEL_FOLDER_FILES = (CONTENTS, "kernel", "dataset", JOURNAL, "output", LOCK)
 
 
-class Contents(Section):
+class Contents(StrictModel):
     format_version: int = CONTENTS_VERSION
     summary: str
     """The model and how it grades, in a line."""
     header: tuple[str, str]
     """Of the submission."""
+    scale: GradeScale = DEFAULT_SCALE
     hours: float
     """The script's time budget."""
     hashes: dict[str, str]

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from aptos.base.schema import Section, validate
+from aptos.base.schema import StrictModel, validate
 from aptos.utils.files import read_json, write_json
 
 JOURNAL_VERSION = 1
 
 
-class Upload(Section):
+class Upload(StrictModel):
     digest: str
     after: int
     """The dataset's version before the upload; 0 if there was none."""
@@ -17,7 +17,7 @@ class Upload(Section):
     """The new one, once it is ready."""
 
 
-class Attempt(Section):
+class Attempt(StrictModel):
     pushed: bool = False
     kernel_version: int | None = None
     tag: str | None = None
@@ -32,7 +32,7 @@ class Attempt(Section):
         return self.pushed and not self.reported
 
 
-class Entries(Section):
+class Entries(StrictModel):
     format_version: int = JOURNAL_VERSION
     upload: Upload | None = None
     attempts: dict[str, Attempt] = {}

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from aptos.kaggle.bundling import bundle
+from aptos.kaggle.bundler import bundle
 from aptos.kaggle.script import KAGGLE_LIBRARIES
 from aptos.utils.files import PathLike, write_text
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from aptos.kaggle.client import Client
 from aptos.kaggle.metadata import DATASET_METADATA, STAGING, check_slug, slug_of, write_dataset_metadata
-from aptos.kaggle.uploading import find_owner, send_dataset, wait_until_ready
+from aptos.kaggle.upload import find_owner, send_dataset, wait_until_ready
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, atomic_folder, check_replaceable
 

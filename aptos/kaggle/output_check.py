@@ -5,12 +5,12 @@ import json
 import logging
 from pathlib import Path
 
-from aptos.base.grades import GRADES
 from aptos.base.schema import validate
 from aptos.inference.score_table import SUSPICIOUS_RUN
 from aptos.kaggle.account import redact
+from aptos.kaggle.folder import Contents
 from aptos.kaggle.kernel.outputs import REPORT, REPORT_VERSION, SUBMISSION, Report
-from aptos.utils.errors import count, first_line
+from aptos.utils.errors import first_line, pluralize
 from aptos.utils.files import read_json
 
 logger = logging.getLogger(__name__)
@@ -34,17 +34,20 @@ def read_report(folder: Path) -> Report | None:
     return validate(Report, read_json(path, REPORT_VERSION), path) if path.is_file() else None
 
 
-def output_problems(folder: Path, header: tuple[str, str]) -> list[str]:
+def output_problems(folder: Path, contents: Contents) -> list[str]:
     """Why Kaggle would refuse this output, or why its score would say little about the model."""
     try:
         found, *rows = [*csv.reader((folder / SUBMISSION).read_text("utf-8").splitlines())] or [[]]
     except (OSError, ValueError, csv.Error) as error:
         return [f"{SUBMISSION} is missing or unreadable ({first_line(error)})"]
-    grades, problems = set(map(str, range(GRADES))), []
+    header, grades, problems = contents.header, set(map(str, range(contents.scale.size))), []
     if tuple(found) != header:
         problems.append(f"{SUBMISSION} has the header {','.join(found):.80}, not {','.join(header)}")
     if bad := [row for row in rows if len(row) != 2 or not row[0] or row[1] not in grades]:
-        problems.append(f"{SUBMISSION} has {count(len(bad), 'row')} without an id and a grade 0 to 4 (first: {bad[0]})")
+        problems.append(
+            f"{SUBMISSION} has {pluralize(len(bad), 'row')} without an id "
+            f"and a grade 0 to {contents.scale.top} (first: {bad[0]})"
+        )
     elif not rows or len({row[0] for row in rows}) < len(rows):
         problems.append(f"{SUBMISSION} {'repeats an id' if rows else 'has no rows'}")
 
@@ -53,10 +56,12 @@ def output_problems(folder: Path, header: tuple[str, str]) -> list[str]:
         logger.warning(f"Warning: the kernel left no {REPORT}, so its fallback grades cannot be counted.")
         return problems
     if len(rows) != report.photographs:
-        problems.append(f"{SUBMISSION} has {count(len(rows), 'row')} for {count(report.photographs, 'id')}")
+        problems.append(f"{SUBMISSION} has {pluralize(len(rows), 'row')} for {pluralize(report.photographs, 'id')}")
     if (fallbacks := sum(report.fallbacks.values())) > max(1, TOLERATED_FALLBACKS * report.photographs):
         causes = ", ".join(f"{status}: {number:,}" for status, number in report.fallbacks.items())
-        problems.append(f"{fallbacks:,} of {count(report.photographs, 'photograph')} got the fallback grade ({causes})")
+        problems.append(
+            f"{fallbacks:,} of {pluralize(report.photographs, 'photograph')} got the fallback grade ({causes})"
+        )
     return problems + [f"the script met an error: {error}" for error in report.errors]
 
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from pprint import pformat
 from textwrap import fill
 
-from aptos.kaggle.bundling import Bundle, bundle
+from aptos.kaggle.bundler import Bundle, bundle
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.utils.errors import AptosError
 from aptos.utils.version import __version__

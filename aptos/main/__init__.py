@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from aptos.inference.loading import load as load
-    from aptos.kaggle.downloading import download as download
-    from aptos.kaggle.flattening import flatten as flatten
+    from aptos.kaggle.download import download as download
+    from aptos.kaggle.flatten import flatten as flatten
     from aptos.kaggle.legacy_flatten import flatten_to_text as flatten_to_text
     from aptos.kaggle.legacy_upload import upload_run as upload_run
-    from aptos.kaggle.submitting import submit as submit
-    from aptos.kaggle.uploading import upload as upload
-    from aptos.main.auditing import audit as audit
+    from aptos.kaggle.submit import submit as submit
+    from aptos.kaggle.upload import upload as upload
     from aptos.main.comparison import compare as compare
     from aptos.main.configs import init as init
     from aptos.main.configs import load_config as load_config
-    from aptos.main.demonstration import demo as demo
+    from aptos.main.data_audit import audit as audit
+    from aptos.main.demo_run import demo as demo
     from aptos.main.ensembles import ensemble_from_config as ensemble_from_config
     from aptos.main.ensembles import ensemble_from_runs as ensemble_from_runs
     from aptos.main.evaluation import evaluate as evaluate
-    from aptos.main.explaining import explain as explain
-    from aptos.main.exporting import export as export
+    from aptos.main.explanation import explain as explain
     from aptos.main.legacy import score_training_set as score_training_set
+    from aptos.main.onnx_export import export as export
     from aptos.main.prediction import predict as predict
     from aptos.main.prediction import pseudo_label as pseudo_label
     from aptos.main.previews import preview as preview
@@ -35,17 +35,17 @@ if TYPE_CHECKING:
     from aptos.main.training import train as train
 
 _MODULES = {
-    "audit": "aptos.main.auditing",
+    "audit": "aptos.main.data_audit",
     "compare": "aptos.main.comparison",
     "continue_run": "aptos.main.training",
-    "demo": "aptos.main.demonstration",
-    "download": "aptos.kaggle.downloading",
+    "demo": "aptos.main.demo_run",
+    "download": "aptos.kaggle.download",
     "ensemble_from_config": "aptos.main.ensembles",
     "ensemble_from_runs": "aptos.main.ensembles",
     "evaluate": "aptos.main.evaluation",
-    "explain": "aptos.main.explaining",
-    "export": "aptos.main.exporting",
-    "flatten": "aptos.kaggle.flattening",
+    "explain": "aptos.main.explanation",
+    "export": "aptos.main.onnx_export",
+    "flatten": "aptos.kaggle.flatten",
     "flatten_to_text": "aptos.kaggle.legacy_flatten",
     "init": "aptos.main.configs",
     "load": "aptos.inference.loading",
@@ -57,9 +57,9 @@ _MODULES = {
     "report": "aptos.main.reports",
     "runs": "aptos.main.run_table",
     "score_training_set": "aptos.main.legacy",
-    "submit": "aptos.kaggle.submitting",
+    "submit": "aptos.kaggle.submit",
     "train": "aptos.main.training",
-    "upload": "aptos.kaggle.uploading",
+    "upload": "aptos.kaggle.upload",
     "upload_run": "aptos.kaggle.legacy_upload",
 }
 

@@ -19,18 +19,18 @@ from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.labels import read_labels
 from aptos.data_loader.shifts import CAMERA_SHIFTS, Shift, read_shifts
 from aptos.data_loader.tables import write_table
-from aptos.inference.adaptation import METHODS, subject_of
+from aptos.inference.adaptation import METHODS, model_info
 from aptos.inference.adaptation.summary import summarize_adaptation
 from aptos.inference.contenders import BASELINE, USUAL, Contender, read_contender
 from aptos.inference.grading import AdaptationError, Grading
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import CropStream, Images
 from aptos.main.prediction import check_tables
-from aptos.model.description import mark, unpack_marks
+from aptos.model.description import decode_hashes, short_hash
 from aptos.model.metrics import or_none, paired_difference, qwk
 from aptos.reporting.comparison import comparison_plot, comparison_text
 from aptos.utils.devices import memory_advice
-from aptos.utils.errors import AptosError, count
+from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, atomic_file, check_writable
 from aptos.utils.progress import in_threads
 
@@ -46,7 +46,7 @@ def _workable(model: Predictor, names: Sequence[str], seed: int, asked: bool) ->
                 ImageFolder(eata.fisher_images)
             for member in model.members if contender.adaptation else []:
                 assert contender.adaptation is not None
-                METHODS[contender.adaptation.method](subject_of(member.network), contender.adaptation)
+                METHODS[contender.adaptation.method](model_info(member.network), contender.adaptation)
         except AptosError as error:
             if asked:
                 raise
@@ -60,9 +60,9 @@ def _check_photographs(model: Predictor, stream: CropStream) -> None:
     for _ in stream.batches(model.batch_size, "Checking", strict=True):
         pass
     stream.refuse_failures()
-    trained_on = set().union(*(unpack_marks(member.network.description.trained_on) for member in model.members))
+    trained_on = set().union(*(decode_hashes(member.network.description.trained_on) for member in model.members))
     digests = in_threads(lambda name: Photograph(stream.folder.find(name)).digest, stream.ids)
-    if seen := sum(mark(digest) in trained_on for digest in digests):
+    if seen := sum(short_hash(digest) in trained_on for digest in digests):
         logger.warning(
             f"Warning: the model was trained on {seen:,} of these {len(stream.ids):,} photographs, so the figures "
             "flatter it. Use photographs that it has not seen, such as one fold's with that fold's model."
@@ -123,7 +123,7 @@ def _rows(model: Predictor, stream: CropStream, truth: pd.DataFrame, contenders:
         grades = to_grades(scores, model.cut_points)
         paired = paired_difference(true, to_grades(baseline, model.cut_points), grades, groups)
         lost = broken + len(stream.failures)
-        notes = [f"{count(lost, 'photograph')} got no score, and count as grade 0."] if lost else []
+        notes = [f"{pluralize(lost, 'photograph')} got no score, and count as grade 0."] if lost else []
         if methods:
             summary = summarize_adaptation(methods, baseline, scores, model.cut_points)
             notes += summary["notes"] + [f"Warning: {warning}" for warning in summary["warnings"]]
@@ -166,7 +166,7 @@ def compare(
             raise AptosError(f"The plot would replace {plot}, which no comparison wrote. Give -o another name.")
     sets = list(dict.fromkeys(shift for text in shifts or ["none"] for shift in read_shifts(text)))
     contenders = _workable(model, methods or USUAL, seed, asked=bool(methods))
-    truth = read_labels(labels, columns or Columns()).rows.sort_values("id_code")
+    truth = read_labels(labels, columns or Columns(), model.scale).rows.sort_values("id_code")
     if truth["pseudo"].any():
         raise AptosError(f"{labels}: holds pseudo-labels, which are a model's opinion. Compare on true grades.")
     truth = truth.sample(min(limit or len(truth), len(truth)), random_state=seed).sort_values("id_code")

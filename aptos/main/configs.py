@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from aptos.base.columns import Columns
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, describe_source, read_config
+from aptos.base.grades import read_scale
 from aptos.data_loader.sources import refuse_data, scan_sources
 from aptos.trainer.recipe import Recipe
 from aptos.utils.errors import AptosError, suggest
@@ -37,6 +39,7 @@ def render_preset(preset: str, **values: Any) -> str:
     )
     # A JSON string is a YAML string, whatever the user's path holds.
     templates.filters["quoted"] = lambda text: json.dumps(str(text), ensure_ascii=False)
+    templates.filters["value"] = lambda value: json.dumps(value, ensure_ascii=False)
     # A word of a command inside a comment, which a line break would end.
     templates.filters["word"] = lambda text: " ".join(shlex.quote(str(text)).splitlines())
     return templates.get_template(f"{preset}.yml.j2").render(values)
@@ -55,21 +58,26 @@ def init(
     *,
     preset: str = "laptop",
     columns: Columns | None = None,
+    grades: int | Sequence[str] = 5,
+    referable: int | None = None,
     overwrite: bool = False,
 ) -> int:
     """Write a commented config, once every row of the label file has a photograph. Returns their number.
 
-    The `competition` preset also writes its pretraining stage, beside `out`.
+    The `competition` preset also writes its pretraining stage, beside `out`. `grades` is the number of grades,
+    or their names, and `referable` is the lowest one that is referred.
     """
     if preset not in PRESETS:
         raise AptosError(f"preset cannot be {preset!r}. {suggest(preset, PRESETS)}")
-    files = stage_files(out, preset)
+    files, scale = stage_files(out, preset), read_scale(grades, referable)
     for file in files:
         if file.exists() and not overwrite:
             raise AptosError(f"{file} exists. Name another file, or add --overwrite.")
     source = {"labels": labels, "images": images, **(columns or Columns()).model_dump(exclude_defaults=True)}
     texts = [
-        render_preset(preset, name=file.stem.lstrip("."), source=source, stages=files, pretraining=file != Path(out))
+        render_preset(
+            preset, name=file.stem.lstrip("."), source=source, scale=scale, stages=files, pretraining=file != Path(out)
+        )
         for file in files
     ]
     rows, bad_rows, missing = scan_sources(load_config(parse_yaml(texts[-1], str(out))).data)

@@ -11,10 +11,10 @@ from pydantic import Field
 
 from aptos.base.config import UserPath
 from aptos.base.config_files import Overrides, with_overrides
-from aptos.base.grades import ROUNDING, to_grades
+from aptos.base.grades import GradeScale, common_scale
 from aptos.base.preprocessing import CropName, ImageSize
 from aptos.base.run import Run
-from aptos.base.schema import NonNegative, Section, validate
+from aptos.base.schema import NonNegative, StrictModel, validate
 from aptos.data_loader.folds import name_groups
 from aptos.inference.ensemble_folder import ENSEMBLE_FILES, write_ensemble
 from aptos.inference.loading import load
@@ -23,15 +23,15 @@ from aptos.main.results import write_results
 from aptos.model.cut_points import PARTS, choose_cut_points, cross_parts
 from aptos.model.description import CutPoints
 from aptos.model.ensemble_weights import fit_weights
-from aptos.model.metrics import paired_difference, summarize
-from aptos.utils.errors import AptosError, count
+from aptos.model.metrics import paired_difference, scale_of, summarize
+from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, atomic_folder, check_replaceable
 from aptos.utils.yaml_files import read_yaml
 
 logger = logging.getLogger(__name__)
 
 
-class Group(Section):
+class Group(StrictModel):
     name: str = ""
     """For the reader."""
     models: Annotated[list[UserPath], Field(min_length=1)]
@@ -44,13 +44,13 @@ class Group(Section):
     """Input size, if not the models' own."""
 
 
-class EnsembleConfig(Section):
+class EnsembleConfig(StrictModel):
     name: str = ""
     """For the reader."""
     groups: Annotated[list[Group], Field(min_length=1)]
     """The ensemble's score is the weighted mean of theirs."""
-    cut_points: CutPoints = ROUNDING
-    """Four rising scores."""
+    cut_points: CutPoints | None = None
+    """Rising scores, one fewer than there are grades. By default the scores are rounded."""
 
 
 def read_ensemble_config(path: PathLike, overrides: Overrides = ()) -> EnsembleConfig:
@@ -78,9 +78,15 @@ def ensemble_from_config(
     settings = read_ensemble_config(config, overrides)
     check_replaceable(Path(out), ENSEMBLE_FILES, "an ensemble", overwrite)
     members = _members(settings.groups)
+    scale = common_scale({origin: member.network.description.scale for origin, member in members})
+    cut_points = settings.cut_points or scale.rounding
+    if len(cut_points) != scale.top:
+        raise AptosError(
+            f"{config}: cut_points has {len(cut_points)} scores, but {scale.size} grades need {scale.top}."
+        )
     with atomic_folder(out, overwrite) as folder:
-        write_ensemble(folder, members, settings.cut_points)
-    logger.info(f"Wrote an ensemble of {count(len(members), 'network')} to {out}.")
+        write_ensemble(folder, members, cut_points)
+    logger.info(f"Wrote an ensemble of {pluralize(len(members), 'network')} to {out}.")
     return Path(out)
 
 
@@ -90,12 +96,12 @@ def _common_scores(runs: list[Run]) -> tuple[pd.DataFrame, np.ndarray, list[str]
     ids = pd.Index(sorted(set.intersection(*(set(table.index) for table in tables))), name="id_code")
     notes = [f"{run}: {note}" for run in runs for note in run.metrics["notes"]]
     if left_out := len(set.union(*(set(table.index) for table in tables))) - len(ids):
-        notes.append(f"Left out: {count(left_out, 'photograph')} that only some of the runs held out.")
+        notes.append(f"Left out: {pluralize(left_out, 'photograph')} that only some of the runs held out.")
     tables = [table.loc[ids] for table in tables]
     rows = tables[0].assign(group=name_groups(ids.tolist(), [table["group"] for table in tables]))
     if rows["group"].nunique() < PARTS:
         raise AptosError(
-            f"The runs have {count(len(ids), 'held-out photograph')} in common, too few to fit weights on. Train "
+            f"The runs have {pluralize(len(ids), 'held-out photograph')} in common, too few to fit weights on. Train "
             "them on the same data and folds, or set the weights yourself with -c ENSEMBLE.yml."
         )
     for run, table in zip(runs, tables, strict=True):
@@ -106,10 +112,10 @@ def _common_scores(runs: list[Run]) -> tuple[pd.DataFrame, np.ndarray, list[str]
     return rows.reset_index(), np.column_stack([table["score"] for table in tables]), notes
 
 
-def _rounded_figures(rows: pd.DataFrame, scores: np.ndarray, fitted: np.ndarray) -> dict[str, Any]:
+def _rounded_figures(rows: pd.DataFrame, scores: np.ndarray, fitted: np.ndarray, scale: GradeScale) -> dict[str, Any]:
     """The figures of `scores`, and how much the `fitted` ones gain over them."""
-    figures = summarize(rows["target"], to_grades(scores), groups=rows["group"])
-    gain = paired_difference(rows["target"], to_grades(scores), to_grades(fitted), rows["group"])
+    figures = summarize(rows["target"], scale.round(scores), scale, groups=rows["group"])
+    gain = paired_difference(rows["target"], scale.round(scores), scale.round(fitted), rows["group"])
     return {"qwk": figures["qwk"], "qwk_ci": figures["qwk_ci"], **gain}
 
 
@@ -118,6 +124,7 @@ def ensemble_from_runs(runs: Sequence[PathLike], out: PathLike, *, overwrite: bo
     if len({Path(run).resolve() for run in runs}) < max(2, len(runs)):
         raise AptosError("An ensemble needs two or more different runs. Name each once.")
     check_replaceable(Path(out), ENSEMBLE_FILES, "an ensemble", overwrite)
+    scale = common_scale({str(run): scale_of(Run(run).metrics) for run in runs})
     rows, scores, notes = _common_scores([Run(run) for run in runs])
     truth, groups = rows["target"].to_numpy(), rows["group"].to_numpy()
 
@@ -127,18 +134,18 @@ def ensemble_from_runs(runs: Sequence[PathLike], out: PathLike, *, overwrite: bo
     held_out = np.empty(len(rows))
     for seen, unseen in cross_parts(groups):
         held_out[unseen] = rescore(seen)[unseen]
-    cuts, weights = choose_cut_points(held_out, truth, groups, rescore=rescore), fit_weights(scores, truth)
+    cuts, weights = choose_cut_points(held_out, truth, groups, scale, rescore=rescore), fit_weights(scores, truth)
 
     comparison = {
         "members": [
-            {"run": str(run), "weight": weight, **_rounded_figures(rows, own, held_out)}
+            {"run": str(run), "weight": weight, **_rounded_figures(rows, own, held_out, scale)}
             for run, weight, own in zip(runs, weights.tolist(), scores.T, strict=True)
         ],
-        "equal_weights": _rounded_figures(rows, scores.mean(axis=1), held_out),
-        "fitted_weights": _rounded_figures(rows, held_out, held_out),
+        "equal_weights": _rounded_figures(rows, scores.mean(axis=1), held_out, scale),
+        "fitted_weights": _rounded_figures(rows, held_out, held_out, scale),
     }
-    data = f"{count(len(rows), 'out-of-fold photograph')}, each scored with weights that were fitted on others"
+    data = f"{pluralize(len(rows), 'out-of-fold photograph')}, each scored with weights that were fitted on others"
     members = _members([Group(models=[Path(run)], weight=weight) for run, weight in zip(runs, weights, strict=True)])
     with atomic_folder(out, overwrite) as folder:
         write_ensemble(folder, members, cuts.cut_points)
-        return write_results(folder, rows.assign(score=held_out), cuts, data, notes, **comparison)
+        return write_results(folder, rows.assign(score=held_out), cuts, scale, data, notes, **comparison)

@@ -1,16 +1,18 @@
 """`evaluate`: prediction files against true grades."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from aptos.base.columns import Columns
-from aptos.base.grades import FLAGS, GRADED, GRADES
+from aptos.base.grades import GradeScale, read_scale
+from aptos.base.statuses import FLAGS, GRADED
 from aptos.data_loader.folds import name_groups
 from aptos.data_loader.images import without_suffix
 from aptos.data_loader.labels import read_groups, read_labels, read_predictions
 from aptos.model.metrics import paired_difference, summarize
-from aptos.utils.errors import AptosError, count
+from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike
 
 Predictions = PathLike | pd.DataFrame
@@ -24,13 +26,15 @@ def _keyed(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
     return [table.set_index(key.rename(None)) for table, key in zip(tables, keys, strict=True)]
 
 
-def _checked(frame: pd.DataFrame) -> pd.DataFrame:
+def _checked(frame: pd.DataFrame, scale: GradeScale) -> pd.DataFrame:
     if (
         not {"id_code", "diagnosis"} <= set(frame)
         or not frame["id_code"].is_unique
-        or not frame["diagnosis"].isin(range(GRADES)).all()
+        or not frame["diagnosis"].isin(range(scale.size)).all()
     ):
-        raise AptosError("A table of predictions needs a unique `id_code` and a `diagnosis` of 0 to 4 in every row.")
+        raise AptosError(
+            f"A table of predictions needs a unique `id_code` and a `diagnosis` of 0 to {scale.top} in every row."
+        )
     return frame
 
 
@@ -46,15 +50,17 @@ def _coverage(name: object, predictions: pd.DataFrame, truth: pd.DataFrame, labe
     notes = []
     if len(unlabelled):
         first = predictions.loc[unlabelled[0], "id_code"]
-        notes.append(f"Left out: {count(len(unlabelled), 'row')} of {name} without a true grade (first: {first}).")
+        notes.append(f"Left out: {pluralize(len(unlabelled), 'row')} of {name} without a true grade (first: {first}).")
     if len(unpredicted):
         first = truth.loc[unpredicted[0], "id_code"]
-        notes.append(f"Left out: {count(len(unpredicted), 'row')} of {labels} missing from {name} (first: {first}).")
+        notes.append(
+            f"Left out: {pluralize(len(unpredicted), 'row')} of {labels} missing from {name} (first: {first})."
+        )
     if "status" in predictions:
         if fallbacks := (~predictions["status"].isin(GRADED)).sum():
-            notes.append(f"Included: {count(fallbacks, 'fallback grade')} in {name}, which the model did not give.")
+            notes.append(f"Included: {pluralize(fallbacks, 'fallback grade')} in {name}, which the model did not give.")
         if flagged := predictions["status"].isin(FLAGS).sum():
-            notes.append(f"Included: {count(flagged, 'picture')} that {name} flags as grey-scale or as no retina.")
+            notes.append(f"Included: {pluralize(flagged, 'picture')} that {name} flags as grey-scale or as no retina.")
     return notes
 
 
@@ -65,18 +71,22 @@ def evaluate(
     against: Predictions | None = None,
     groups: PathLike | None = None,
     columns: Columns | None = None,
+    grades: int | Sequence[str] = 5,
+    referable: int | None = None,
 ) -> dict[str, Any]:
     """QWK with its 95% interval, accuracy, the confusion matrix and the figures for referable disease.
 
     `against` adds a second file's figures on the same photographs, and the paired difference. Intervals resample
     whole groups: patients, a prediction file's `group` column, and the `id_code,group` file that `groups` names.
+    `grades` is the number of grades, or their names, and `referable` is the lowest one that is referred.
     """
-    truth = read_labels(labels, columns or Columns()).rows
+    scale = read_scale(grades, referable)
+    truth = read_labels(labels, columns or Columns(), scale).rows
     if truth["pseudo"].any():
         raise AptosError(f"{labels}: holds pseudo-labels, which are a model's opinion. Evaluate on true grades.")
     given = [predictions] if against is None else [predictions, against]
     names = ["the predictions" if isinstance(one, pd.DataFrame) else str(one) for one in given]
-    tables = [_checked(one) if isinstance(one, pd.DataFrame) else read_predictions(one) for one in given]
+    tables = [_checked(one, scale) if isinstance(one, pd.DataFrame) else read_predictions(one, scale) for one in given]
     truth, *tables = _keyed([truth, *tables, *([read_groups(groups)] if groups else [])])
 
     notes = [note for name, table in zip(names, tables, strict=False) for note in _coverage(name, table, truth, labels)]
@@ -90,7 +100,7 @@ def evaluate(
     units = name_groups(shared.tolist(), ties)
 
     first, *others = (
-        summarize(truth["diagnosis"], t["diagnosis"], t.get("score"), units) for t in tables[: len(given)]
+        summarize(truth["diagnosis"], t["diagnosis"], scale, t.get("score"), units) for t in tables[: len(given)]
     )
     result = {
         "data": f"{names[0]} against {labels}",

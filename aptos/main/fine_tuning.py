@@ -5,8 +5,8 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike
@@ -16,7 +16,7 @@ from aptos.data_loader.images import without_suffix
 from aptos.inference.ensemble_folder import MANIFEST
 from aptos.inference.loading import model_files
 from aptos.model.backbones import default_normalization
-from aptos.model.description import Description, mark, pack_marks, unpack_marks
+from aptos.model.description import ModelDescription, decode_hashes, encode_hashes, short_hash
 from aptos.model.legacy_checkpoint import is_legacy_checkpoint
 from aptos.model.model_file import load_model
 from aptos.model.network import Grader
@@ -64,24 +64,24 @@ def start_digest(config: Config, start: Path | None, fold: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def name_mark(id_code: str, grade: int) -> int:
+def name_hash(id_code: str, grade: int) -> int:
     """Recognises a photograph that was re-encoded. The grade makes it rarer that two clinics' ids coincide."""
-    return mark(f"{without_suffix(id_code)}/{grade}")
+    return short_hash(f"{without_suffix(id_code)}/{grade}")
 
 
 def _marks(rows: pd.DataFrame) -> list[set[int]]:
     columns = zip(rows["digest"], rows["id_code"], rows["diagnosis"], strict=True)
-    return [{mark(digest), name_mark(id_code, grade)} for digest, id_code, grade in columns]
+    return [{short_hash(digest), name_hash(id_code, grade)} for digest, id_code, grade in columns]
 
 
-def seen_before(description: Description, rows: pd.DataFrame, held_out: pd.DataFrame) -> pd.Series:
+def seen_before(description: ModelDescription, rows: pd.DataFrame, held_out: pd.DataFrame) -> pd.Series:
     """For each held-out row, whether the weights were trained on it, or on another photograph of its group."""
-    marks = unpack_marks(description.trained_on)
+    marks = decode_hashes(description.trained_on)
     seen = [bool(own & marks) for own in _marks(rows)]
     return held_out["group"].isin(rows.loc[seen, "group"])
 
 
-def chosen_normalization(config: Config, earlier: Description | None = None) -> Normalization:
+def chosen_normalization(config: Config, earlier: ModelDescription | None = None) -> Normalization:
     chosen = config.data.normalize
     if isinstance(chosen, Normalization):
         return chosen
@@ -91,31 +91,32 @@ def chosen_normalization(config: Config, earlier: Description | None = None) -> 
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialWeights:
     """A fold's network before the data is read, so that missing or unfitting weights are found at once."""
 
     network: Grader
     has_head: bool  # taken from an earlier model
 
-    def for_training(self, rows: pd.DataFrame, mix: Tensor) -> Grader:
+    def for_training(self, rows: pd.DataFrame, mix: np.ndarray) -> Grader:
         """The network at step 0. `mix` is how often each grade of `rows` will be drawn."""
         description = self.network.description
-        marks = unpack_marks(description.trained_on).union(*_marks(rows))
-        self.network.description = description.model_copy(update={"trained_on": pack_marks(marks)})
+        marks = decode_hashes(description.trained_on).union(*_marks(rows))
+        self.network.description = description.model_copy(update={"trained_on": encode_hashes(marks)})
         if not self.has_head:
             self.network.start_head(mix)
         return self.network
 
 
-def load_start(config: Config, fold: int, start: Path | None) -> Start:
+def load_initial_weights(config: Config, fold: int, start: Path | None) -> InitialWeights:
     file = start and start_file(start, fold)
     earlier = load_model(file, config.data.crop) if file else None
     before, args = earlier.description if earlier else None, config.arch.args
-    description = Description(
+    description = ModelDescription(
         backbone=config.arch.type,
         **args.model_dump(exclude={"pretrained"}),
         framing=config.data.framing,
         normalization=chosen_normalization(config, before),
+        scale=config.data.scale,
         name=config.name,
         fold=fold,
         trained_on=before.trained_on if before else None,
@@ -124,7 +125,7 @@ def load_start(config: Config, fold: int, start: Path | None) -> Start:
     network = Grader(description, pretrained=False if earlier else args.pretrained)
     check_stages(network, config.training.freeze_stages)
     if earlier is None:
-        return Start(network, has_head=False)
+        return InitialWeights(network, has_head=False)
     has_head = network.take_weights(earlier, file)
     logger.info(f"Starting from {file}{'' if has_head else ', with a new head'}.")
     if earlier.description.trained_on is None:
@@ -132,4 +133,4 @@ def load_start(config: Config, fold: int, start: Path | None) -> Start:
             f"Warning: {file} does not record what it was trained on. If that includes photographs which are "
             f"now held out, the score will flatter. Its crop is taken to be data.crop, {config.data.crop}."
         )
-    return Start(network, has_head)
+    return InitialWeights(network, has_head)

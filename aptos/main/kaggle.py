@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from aptos.kaggle.client import Client, Submission
-from aptos.kaggle.flattening import flatten
+from aptos.kaggle.flatten import flatten
 from aptos.kaggle.folder import KernelFolder
 from aptos.kaggle.metadata import NO_OWNER, STAGING, check_slug, default_name
-from aptos.kaggle.submitting import plan, submit
+from aptos.kaggle.submit import plan, submit
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
 

@@ -16,15 +16,15 @@ from aptos.inference.loading import load
 from aptos.inference.predictor import Predictor
 from aptos.inference.views import view_outputs
 from aptos.main.configs import load_config
-from aptos.main.fine_tuning import name_mark
+from aptos.main.fine_tuning import name_hash
 from aptos.main.prediction import check_tables
-from aptos.model.description import unpack_marks
+from aptos.model.description import decode_hashes
 from aptos.model.metrics import summarize
 from aptos.utils.devices import memory_advice
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
 
-CLAMP = (-0.4, 4.4)
+CLAMP = 0.4  # as in 2019, the score of a pass lies at most this far outside the scale
 
 
 def load_with_config(config: ConfigLike, model: PathLike, overrides: Overrides = ()) -> tuple[Config, Predictor]:
@@ -53,8 +53,8 @@ def _training_note(predictor: Predictor, rows: pd.DataFrame) -> list[str]:
         return [
             "These are the training photographs. The model may have learned from most, so this is no held-out score."
         ]
-    marks = set().union(*map(unpack_marks, packed))
-    seen = sum(name_mark(*row) in marks for row in zip(rows["id_code"], rows["diagnosis"], strict=True))
+    marks = set().union(*map(decode_hashes, packed))
+    seen = sum(name_hash(*row) in marks for row in zip(rows["id_code"], rows["diagnosis"], strict=True))
     return [f"The model was trained on {seen:,} of these photographs, so this is no held-out score."] if seen else []
 
 
@@ -65,14 +65,14 @@ def score_training_set(
     settings, predictor = load_with_config(config, model, overrides)
     folder = settings.testing.data_dir
     check_tables([out], [folder / "train.csv", folder / "test.csv"])
-    rows = read_labels(folder / "train.csv").rows
+    rows = read_labels(folder / "train.csv", scale=predictor.scale).rows
     scores = _pass_scores(predictor, folder / "train_images", rows["id_code"].tolist(), settings.testing.passes)
-    passes = scores.clip(*CLAMP)
+    passes = scores.clip(-CLAMP, predictor.scale.top + CLAMP)
     grades = to_grades(passes.mean(axis=1), predictor.cut_points)
     table = pd.concat([rows["id_code"], pd.DataFrame(passes).round(6)], axis=1)
     write_table(out, table.assign(diagnosis=grades, target=rows["diagnosis"]))
 
-    figures = summarize(rows["diagnosis"], grades, passes.mean(axis=1))
+    figures = summarize(rows["diagnosis"], grades, predictor.scale, passes.mean(axis=1))
     return {
         "data": f"all of {folder / 'train.csv'}",
         **figures,

@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 
 from aptos.base.columns import Columns
-from aptos.base.grades import GRADES, OK
+from aptos.base.grades import GradeScale
+from aptos.base.statuses import OK
 from aptos.data_loader.images import SUFFIXES
 from aptos.data_loader.labels import MODEL_LABELLED, read_ids, read_patients
 from aptos.data_loader.tables import write_submission, write_table
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images
-from aptos.utils.errors import AptosError, count
+from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, check_writable
 
 logger = logging.getLogger(__name__)
@@ -40,8 +41,8 @@ def check_tables(outputs: list[PathLike | None], inputs: list[PathLike | None]) 
             raise AptosError(f"{path}: a table is written here. Name a .csv file.")
 
 
-def grade_counts(grades: pd.Series) -> str:
-    return ", ".join(f"{grade}: {(grades == grade).sum():,}" for grade in range(GRADES))
+def grade_counts(grades: pd.Series, scale: GradeScale) -> str:
+    return ", ".join(f"{grade}: {(grades == grade).sum():,}" for grade in range(scale.size))
 
 
 def predict(
@@ -60,7 +61,7 @@ def predict(
     if scores:
         write_table(scores, result.round({"score": 6}))
     write_submission(out, result[["id_code", "diagnosis"]])
-    logger.info(f"Wrote {count(len(result), 'grade')} to {out} ({grade_counts(result['diagnosis'])}).")
+    logger.info(f"Wrote {pluralize(len(result), 'grade')} to {out} ({grade_counts(result['diagnosis'], model.scale)}).")
     return result
 
 
@@ -85,7 +86,8 @@ def pseudo_label(
 ) -> pd.DataFrame:
     """Write a label file that a config can name. Its rows are marked as model-labelled, and are never held out.
 
-    A soft label is the score, limited to 0..4; a hard one is the grade. A fallback or flagged grade is never a label.
+    A soft label is the score, limited to the scale; a hard one is the grade.
+    A fallback or flagged grade is never a label.
     """
     check_tables([out], [ids])
     if Path(out).is_file() and not overwrite:
@@ -95,7 +97,7 @@ def pseudo_label(
     kept = result[(result["status"] == OK) & (result["confidence"] >= min_confidence)]
     if kept.empty:
         raise AptosError(f"No photograph was graded with a confidence of {min_confidence}. Lower --min-confidence.")
-    label = kept["score"].clip(0, GRADES - 1) if soft else kept["diagnosis"]
+    label = kept["score"].clip(0, model.scale.top) if soft else kept["diagnosis"]
     table = (
         kept[["id_code"]].assign(diagnosis=label, confidence=kept["confidence"], labelled_by=MODEL_LABELLED).round(4)
     )
@@ -103,7 +105,8 @@ def pseudo_label(
         table["patient_id"] = table["id_code"].map(patients)
     write_table(out, table)
     logger.info(
-        f"Wrote {len(kept):,} of {count(len(result), 'photograph')} to {out} ({grade_counts(kept['diagnosis'])}). "
+        f"Wrote {len(kept):,} of {pluralize(len(result), 'photograph')} to {out} "
+        f"({grade_counts(kept['diagnosis'], model.scale)}). "
         "Add it to a config's data.train, with its folder of images."
     )
     return table

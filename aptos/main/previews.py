@@ -56,7 +56,11 @@ def preview(
     }
     background = CROPS[settings.data.crop].background / 255
     fill = torch.tensor(chosen_normalization(settings).mean).view(1, 3, 1, 1)
-    mixup = Mixup(rows["diagnosis"].to_numpy(), settings.training.mixup) if settings.training.mixup else None
+    mixup = (
+        Mixup(rows["diagnosis"].to_numpy(), settings.data.scale.size, settings.training.mixup)
+        if settings.training.mixup
+        else None
+    )
     for line in range(1, AUGMENTED_ROWS + 1):
         partners, weights = mixup.draw(chosen, rng) if mixup else ([], None)
         batch = torch.from_numpy(np.stack([crop(row) for row in chosen + partners])).permute(0, 3, 1, 2) / 255

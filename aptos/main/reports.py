@@ -16,11 +16,11 @@ from aptos.inference.ensemble_folder import MANIFEST
 from aptos.inference.heat_maps import HeatMap, explain_crops
 from aptos.inference.loading import load
 from aptos.inference.predictor import Member
-from aptos.main.fine_tuning import name_mark
-from aptos.model.description import unpack_marks
+from aptos.main.fine_tuning import name_hash
+from aptos.model.description import decode_hashes
 from aptos.reporting.run_report import Mistake, render_run
-from aptos.utils.devices import Compute, memory_advice
-from aptos.utils.errors import AptosError, bullets, count
+from aptos.utils.devices import DeviceConfig, memory_advice
+from aptos.utils.errors import AptosError, bullets, pluralize
 from aptos.utils.files import PathLike, check_writable, write_text
 from aptos.utils.progress import progress
 
@@ -31,7 +31,7 @@ Mapper = Callable[[Any], list[HeatMap]]
 
 
 def _heat_maps(
-    photograph: Photograph, cropped: bool | None, members: Sequence[Member], compute: Compute
+    photograph: Photograph, cropped: bool | None, members: Sequence[Member], compute: DeviceConfig
 ) -> list[HeatMap]:
     framings = {member.framing for member in members}
     crops = {one: torch.from_numpy(crop_photograph(photograph, one, cropped=cropped))[None] for one in framings}
@@ -70,12 +70,12 @@ def _run_mapper(run: Run, moved: ImageFolder | None, device: str) -> Mapper:
 def _ensemble_mapper(folder: Path, images: ImageFolder | None, device: str) -> Mapper:
     """The photograph with that id, through the members that were not trained on it."""
     model = load(folder, device=device)
-    trained_on = [(member, unpack_marks(member.network.description.trained_on)) for member in model.members]
+    trained_on = [(member, decode_hashes(member.network.description.trained_on)) for member in model.members]
 
     def maps(row: Any) -> list[HeatMap]:
         if images is None:
             raise AptosError("An ensemble does not record where its photographs are.")
-        members = [member for member, marks in trained_on if name_mark(row.id_code, row.target) not in marks]
+        members = [member for member, marks in trained_on if name_hash(row.id_code, row.target) not in marks]
         if not members:
             raise AptosError(f"{row.id_code}: every member started from weights that were trained on it.")
         return _heat_maps(Photograph(images.find(row.id_code)), None, members, model.compute)
@@ -122,7 +122,7 @@ def report(
             "Report on its runs, or fit an ensemble with `aptos ensemble RUN...`."
         )
     metrics, oof = run.metrics, run.oof
-    Compute.pick(device)  # a wrong name is an error, not a line on the page
+    DeviceConfig.pick(device)  # a wrong name is an error, not a line on the page
     folder = None if images is None else ImageFolder(images)
 
     if is_ensemble:
@@ -139,7 +139,7 @@ def report(
     worst = list(_worst_mistakes(oof, mistakes, mapper))
     if problems := [mistake.problem for mistake in worst if mistake.problem]:
         logger.warning(
-            f"Warning: {count(len(problems), 'photograph')} cannot be shown. If they are in another folder, "
+            f"Warning: {pluralize(len(problems), 'photograph')} cannot be shown. If they are in another folder, "
             f"name it with --images.\n{bullets(list(dict.fromkeys(problems)))}"
         )
     write_text(out, render_run(name, metrics, oof, histories, worst, setup))

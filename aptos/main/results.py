@@ -6,42 +6,43 @@ from typing import Any
 import pandas as pd
 
 from aptos.base.config import Config
+from aptos.base.grades import GradeScale
 from aptos.base.run import METRICS_VERSION, Run, read_frame
 from aptos.data_loader.tables import write_table
 from aptos.model.cut_points import CutChoice, choose_cut_points
 from aptos.model.metrics import summarize
 from aptos.model.model_file import read_model, write_model
-from aptos.utils.errors import count
+from aptos.utils.errors import pluralize
 from aptos.utils.files import write_json
 
 MAX_CAMERAS, MIN_CAMERA_SIZE = 12, 10  # rarer image sizes are pooled as "other"
 
 
-def _figures_by(oof: pd.DataFrame, key: pd.Series) -> dict[str, dict[str, Any]]:
+def _figures_by(oof: pd.DataFrame, key: pd.Series, scale: GradeScale) -> dict[str, dict[str, Any]]:
     table = {}
     for name, part in oof.groupby(key):
-        figures = summarize(part["target"], part["diagnosis"], groups=part["group"])
+        figures = summarize(part["target"], part["diagnosis"], scale, groups=part["group"])
         table[str(name)] = {key: figures[key] for key in ("n", "qwk", "qwk_ci", "accuracy")}
         table[str(name)]["grades"] = [sum(row) for row in figures["confusion"]]
     return table
 
 
 def write_results(
-    folder: Path, scored: pd.DataFrame, cuts: CutChoice, data: str, notes: list[str], **more: Any
+    folder: Path, scored: pd.DataFrame, cuts: CutChoice, scale: GradeScale, data: str, notes: list[str], **more: Any
 ) -> dict[str, Any]:
     """`scored` has `id_code`, `score`, `target`, `fold`, `group` and `camera`. `data` says what they are."""
     oof = scored.assign(diagnosis=cuts.grades)[["id_code", "score", "diagnosis", "target", "fold", "group", "camera"]]
     sizes = oof["camera"].value_counts()
     common = sizes[sizes >= MIN_CAMERA_SIZE].index[:MAX_CAMERAS]
-    figures = summarize(oof["target"], oof["diagnosis"], oof["score"], oof["group"])
+    figures = summarize(oof["target"], oof["diagnosis"], scale, oof["score"], oof["group"])
     metrics = {
         "format_version": METRICS_VERSION,
         "data": data,
         **figures,
         "notes": figures["notes"] + notes,
         "cut_points": cuts.report(),
-        "per_fold": _figures_by(oof, oof["fold"]),
-        "per_camera": _figures_by(oof, oof["camera"].where(oof["camera"].isin(common), "other")),
+        "per_fold": _figures_by(oof, oof["fold"], scale),
+        "per_camera": _figures_by(oof, oof["camera"].where(oof["camera"].isin(common), "other"), scale),
         **more,
     }
     write_table(folder / "oof.csv", oof)
@@ -58,7 +59,7 @@ def finish_run(run: Run, config: Config, rows: pd.DataFrame) -> None:
     scored = rows[["id_code", "diagnosis", "fold", "group", "camera"]].rename(columns={"diagnosis": "target"})
     scored = scored.merge(scores, on="id_code")
     score, target, group = (scored[name].to_numpy() for name in ("score", "target", "group"))
-    cuts = choose_cut_points(score, target, group, fit=config.training.cut_points == "fit")
+    cuts = choose_cut_points(score, target, group, config.data.scale, fit=config.training.cut_points == "fit")
 
     epochs = {}
     for number in folds:
@@ -85,5 +86,15 @@ def finish_run(run: Run, config: Config, rows: pd.DataFrame) -> None:
         notes.append("Duplicates were not searched for, and may lie on both sides of a split.")
     files = ", ".join(dict.fromkeys(rows.loc[rows["fold"].isin(folds), "labels"]))
     which = f"fold{'s' if len(folds) > 1 else ''} {', '.join(map(str, folds))} of {rows['fold'].max() + 1}"
-    data = f"{count(len(scored), 'held-out photograph')} of {files} ({which}; tta {training.tta})"
-    write_results(run.path, scored, cuts, data, notes, folds=folds, epochs=epochs, epoch_chosen_on_held_out=peeked)
+    data = f"{pluralize(len(scored), 'held-out photograph')} of {files} ({which}; tta {training.tta})"
+    write_results(
+        run.path,
+        scored,
+        cuts,
+        config.data.scale,
+        data,
+        notes,
+        folds=folds,
+        epochs=epochs,
+        epoch_chosen_on_held_out=peeked,
+    )

@@ -16,14 +16,14 @@ import torch
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, absolute_paths
 from aptos.base.run import Run, RunRecord
-from aptos.data_loader.batches import Crops, TrainingBatches
+from aptos.data_loader.batches import CropDataset, TrainingBatches
 from aptos.data_loader.folds import split
 from aptos.data_loader.sources import prepare_rows
 from aptos.data_loader.tables import write_table
 from aptos.inference.adaptation.profile import PER_GRADE, measure_profile
 from aptos.inference.views import pooled_scores, view_count
 from aptos.main.configs import load_config
-from aptos.main.fine_tuning import Start, config_of, load_start, seen_before, start_digest
+from aptos.main.fine_tuning import InitialWeights, config_of, load_initial_weights, seen_before, start_digest
 from aptos.main.results import finish_run
 from aptos.main.run_setup import check_destination, check_same_config, check_same_data, create_run
 from aptos.model.model_file import load_model, read_model, write_model
@@ -31,14 +31,14 @@ from aptos.model.network import Grader
 from aptos.model.schedules import Table
 from aptos.trainer.recipe import Recipe
 from aptos.trainer.trainer import Trainer
-from aptos.utils.devices import Compute, memory_advice
-from aptos.utils.distributed import Team, join_team
-from aptos.utils.errors import AptosError, count
+from aptos.utils.devices import DeviceConfig, memory_advice
+from aptos.utils.distributed import ProcessGroup, init_process_group
+from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, remove_partials
 from aptos.utils.locks import only_process
 from aptos.utils.logs import log_to
+from aptos.utils.processes import run_in_processes
 from aptos.utils.progress import progress
-from aptos.utils.side_by_side import side_by_side
 from aptos.utils.signals import Interrupted
 
 logger = logging.getLogger(__name__)
@@ -66,10 +66,10 @@ def _chosen_folds(fold: Folds, config: Config) -> list[int]:
     return sorted(set(map(int, chosen)))
 
 
-def _check_jobs(jobs: int, team: Team) -> None:
+def _check_jobs(jobs: int, world: ProcessGroup) -> None:
     if not isinstance(jobs, int) or jobs < 1:
         raise AptosError(f"--jobs cannot be {jobs!r}. Give a whole number, 1 or more.")
-    if jobs > 1 and team.size > 1:
+    if jobs > 1 and world.size > 1:
         raise AptosError("--jobs gives each fold one process, and torchrun gives it several. Use one or the other.")
 
 
@@ -81,14 +81,14 @@ class _Job:
     config: Config
     record: RunRecord
     rows: pd.DataFrame
-    compute: Compute
-    team: Team
+    compute: DeviceConfig
+    world: ProcessGroup
     advice: str = _MEMORY_ADVICE
 
-    def trainer(self, fold: int, start: Start | None) -> Trainer:
+    def trainer(self, fold: int, start: InitialWeights | None) -> Trainer:
         """Without a `start`, for a fold that has a checkpoint."""
         training, held_out = split(self.rows, fold)
-        batches, folder = TrainingBatches(training, self.config, fold, self.team), self.run.fold(fold)
+        batches, folder = TrainingBatches(training, self.config, fold, self.world), self.run.fold(fold)
         network = start.for_training(training, batches.grade_mix) if start else Grader(read_model(folder.last)[0])
         if seen := seen_before(network.description, self.rows, held_out).sum():
             logger.warning(
@@ -98,13 +98,15 @@ class _Job:
         with memory_advice(self.advice):
             return Trainer(network, batches, held_out, self.config, self.compute, folder)
 
-    def train_fold(self, fold: int, start: Start | None) -> None:
-        fresh = self.team.leader_does(lambda: not self.run.fold(fold).last.exists())
-        trainer = self.trainer(fold, (start or load_start(self.config, fold, self.record.start)) if fresh else None)
+    def train_fold(self, fold: int, start: InitialWeights | None) -> None:
+        fresh = self.world.on_rank_zero(lambda: not self.run.fold(fold).last.exists())
+        trainer = self.trainer(
+            fold, (start or load_initial_weights(self.config, fold, self.record.start)) if fresh else None
+        )
         logger.info(
             f"Fold {fold}: training {self.config.arch.type} ({trainer.network.parameter_count / 1e6:.1f} M parameters) "
-            f"on {count(len(trainer.batches.crops), 'photograph')}, {count(trainer.epoch_steps, 'step')} an epoch, "
-            f"on {self.compute}."
+            f"on {pluralize(len(trainer.batches.crops), 'photograph')}, "
+            f"{pluralize(trainer.epoch_steps, 'step')} an epoch, on {self.compute}."
         )
         if isinstance(Recipe.of(self.config).lr_scheduler, Table):
             logger.info(
@@ -114,19 +116,19 @@ class _Job:
             trainer.restore()
         with memory_advice(self.advice):
             trainer.fit()
-            self.team.leader_does(lambda: self.finish_fold(fold))
+            self.world.on_rank_zero(lambda: self.finish_fold(fold))
 
     def train_apart(self, fold: int) -> None:
         """In a new process, which has yet to set its device up."""
-        compute = Compute.pick(self.config.device, self.config.training.precision)
+        compute = DeviceConfig.pick(self.config.device, self.config.training.precision)
         replace(self, compute=compute, advice="Continue with fewer --jobs.").train_fold(fold, None)
 
-    def train_folds(self, folds: list[int], starts: dict[int, Start], jobs: int) -> None:
+    def train_folds(self, folds: list[int], starts: dict[int, InitialWeights], jobs: int) -> None:
         # The threads do not depend on how many folds are left, so that a continued run does the same arithmetic.
         if (jobs := min(jobs, len(self.record.folds))) > 1:
             starts.clear()
             calls = {self.run.fold(fold).path.name: partial(self.train_apart, fold) for fold in folds}
-            side_by_side(calls, jobs, threads=max(1, torch.get_num_threads() // jobs))
+            run_in_processes(calls, jobs, threads=max(1, torch.get_num_threads() // jobs))
         else:
             for fold in folds:
                 self.train_fold(fold, starts.pop(fold, None))
@@ -134,12 +136,12 @@ class _Job:
     def finish_fold(self, fold: int) -> None:
         """Score the held-out photographs as `predict` would, with the epoch that is kept, and write the model."""
         folder, (training, held_out) = self.run.fold(fold), split(self.rows, fold)
-        compute = Compute(self.compute.device, torch.float32)
+        compute = DeviceConfig(self.compute.device, torch.float32)
         network = compute.place(load_model(folder.best if self.config.training.keep == "best" else folder.last))
         size, views = compute.pass_size(self.config.data.img_size), view_count(self.config.training.tta)
         if len(held_out):
             batches = progress(
-                Crops(held_out, self.config.data).in_order(size),
+                CropDataset(held_out, self.config.data).in_order(size),
                 "Scoring",
                 -(-len(held_out) // size),
                 "batch",
@@ -148,13 +150,15 @@ class _Job:
             scores = torch.cat([pooled_scores(folded, batch.crops, views, compute) for batch in batches]).numpy()
             seen = seen_before(network.description, self.rows, held_out)
             write_table(folder.scores, held_out[["id_code"]].assign(score=scores, seen=seen), warn=False)
-        sample = Crops(training.sample(frac=1, random_state=0).groupby("diagnosis").head(PER_GRADE), self.config.data)
+        sample = CropDataset(
+            training.sample(frac=1, random_state=0).groupby("diagnosis").head(PER_GRADE), self.config.data
+        )
         profile = measure_profile(network, (compute.images(batch.crops) for batch in sample.in_order(size)))
         write_model(folder.model, network.description.model_copy(update={"profile": profile}), network.state_dict())
 
-    def complete(self, starts: dict[int, Start], jobs: int) -> Run:
+    def complete(self, starts: dict[int, InitialWeights], jobs: int) -> Run:
         """Train the folds that are not finished. `starts` has networks that were already loaded."""
-        run, team = self.run, self.team
+        run, world = self.run, self.world
         with ExitStack() as stack:
 
             def open_folder() -> list[int]:
@@ -164,11 +168,11 @@ class _Job:
                 run.write_record(self.record)
                 return run.finished_folds
 
-            finished = team.leader_does(open_folder)
+            finished = world.on_rank_zero(open_folder)
             logger.info(f"Run folder: {run}")
             try:
                 self.train_folds([fold for fold in self.record.folds if fold not in finished], starts, jobs)
-                team.leader_does(lambda: finish_run(run, self.config, self.rows))
+                world.on_rank_zero(lambda: finish_run(run, self.config, self.rows))
             except KeyboardInterrupt:
                 arguments = shlex.quote(str(run)) + (f" --jobs {jobs}" if jobs > 1 else "")
                 raise Interrupted(f"Stopped. Go on with: aptos train --continue {arguments}") from None
@@ -197,25 +201,25 @@ def train(
         config = config_of(start)
     settings = load_config(config, overrides)
     folds, saved = _chosen_folds(fold, settings), absolute_paths(settings)
-    compute = Compute.pick(settings.device, settings.training.precision)
-    team = join_team(compute.device)
-    _check_jobs(jobs, team)
-    team.leader_does(lambda: check_destination(out, settings, start, overwrite))
+    compute = DeviceConfig.pick(settings.device, settings.training.precision)
+    world = init_process_group(compute.device)
+    _check_jobs(jobs, world)
+    world.on_rank_zero(lambda: check_destination(out, settings, start, overwrite))
     record = RunRecord(
         folds=folds,
         config=saved.model_dump(mode="json"),
-        processes=team.size,
+        processes=world.size,
         start=start,
         start_digests={number: start_digest(settings, start, number) for number in folds},
     )
 
-    starts = {folds[0]: load_start(settings, folds[0], start)}
-    rows = team.leader_does(lambda: prepare_rows(saved.data))
+    starts = {folds[0]: load_initial_weights(settings, folds[0], start)}
+    rows = world.on_rank_zero(lambda: prepare_rows(saved.data))
     for number in folds:
         if split(rows, number)[1].empty and (settings.training.monitor or "").startswith("val_"):
             raise AptosError(f"training.monitor is {settings.training.monitor}, but nothing is held out. Use loss.")
-    run = team.leader_does(lambda: create_run(out, settings, record, rows, overwrite))
-    return _Job(run, settings, record, rows, compute, team).complete(starts, jobs)
+    run = world.on_rank_zero(lambda: create_run(out, settings, record, rows, overwrite))
+    return _Job(run, settings, record, rows, compute, world).complete(starts, jobs)
 
 
 def continue_run(
@@ -231,12 +235,12 @@ def continue_run(
     record = run.record
     settings = absolute_paths(load_config(run.config_file if config is None else config, overrides))
     check_same_config(run, settings)
-    compute = Compute.pick(settings.device, settings.training.precision)
-    team = join_team(compute.device)
-    _check_jobs(jobs, team)
+    compute = DeviceConfig.pick(settings.device, settings.training.precision)
+    world = init_process_group(compute.device)
+    _check_jobs(jobs, world)
     folds = sorted({*record.folds, *([] if fold is None else _chosen_folds(fold, settings))})
-    if team.size != record.processes:
-        raise AptosError(f"{run} was started with {record.processes} processes, not {team.size}. Use as many.")
+    if world.size != record.processes:
+        raise AptosError(f"{run} was started with {record.processes} processes, not {world.size}. Use as many.")
 
     digests = dict(record.start_digests)
     for number in folds:
@@ -246,7 +250,7 @@ def continue_run(
                 origin = record.start or settings.arch.args.pretrained
                 raise AptosError(f"{origin} is not what {run} was started from. Put it back, or start a new run.")
 
-    rows = team.leader_does(lambda: prepare_rows(settings.data))
+    rows = world.on_rank_zero(lambda: prepare_rows(settings.data))
     check_same_data(run, rows)
     record = record.model_copy(update={"folds": folds, "start_digests": digests})
-    return _Job(run, settings, record, rows, compute, team).complete({}, jobs)
+    return _Job(run, settings, record, rows, compute, world).complete({}, jobs)

@@ -50,7 +50,7 @@ class DepthwiseSame(Conv2dSame):
         return _Convolve.apply(padded, self.weight, self.stride, (0, 0))
 
 
-def quicken(layer: nn.Conv2d) -> None:
+def use_fast_backward(layer: nn.Conv2d) -> None:
     """Change the class of a layer that qualifies. Its weights, their names and its results stay as they are."""
     quicker = {nn.Conv2d: Depthwise, Conv2dSame: DepthwiseSame}.get(type(layer))
     if (

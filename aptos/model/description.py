@@ -4,17 +4,17 @@ import base64
 import hashlib
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from aptos.base.config import HeadName, PoolingName
-from aptos.base.grades import GRADES, ROUNDING
-from aptos.base.preprocessing import Framing, Normalization
-from aptos.base.schema import Decay, Section
+from aptos.base.grades import DEFAULT_SCALE, GradeScale
+from aptos.base.preprocessing import CropSpec, Normalization
+from aptos.base.schema import Decay, StrictModel
 
-MODEL_VERSION = 1
+MODEL_VERSION = 2  # version 1 has no `scale`, and means the default one
 
 
 def _rising(cuts: tuple[float, ...]) -> tuple[float, ...]:
@@ -23,46 +23,59 @@ def _rising(cuts: tuple[float, ...]) -> tuple[float, ...]:
     return cuts
 
 
-CutPoints = Annotated[tuple[float, ...], Field(min_length=4, max_length=4), AfterValidator(_rising)]
+CutPoints = Annotated[tuple[float, ...], Field(min_length=1), AfterValidator(_rising)]
 Packed = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
 
 
-class Profile(Section):
+def check_cut_points(cut_points: tuple[float, ...], scale: GradeScale) -> None:
+    if len(cut_points) != scale.top:
+        raise ValueError(f"cut_points must hold {scale.top} scores for {scale.size} grades, got {len(cut_points)}")
+
+
+class Profile(StrictModel):
     """How the training photographs look to the early layers, for `--adapt auto`."""
 
-    counts: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=GRADES, max_length=GRADES)]
+    counts: list[Annotated[int, Field(ge=0)]]
     """Photographs, by their rounded score."""
     values: Packed
     """Statistics of each channel: their spread, and then their mean for each grade that has photographs."""
 
 
-class Description(Section):
+class ModelDescription(StrictModel):
     format_version: int = MODEL_VERSION
     backbone: str
     head: HeadName = "regression"
     pooling: PoolingName = "avg"
     dropout: Decay = 0
     drop_path: Decay = 0
-    framing: Framing
+    framing: CropSpec
     normalization: Normalization
-    cut_points: CutPoints = ROUNDING
+    scale: GradeScale = DEFAULT_SCALE
+    cut_points: CutPoints = Field(default_factory=lambda seen: seen.get("scale", DEFAULT_SCALE).rounding)
     name: str = ""
     """The run's."""
     fold: int | None = None
     epoch: int | None = None
     trained_on: Packed | None = Field(None, repr=False)
-    """Packed marks of the photographs behind these weights, earlier runs included; None if unknown."""
+    """Encoded hashes of the photographs behind these weights, earlier runs included; None if unknown."""
     profile: Profile | None = Field(None, repr=False)
 
+    @model_validator(mode="after")
+    def _on_the_scale(self) -> Self:
+        check_cut_points(self.cut_points, self.scale)
+        if self.profile and len(self.profile.counts) != self.scale.size:
+            raise ValueError(f"profile.counts must hold {self.scale.size} numbers, one for each grade")
+        return self
 
-def mark(text: str) -> int:
+
+def short_hash(text: str) -> int:
     """Eight bytes that stand for a photograph's content or id."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
 
 
-def pack_marks(marks: Iterable[int]) -> str:
-    return base64.b64encode(np.array(sorted(set(marks)), ">u8").tobytes()).decode()
+def encode_hashes(hashes: Iterable[int]) -> str:
+    return base64.b64encode(np.array(sorted(set(hashes)), ">u8").tobytes()).decode()
 
 
-def unpack_marks(packed: str | None) -> set[int]:
+def decode_hashes(packed: str | None) -> set[int]:
     return set(np.frombuffer(base64.b64decode(packed or ""), ">u8").tolist())

@@ -1,50 +1,60 @@
-"""Heads: how many outputs a network has, and how they become one score on the scale of the grades."""
+"""Heads: how many outputs a network has, and how they become one score on the scale of the grades.
+
+The same functions score NumPy arrays, for prediction without torch, and tensors, for gradients and export.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from aptos.base.grades import GRADES
-
-
-def expected_grade(probabilities: Tensor) -> Tensor:
-    return (probabilities * torch.arange(probabilities.shape[-1], device=probabilities.device)).sum(dim=-1)
+Array = Any  # a NumPy array or a torch tensor
 
 
-def _logits_score(logits: Tensor) -> Tensor:
-    return expected_grade(logits.softmax(dim=1))
+def _special(values: Array) -> Any:
+    """SciPy's or torch's special functions, which have the same names. Each library is slow to import."""
+    if isinstance(values, np.ndarray):
+        from scipy import special
+
+        return special
+    import torch
+
+    return torch.special
+
+
+def expected_grade(probabilities: Array) -> Array:
+    return sum(grade * probabilities[..., grade] for grade in range(probabilities.shape[-1]))
+
+
+def _logits_score(logits: Array) -> Array:
+    return expected_grade(_special(logits).softmax(logits, -1))
 
 
 @dataclass(frozen=True)
 class Head:
-    width: int
-    score: Callable[[Tensor], Tensor]  # (B, width) to (B,)
+    width: Callable[[int], int]  # from the number of grades to the number of outputs
+    score: Callable[[Array], Array]  # (..., width) to (...)
     # From the share of each grade to the biases at which an untrained head answers with that mix.
-    bias: Callable[[Tensor], Tensor]
+    bias: Callable[[np.ndarray], np.ndarray]
     default_loss: str
 
 
-def _mean_grade(mix: Tensor) -> Tensor:
-    return expected_grade(mix)[None]
-
-
 HEADS = {
-    "regression": Head(1, lambda out: out[:, 0], _mean_grade, "mse"),
+    "regression": Head(lambda grades: 1, lambda out: out[..., 0], lambda mix: np.r_[expected_grade(mix)], "mse"),
     # Output k is the logit of "the grade is above k".
     "ordinal": Head(
-        GRADES - 1,
-        lambda out: out.sigmoid().sum(dim=1),
-        lambda mix: (1 - mix.cumsum(0)[:-1]).logit(),
+        lambda grades: grades - 1,
+        lambda out: _special(out).expit(out).sum(-1),
+        lambda mix: -_special(mix).logit(mix.cumsum()[:-1]),
         "ordinal",
     ),
-    "logits": Head(GRADES, _logits_score, torch.log, "cross_entropy"),
-    # The regression output, then five logits.
+    "logits": Head(lambda grades: grades, _logits_score, np.log, "cross_entropy"),
+    # The regression output, and then a logit for each grade.
     "regression_logits": Head(
-        1 + GRADES,
-        lambda out: (out[:, 0] + _logits_score(out[:, 1:])) / 2,
-        lambda mix: torch.cat([_mean_grade(mix), mix.log()]),
+        lambda grades: 1 + grades,
+        lambda out: (out[..., 0] + _logits_score(out[..., 1:])) / 2,
+        lambda mix: np.r_[expected_grade(mix), np.log(mix)],
         "mixed",
     ),
 }

@@ -10,7 +10,7 @@ from aptos.base.legacy_config import ASSUMED_CROP, efficientnet, input_size
 from aptos.base.preprocessing import NORMALIZATION_2019, CropName
 from aptos.base.schema import validate
 from aptos.model.backbones import rename_for
-from aptos.model.description import Description
+from aptos.model.description import ModelDescription
 from aptos.utils.errors import AptosError
 from aptos.utils.tensor_files import Weights
 
@@ -29,7 +29,7 @@ def is_legacy_checkpoint(stored: dict[str, Any]) -> bool:
 
 def translate_checkpoint(
     stored: dict[str, Any], path: Path, crop: CropName | None, img_size: int | None
-) -> tuple[Description, Weights]:
+) -> tuple[ModelDescription, Weights]:
     """`crop` and `img_size` say what the file does not, or override it."""
     trunk, weights = {}, {}
     for key, tensor in stored["state_dict"].items():
@@ -63,7 +63,7 @@ def translate_checkpoint(
         "epoch": stored.get("epoch"),
     }
     weights |= {f"backbone.net.{key}": tensor for key, tensor in rename_for(efficientnet(variant), trunk).items()}
-    return validate(Description, description, path), weights
+    return validate(ModelDescription, description, path), weights
 
 
 def _rows(tensor: object) -> int:

@@ -11,14 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from aptos.base.grades import GRADES
-from aptos.base.schema import Decay, NonNegative, Positive, Section
+from aptos.base.schema import Decay, NonNegative, Positive, StrictModel
 
 
-def grade_shares(targets: Tensor) -> Tensor:
-    """(B, 5): 1.25 is three quarters grade 1 and one quarter grade 2."""
-    grades = torch.arange(GRADES, device=targets.device)
-    return (1 - (targets.clamp(0, GRADES - 1)[:, None] - grades).abs()).clamp(min=0)
+def grade_shares(targets: Tensor, size: int) -> Tensor:
+    """(B, size): 1.25 is three quarters grade 1 and one quarter grade 2."""
+    grades = torch.arange(size, device=targets.device)
+    return (1 - (targets.clamp(0, size - 1)[:, None] - grades).abs()).clamp(min=0)
 
 
 def barron(errors: Tensor, alpha: float | Tensor, scale: float | Tensor) -> Tensor:
@@ -52,7 +51,7 @@ class Criterion(nn.Module):
         return loss * batch_size if self.reduction == "mean" else loss
 
 
-class Loss(Section):
+class Loss(StrictModel):
     head: ClassVar[str] = "regression"
 
     reduction: Literal["mean", "sum"] = "mean"
@@ -135,14 +134,16 @@ class RobustAdaptive(Loss):
 
 
 class CrossEntropy(Loss):
-    """Cross-entropy of five logits."""
+    """Cross-entropy of a logit for each grade."""
 
     head = "logits"
     smoothing: Decay = 0.0
     """Label smoothing."""
 
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(outputs, grade_shares(targets), label_smoothing=self.smoothing, reduction="none")
+        return F.cross_entropy(
+            outputs, grade_shares(targets, outputs.shape[1]), label_smoothing=self.smoothing, reduction="none"
+        )
 
 
 class Wasserstein(Loss):
@@ -153,17 +154,17 @@ class Wasserstein(Loss):
     """Square the differences of the cumulative distributions."""
 
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        gaps = (outputs.softmax(dim=1) - grade_shares(targets)).cumsum(dim=1)
+        gaps = (outputs.softmax(dim=1) - grade_shares(targets, outputs.shape[1])).cumsum(dim=1)
         return (gaps**2 if self.quadratic else gaps.abs()).sum(dim=1)
 
 
 class Ordinal(Loss):
-    """Binary cross-entropy of "above grade k", summed over the four k."""
+    """Binary cross-entropy of "above grade k", summed over k."""
 
     head = "ordinal"
 
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        above = (targets[:, None] - torch.arange(GRADES - 1, device=targets.device)).clamp(0, 1)
+        above = (targets[:, None] - torch.arange(outputs.shape[1], device=targets.device)).clamp(0, 1)
         return F.binary_cross_entropy_with_logits(outputs, above, reduction="none").sum(dim=1)
 
 

@@ -1,6 +1,6 @@
 """Quadratic weighted kappa (QWK), its bootstrap intervals, and the figures reported beside it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,31 +8,37 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from aptos.base.grades import GRADES, REFERABLE
+from aptos.base.grades import GradeScale
 
 RESAMPLES, _AT_ONCE = 2000, 50
-_PENALTY = np.subtract.outer(np.arange(GRADES), np.arange(GRADES)) ** 2
 
 
-def confusion(truth: ArrayLike, grades: ArrayLike) -> np.ndarray:
-    """(5, 5) counts; rows are the true grades."""
-    return np.bincount(_cells(truth, grades), minlength=GRADES**2).reshape(GRADES, GRADES)
+def confusion(truth: ArrayLike, grades: ArrayLike, size: int) -> np.ndarray:
+    """(size, size) counts; rows are the true grades."""
+    return np.bincount(_cells(truth, grades, size), minlength=size**2).reshape(size, size)
 
 
-def _cells(truth: ArrayLike, grades: ArrayLike) -> np.ndarray:
-    return GRADES * np.asarray(truth, dtype=int) + np.asarray(grades, dtype=int)
+def _cells(truth: ArrayLike, grades: ArrayLike, size: int) -> np.ndarray:
+    return size * np.asarray(truth, dtype=int) + np.asarray(grades, dtype=int)
+
+
+def _size_in_use(*grades: ArrayLike) -> int:
+    """QWK needs no scale, because grades that nobody gives do not change it."""
+    return 1 + max(int(np.max(one, initial=0)) for one in map(np.asarray, grades))
 
 
 def kappa(matrix: np.ndarray) -> np.ndarray:
-    """QWK of (..., 5, 5) confusion matrices. NaN where truth and prediction are all one and the same grade."""
-    observed = (matrix * _PENALTY).sum(axis=(-2, -1)) * matrix.sum(axis=(-2, -1))
-    by_chance = np.einsum("...i,ij,...j->...", matrix.sum(axis=-1), _PENALTY, matrix.sum(axis=-2))
+    """QWK of (..., K, K) confusion matrices. NaN where truth and prediction are all one and the same grade."""
+    grades = np.arange(matrix.shape[-1])
+    penalty = np.subtract.outer(grades, grades) ** 2
+    observed = (matrix * penalty).sum(axis=(-2, -1)) * matrix.sum(axis=(-2, -1))
+    by_chance = np.einsum("...i,ij,...j->...", matrix.sum(axis=-1), penalty, matrix.sum(axis=-2))
     with np.errstate(invalid="ignore"):
         return 1 - observed / by_chance
 
 
 def qwk(truth: ArrayLike, grades: ArrayLike) -> float:
-    return float(kappa(confusion(truth, grades)))
+    return float(kappa(confusion(truth, grades, _size_in_use(truth, grades))))
 
 
 def bootstrap(truth: ArrayLike, predictions: Sequence[ArrayLike], groups: ArrayLike | None = None) -> np.ndarray:
@@ -40,20 +46,20 @@ def bootstrap(truth: ArrayLike, predictions: Sequence[ArrayLike], groups: ArrayL
 
     Two eyes of a patient, or two copies of a photograph, are not independent evidence.
     """
-    size = len(np.asarray(truth))
-    units = np.arange(size) if groups is None else pd.factorize(np.asarray(groups))[0]
+    rows, size = len(np.asarray(truth)), _size_in_use(truth, *predictions)
+    units = np.arange(rows) if groups is None else pd.factorize(np.asarray(groups))[0]
     number = units.max() + 1
-    tallies = sparse.hstack(
+    counts = sparse.hstack(
         [
-            sparse.coo_array((np.ones(size), (units, _cells(truth, one))), shape=(number, GRADES**2))
+            sparse.coo_array((np.ones(rows), (units, _cells(truth, one, size))), shape=(number, size**2))
             for one in predictions
         ]
     ).T.tocsr()
     rng, matrices = np.random.default_rng(0), []
     for _ in range(RESAMPLES // _AT_ONCE):
         draws = rng.integers(number, size=(_AT_ONCE, number)) * _AT_ONCE + np.arange(_AT_ONCE)[:, None]
-        matrices.append(tallies @ np.bincount(draws.ravel(), minlength=number * _AT_ONCE).reshape(number, _AT_ONCE))
-    return kappa(np.hstack(matrices).T.reshape(RESAMPLES, len(predictions), GRADES, GRADES))
+        matrices.append(counts @ np.bincount(draws.ravel(), minlength=number * _AT_ONCE).reshape(number, _AT_ONCE))
+    return kappa(np.hstack(matrices).T.reshape(RESAMPLES, len(predictions), size, size))
 
 
 def interval(samples: np.ndarray) -> list[float | None]:
@@ -82,20 +88,25 @@ def _notes(truth: np.ndarray, grades: np.ndarray) -> Iterator[str]:
 
 
 def summarize(
-    truth: ArrayLike, grades: ArrayLike, scores: ArrayLike | None = None, groups: ArrayLike | None = None
+    truth: ArrayLike,
+    grades: ArrayLike,
+    scale: GradeScale,
+    scores: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
 ) -> dict[str, Any]:
     """Every figure that `aptos evaluate` reports, ready for JSON. What is undefined is None."""
     from sklearn.metrics import roc_auc_score
 
     truth, grades = np.asarray(truth), np.asarray(grades)
-    sick, referred = truth >= REFERABLE, grades >= REFERABLE
+    sick, referred = truth >= scale.referable, grades >= scale.referable
     has_auroc = scores is not None and 0 < sick.sum() < len(sick)
     return {
         "n": len(truth),
+        "scale": scale.model_dump(mode="json"),
         "qwk": or_none(qwk(truth, grades)),
         "qwk_ci": interval(bootstrap(truth, [grades], groups)),
         "accuracy": _share(truth == grades),
-        "confusion": confusion(truth, grades).tolist(),
+        "confusion": confusion(truth, grades, scale.size).tolist(),
         "referable": {
             "sensitivity": _share(referred[sick]),
             "specificity": _share(~referred[~sick]),
@@ -103,6 +114,11 @@ def summarize(
         },
         "notes": list(_notes(truth, grades)),
     }
+
+
+def scale_of(figures: Mapping[str, Any]) -> GradeScale:
+    """Of what `summarize` gave. Figures of format version 1 name no scale, and mean the default one."""
+    return GradeScale(**figures.get("scale", {}))
 
 
 def paired_difference(

@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 
 from aptos.base.legacy_config import ASSUMED_CROP
-from aptos.base.preprocessing import CropName, Framing
+from aptos.base.preprocessing import CropName, CropSpec
 from aptos.base.schema import validate
 from aptos.model.backbones import check_backbone
-from aptos.model.description import MODEL_VERSION, Description
+from aptos.model.description import MODEL_VERSION, ModelDescription
 from aptos.model.legacy_checkpoint import is_legacy_checkpoint, translate_checkpoint
 from aptos.model.network import Grader
 from aptos.model.onnx_file import is_exported, needs_weights
@@ -25,14 +25,15 @@ logger = logging.getLogger(__name__)
 METADATA_KEY = "aptos"
 
 
-def write_model(path: PathLike, description: Description, weights: Weights) -> None:
+def write_model(path: PathLike, description: ModelDescription, weights: Weights) -> None:
+    description = description.model_copy(update={"format_version": MODEL_VERSION})
     tensors = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in weights.items()}
     with atomic_file(path) as file:
         # One key only: safetensors writes several in any order, and equal models should be equal files.
         file.write(safetensors.torch.save(tensors, {METADATA_KEY: description.model_dump_json()}))
 
 
-def _description(text: Any, path: Path) -> Description:
+def _description(text: Any, path: Path) -> ModelDescription:
     try:
         stored = json.loads(text)
     except (TypeError, ValueError) as error:
@@ -41,14 +42,14 @@ def _description(text: Any, path: Path) -> Description:
             "If it holds ImageNet weights, name it as arch.args.pretrained."
         ) from error
     check_version(path, stored, MODEL_VERSION)
-    description = validate(Description, stored, path)
+    description = validate(ModelDescription, stored, path)
     check_backbone(description.backbone, path)
     return description
 
 
 def read_model(
     path: PathLike, crop: CropName | None = None, img_size: int | None = None
-) -> tuple[Description, Weights]:
+) -> tuple[ModelDescription, Weights]:
     """From a model file, a `last.pt` or a 2019 checkpoint. Only the last takes a `crop`; the others record theirs.
 
     `img_size` replaces the size that the file records.
@@ -71,12 +72,12 @@ def read_model(
         description = _description(stored.get("description"), path)
         weights = stored.get("ema") or stored.get("network", {})
     if img_size and img_size != description.framing.img_size:
-        framing = validate(Framing, {**dict(description.framing), "img_size": img_size}, path)
+        framing = validate(CropSpec, {**dict(description.framing), "img_size": img_size}, path)
         description = description.model_copy(update={"framing": framing, "profile": None})
     return description, weights
 
 
-def build_model(description: Description, weights: Weights, where: object) -> Grader:
+def build_model(description: ModelDescription, weights: Weights, where: object) -> Grader:
     """A network ready to predict, on the CPU. Nothing is downloaded."""
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
         network = Grader(description)

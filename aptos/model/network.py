@@ -4,13 +4,14 @@ import copy
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from aptos.base.base_model import BaseModel
 from aptos.model.backbones import build_backbone, load_backbone, same_network
-from aptos.model.description import Description
-from aptos.model.folding import fold_norms
+from aptos.model.description import ModelDescription
+from aptos.model.fuse_bn import fuse_batch_norms
 from aptos.model.heads import HEADS
 from aptos.model.pooling import POOLINGS
 from aptos.utils.errors import AptosError, first_line
@@ -22,7 +23,7 @@ class Grader(BaseModel):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, description: Description, pretrained: bool | Path = False) -> None:
+    def __init__(self, description: ModelDescription, pretrained: bool | Path = False) -> None:
         super().__init__()
         self.description = description
         self.frozen = False
@@ -36,7 +37,7 @@ class Grader(BaseModel):
         if description.pooling != "avg":
             self.pool = pool = POOLINGS[description.pooling](width, description.dropout)
             width = pool.width
-        self.fc = nn.Linear(width, HEADS[description.head].width)
+        self.fc = nn.Linear(width, HEADS[description.head].width(description.scale.size))
 
     @torch.no_grad()
     def _measure_width(self, size: int) -> int:
@@ -74,7 +75,7 @@ class Grader(BaseModel):
 
     def for_prediction(self) -> Self:
         """A faster copy of a network in eval mode, for images of its own size. It cannot be trained or saved."""
-        return copy.deepcopy(self, {id(self.backbone): fold_norms(self.backbone, self.probe())})
+        return copy.deepcopy(self, {id(self.backbone): fuse_batch_norms(self.backbone, self.probe())})
 
     def freeze_backbone(self, frozen: bool) -> None:
         """A frozen backbone keeps its weights and its batch-norm statistics."""
@@ -88,11 +89,11 @@ class Grader(BaseModel):
         return self
 
     @torch.no_grad()
-    def start_head(self, mix: Tensor) -> None:
+    def start_head(self, mix: np.ndarray) -> None:
         """Answer with this mix of grades at first, so that early gradients do not wreck the backbone."""
-        mix = mix.float().clamp(min=1e-3)
+        mix = mix.clip(min=1e-3)
         self.fc.weight.zero_()
-        self.fc.bias.copy_(HEADS[self.description.head].bias(mix / mix.sum()))
+        self.fc.bias.copy_(torch.from_numpy(HEADS[self.description.head].bias(mix / mix.sum())))
 
     def take_weights(self, other: "Grader", where: object) -> bool:
         """Copy all that fits from a trained network. Returns whether that included the head."""
@@ -106,7 +107,7 @@ class Grader(BaseModel):
             raise AptosError(f"{where}: this backbone only works at its own size. Set it to {size}.") from error
         if ours.pooling == theirs.pooling:
             self.pool.load_state_dict(other.pool.state_dict())
-        same_head = (ours.pooling, ours.head) == (theirs.pooling, theirs.head)
+        same_head = (ours.pooling, ours.head, ours.scale.size) == (theirs.pooling, theirs.head, theirs.scale.size)
         if same_head:
             self.fc.load_state_dict(other.fc.state_dict())
         return same_head

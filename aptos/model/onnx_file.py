@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
-from aptos.base.schema import Positive, Section, validate
-from aptos.model.description import MODEL_VERSION, CutPoints, Description
+from aptos.base.schema import Positive, StrictModel, validate
+from aptos.model.description import MODEL_VERSION, CutPoints, ModelDescription
 from aptos.utils.errors import AptosError, first_line
 from aptos.utils.files import check_version
 
@@ -20,16 +20,16 @@ MANIFEST_KEY = "aptos"
 MAX_EXPORT_BYTES = 2**31 - 1  # of a protocol buffer
 
 
-class ExportedEntry(Section):
+class ExportedEntry(StrictModel):
     input: str
     """The graph's input that this member takes: (B, 3, S, S) float32 RGB in 0..1."""
     output: str
     """The graph's output that holds its (B, N) raw outputs."""
     weight: Positive
-    description: Description
+    description: ModelDescription
 
 
-class ExportManifest(Section):
+class ExportManifest(StrictModel):
     format_version: int = EXPORT_VERSION
     members: Annotated[list[ExportedEntry], Field(min_length=1)]
     cut_points: CutPoints

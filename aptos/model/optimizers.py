@@ -7,11 +7,11 @@ from typing import Annotated, ClassVar, Self
 import torch
 from pydantic import Field, model_validator
 
-from aptos.base.schema import Count, Decay, NonNegative, Positive, Section, Share
+from aptos.base.schema import Count, Decay, NonNegative, Positive, Share, StrictModel
 from aptos.model import ranger
 
 
-class Optimizer(Section):
+class Optimizer(StrictModel):
     make: ClassVar[Callable[..., torch.optim.Optimizer]]
 
     lr: NonNegative = 1e-3

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from aptos.base.schema import Count, Decay, NonNegative, Positive, Section, Share
+from aptos.base.schema import Count, Decay, NonNegative, Positive, Share, StrictModel
 
 Whole = Annotated[int, Field(ge=0)]
 
@@ -26,7 +26,7 @@ class Position(NamedTuple):
         return self.step / (self.epoch_steps * self.epochs)
 
 
-class Schedule(Section):
+class Schedule(StrictModel):
     def rate(self, lr: float, at: Position) -> float:
         """The learning rate at a step, given the optimiser's `lr`."""
         raise NotImplementedError

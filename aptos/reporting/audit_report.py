@@ -10,8 +10,9 @@ from PIL import Image
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.quality import FLAWS
 from aptos.data_loader.shortcuts import MIN_GROUPS
+from aptos.model.metrics import scale_of
 from aptos.reporting.html import image_uri, render
-from aptos.utils.errors import count
+from aptos.utils.errors import pluralize
 
 THUMBNAIL = 224  # longer side, in pixels
 # The most that the page shows of each, which bounds its size. audit.json has everything.
@@ -56,16 +57,16 @@ def _labels(labels: Findings) -> Iterator[Line]:
     grades, bad_rows = labels["grades"], labels["bad_rows"]
     rare = [str(grade) for grade, number in enumerate(grades) if number < RARE * max(grades)]
     yield Line(
-        "Grades 0 to 4",
+        f"Grades 0 to {len(grades) - 1}",
         ", ".join(map(str, grades)) + ".",
         f"Expect uncertain results where photographs are few: grade {', '.join(rare)}." if rare else "",
     )
     if bad_rows:
-        yield Line("Labels", f"{count(len(bad_rows), 'bad row')} (first: {bad_rows[0]}).", "Mend or remove them.")
+        yield Line("Labels", f"{pluralize(len(bad_rows), 'bad row')} (first: {bad_rows[0]}).", "Mend or remove them.")
     if labels["ungraded"]:
-        yield Line("Ungraded", f"{count(len(labels['ungraded']), 'row')} without a grade.")
+        yield Line("Ungraded", f"{pluralize(len(labels['ungraded']), 'row')} without a grade.")
     if labels["unlisted"]:
-        yield Line("Not audited", f"{count(len(labels['unlisted']), 'photograph')} without a usable row.")
+        yield Line("Not audited", f"{pluralize(len(labels['unlisted']), 'photograph')} without a usable row.")
 
 
 def _duplicates(groups: list[Findings]) -> Line:
@@ -73,7 +74,7 @@ def _duplicates(groups: list[Findings]) -> Line:
         return Line("Duplicates", "none found.")
     photographs = sum(len(group["photographs"]) for group in groups)
     conflicts = sum(group["conflicting"] for group in groups)
-    text = f"{photographs:,} photographs in {count(len(groups), 'group')}"
+    text = f"{photographs:,} photographs in {pluralize(len(groups), 'group')}"
     advice = "Keep each group in one fold, as aptos train does."
     if conflicts:
         text += f", {conflicts:,} with conflicting grades"
@@ -86,7 +87,7 @@ def _overlap(groups: list[Findings]) -> Line:
     copies = sum(member["set"] == "against" for member in members)
     return Line(
         "In both sets",
-        f"{count(copies, 'photograph')} of the second set found in the first.",
+        f"{pluralize(copies, 'photograph')} of the second set found in the first.",
         "Remove them from one set before you train on the first and score on the second." if copies else "",
     )
 
@@ -110,7 +111,7 @@ def _quality(findings: Findings) -> Line:
     cameras = sum(camera["photographs"] > 0 for camera in findings["cameras"])
     return Line(
         "Quality",
-        f"{flaws}; {count(cameras, 'camera')}, by image size.",
+        f"{flaws}; {pluralize(cameras, 'camera')}, by image size.",
         "Look at the flawed photographs, and remove those that cannot be graded."
         if any(findings["quality"].values())
         else "",
@@ -128,6 +129,7 @@ def render_audit(findings: Findings, folders: Mapping[str, ImageFolder]) -> str:
     groups = sorted(findings["duplicates"], key=lambda g: (not g["in_both_sets"], not g["conflicting"]))
     return render(
         "audit.html.j2",
+        scale_of(findings),
         findings=findings,
         summary=summarize(findings),
         groups=groups,

@@ -9,7 +9,7 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 from PIL import Image
 
-from aptos.base.grades import GRADE_NAMES
+from aptos.base.grades import GradeScale
 from aptos.inference.heat_maps import HeatMap
 from aptos.reporting.contact_sheet import contact_sheet
 
@@ -35,12 +35,12 @@ def legend() -> np.ndarray:
     return _paint(np.full((1, 256), _GREY), np.linspace(0, FULL_HEAT, 256)[None])
 
 
-def heat_figure(id_code: str, score: float, grade: int, maps: Sequence[HeatMap]) -> Figure:
+def heat_figure(id_code: str, score: float, grade: int, scale: GradeScale, maps: Sequence[HeatMap]) -> Figure:
     """Each crop beside its heat map."""
     rows = {f"{one.framing.crop}, {one.framing.fit}": [one.crop, overlay(one)] for one in maps}
     figure = contact_sheet(rows, ["What the network sees", "What raises the score"])
     figure.set_size_inches(7.5, 3.3 * len(rows) + 0.7)
-    figure.suptitle(f"{id_code}\nScore {score:.2f}: grade {grade}, {GRADE_NAMES[grade]}", parse_math=False)
+    figure.suptitle(f"{id_code}\nScore {score:.2f}: grade {grade}, {scale.names[grade]}", parse_math=False)
     colours = ScalarMappable(Normalize(0, FULL_HEAT), ListedColormap(legend()[0] / 255))
     figure.colorbar(colours, ax=figure.axes, label=UNIT, extend="max", shrink=0.9 / len(rows))
     return figure

@@ -8,16 +8,16 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from aptos.base.grades import GRADE_NAMES
-from aptos.utils.errors import count
+from aptos.base.grades import GradeScale
+from aptos.utils.errors import pluralize
 from aptos.utils.version import __version__
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def render(template: str, **context: Any) -> str:
-    """Fill in a file from `templates/`. It also gets `version`, `grade_names` and the filter `counted`."""
+def render(template: str, scale: GradeScale, **context: Any) -> str:
+    """Fill in a file from `templates/`. It also gets `version` and the filter `counted`."""
     environment = Environment(
         loader=PackageLoader("aptos.reporting"),
         autoescape=True,
@@ -25,8 +25,8 @@ def render(template: str, **context: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["counted"] = count
-    return environment.get_template(template).render(version=__version__, grade_names=GRADE_NAMES, **context)
+    environment.filters["counted"] = pluralize
+    return environment.get_template(template).render(version=__version__, scale=scale, **context)
 
 
 def _data_uri(file: io.BytesIO, media_type: str) -> str:

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import roc_curve
 
-from aptos.base.grades import GRADES, REFERABLE
+from aptos.base.grades import GradeScale
 
 RIGHT, WRONG, GREY = "#2b6cb0", "#d9640f", "#596273"
 
@@ -47,14 +47,14 @@ def scores_by_grade(oof: pd.DataFrame, cut_points: Sequence[float]) -> Figure:
     axes.scatter(oof["score"], rows, size, colours, alpha=0.6, linewidths=0, rasterized=True)
     for cut in cut_points:
         axes.axvline(cut, color=GREY, linestyle=":", linewidth=1)
-    axes.set(yticks=range(GRADES), ylim=(GRADES - 0.5, -0.5))
+    axes.set(yticks=range(len(cut_points) + 1), ylim=(len(cut_points) + 0.5, -0.5))
     return figure
 
 
-def referable_roc(oof: pd.DataFrame, referable: Mapping[str, Any]) -> Figure:
+def referable_roc(oof: pd.DataFrame, referable: Mapping[str, Any], scale: GradeScale) -> Figure:
     """`oof` must have photographs on both sides. `referable` is that part of `metrics.json`."""
     figure, axes = _plot("1 - specificity", "Sensitivity")
-    false_alarms, hits, _ = roc_curve(oof["target"] >= REFERABLE, oof["score"])
+    false_alarms, hits, _ = roc_curve(oof["target"] >= scale.referable, oof["score"])
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", linewidth=1)
     axes.plot(false_alarms, hits, color=RIGHT, label=f"AUROC {referable['auroc']:.3f}")
     axes.plot(1 - referable["specificity"], referable["sensitivity"], "o", color=WRONG, label="The grades given")

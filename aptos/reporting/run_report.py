@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from aptos.inference.heat_maps import HeatMap
+from aptos.model.metrics import scale_of
 from aptos.reporting import heat_pictures, run_plots, text
 from aptos.reporting.html import figure_uri, image_uri, render
 
@@ -39,12 +40,13 @@ def render_run(
     """The page. `histories` are by fold, and `setup` says in a few words what was trained."""
     plots = {"scores": run_plots.scores_by_grade(oof, metrics["cut_points"]["values"])}
     if metrics["referable"]["auroc"] is not None:
-        plots["roc"] = run_plots.referable_roc(oof, metrics["referable"])
+        plots["roc"] = run_plots.referable_roc(oof, metrics["referable"], scale_of(metrics))
     if histories:
         plots["loss"] = run_plots.learning_curves(histories, "loss", "Loss")
         plots["qwk"] = run_plots.learning_curves(histories, "qwk", "QWK")
     return render(
         "run.html.j2",
+        scale_of(metrics),
         name=name,
         setup=setup,
         metrics=metrics,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aptos.base.grades import GRADE_NAMES, GRADES
+from aptos.model.metrics import scale_of
 
 
 def number(value: float | None, spec: str = ".3f") -> str:
@@ -64,22 +64,22 @@ def _members(figures: Mapping[str, Any]) -> list[str]:
 
 def figures_text(figures: Mapping[str, Any]) -> str:
     """What `evaluate`, `train` and `ensemble` print."""
-    referable = figures["referable"]
+    referable, scale = figures["referable"], scale_of(figures)
     auroc = "" if referable["auroc"] is None else f", AUROC {referable['auroc']:.3f}"
     lines = [
         f"Measured on  {figures['data']}",
         f"QWK          {_qwk(figures)}, 95% interval, n = {figures['n']:,}",
         f"Accuracy     {figures['accuracy']:.3f}",
         f"Referable    sensitivity {number(referable['sensitivity'])}, specificity {number(referable['specificity'])}"
-        f"{auroc} (grade 2 and up)",
+        f"{auroc} (grade {scale.referable} and up)",
     ]
     if "mse" in figures:
         lines.append(f"MSE          {figures['mse']:.3f}")
     if "cut_points" in figures:
         lines.append(f"Cut points   {cut_points_text(figures['cut_points'])}")
-    lines += ["", f"{'True / predicted':17}" + "".join(f"{grade:7}" for grade in range(GRADES))]
+    lines += ["", f"{'True / predicted':17}" + "".join(f"{grade:7}" for grade in range(scale.size))]
     for grade, row in enumerate(figures["confusion"]):
-        lines.append(f"{grade} {GRADE_NAMES[grade]:15}" + "".join(f"{cell:7}" for cell in row))
+        lines.append(f"{f'{grade} {scale.names[grade]}':17.17}" + "".join(f"{cell:7}" for cell in row))
     if len(figures.get("per_camera", ())) > 1:
         lines += ["", f"{'Camera':17}{'n':>7}  Accuracy  QWK"]
         lines += [

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aptos.base.config import Training
 from aptos.model.network import Grader
-from aptos.utils.devices import Compute
+from aptos.utils.devices import DeviceConfig
 from aptos.utils.errors import first_line
 
 logger = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 WORTH_COMPILING = 10_000  # batches
 
 
-def wants_compiling(settings: Training, compute: Compute, batches: int) -> bool:
+def wants_compiling(settings: Training, compute: DeviceConfig, batches: int) -> bool:
     """`batches` are those of the whole fold, so that a continued run decides the same."""
     if settings.compile == "auto":
         return compute.device.type == "cuda" and batches >= WORTH_COMPILING

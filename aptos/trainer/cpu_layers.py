@@ -3,7 +3,7 @@
 from timm.models._efficientnet_blocks import SqueezeExcite
 from torch import Tensor, nn
 
-from aptos.model.depthwise import quicken
+from aptos.model.depthwise import use_fast_backward
 from aptos.model.fused_convolution import has_onednn
 
 
@@ -21,6 +21,6 @@ def tune_layers(network: nn.Module) -> None:
         if type(layer) is SqueezeExcite:
             layer.__class__ = _SummingSqueezeExcite
         elif isinstance(layer, nn.Conv2d) and has_onednn():
-            quicken(layer)
+            use_fast_backward(layer)
         elif isinstance(layer, nn.SiLU | nn.ReLU6 | nn.Hardswish):
             layer.inplace = False  # their gradients need the input, so autograd would first copy it

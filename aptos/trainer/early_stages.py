@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from aptos.model.backbones import stage_weights
-from aptos.model.folding import fold_norms
+from aptos.model.fuse_bn import fuse_batch_norms
 from aptos.model.network import Grader
 from aptos.utils.errors import AptosError
 
@@ -37,7 +37,7 @@ class EarlyStages:
         for name in self._weights:
             backbone.get_parameter(name).requires_grad_(False)
         if not self.frozen:
-            folded = fold_norms(backbone.eval(), self.network.probe(), only=self._layers)
+            folded = fuse_batch_norms(backbone.eval(), self.network.probe(), only=self._layers)
             self._folded, self.frozen = {name: folded.get_submodule(name) for name in self._layers}, True
             backbone.train(training)
         for layer in self._layers.values():

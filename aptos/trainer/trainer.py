@@ -17,20 +17,20 @@ from aptos.base.base_trainer import BaseTrainer, Figures
 from aptos.base.config import Config
 from aptos.base.run import FoldFolder
 from aptos.data_loader.augmentation import augment
-from aptos.data_loader.batches import Batch, Crops, TrainingBatches
+from aptos.data_loader.batches import Batch, CropDataset, TrainingBatches
 from aptos.data_loader.crops import CROPS
 from aptos.data_loader.mixup import blend
-from aptos.model.description import Description
+from aptos.model.description import ModelDescription
 from aptos.model.model_file import write_model
 from aptos.model.network import Grader
 from aptos.model.schedules import Position
-from aptos.trainer.average import MovingAverage
 from aptos.trainer.compiling import CompiledForward, wants_compiling
 from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.early_stages import EarlyStages
+from aptos.trainer.ema import MovingAverage
 from aptos.trainer.recipe import Recipe
-from aptos.trainer.tally import add_batch, empty_tally, figures
-from aptos.utils.devices import Compute, Readback, send, tuned_kernels
+from aptos.trainer.running_metrics import RunningMetrics
+from aptos.utils.devices import DeviceConfig, Readback, send, tuned_kernels
 from aptos.utils.errors import AptosError
 from aptos.utils.seeds import Stream, generator, seed_torch
 
@@ -50,7 +50,11 @@ class Objective(nn.Module):
     """Network and loss as one module, so that DistributedDataParallel also shares a loss's own parameters."""
 
     def __init__(
-        self, network: Grader, criterion: nn.Module, compute: Compute, faster: Callable[[Tensor], Tensor] | None = None
+        self,
+        network: Grader,
+        criterion: nn.Module,
+        compute: DeviceConfig,
+        faster: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """`faster` stands in for the network's forward pass."""
         super().__init__()
@@ -69,15 +73,15 @@ class Trainer(BaseTrainer):
         batches: TrainingBatches,
         held_out: pd.DataFrame,
         config: Config,
-        compute: Compute,
+        compute: DeviceConfig,
         folder: FoldFolder,
     ) -> None:
-        settings, team = config.training, batches.team
+        settings, world = config.training, batches.world
         monitor = settings.monitor or ("val_qwk" if len(held_out) else "loss")
-        super().__init__(settings, folder, batches.epoch_steps, monitor, team)
+        super().__init__(settings, folder, batches.epoch_steps, monitor, world)
         self.config, self.compute, self.batches = config, compute, batches
         # Each process scores its own share, without padding, so that every photograph counts once.
-        self.held_out = Crops(held_out.iloc[team.rank :: team.size], config.data) if len(held_out) else None
+        self.held_out = CropDataset(held_out.iloc[world.rank :: world.size], config.data) if len(held_out) else None
 
         recipe = Recipe.of(config)
         self.network, self.criterion = compute.place(network), recipe.loss.build().to(compute.device)
@@ -98,8 +102,8 @@ class Trainer(BaseTrainer):
         ]
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.dtype == torch.float16)
         self.ema = MovingAverage(self.network, settings.ema) if settings.ema else None
-        self.tally = empty_tally(compute.device)
-        self._earlier_tally = Readback(self.tally)
+        self.metrics = RunningMetrics(config.data.scale, compute.device)
+        self._earlier_totals = Readback(self.metrics.totals)
         self.curves: SummaryWriter | None = None
         self.stream: Iterator[Batch] = iter(())
 
@@ -111,16 +115,16 @@ class Trainer(BaseTrainer):
     @contextmanager
     def running(self) -> Iterator[None]:
         """Inside it, `train_step` can be called."""
-        if self.team.size > 1:
+        if self.world.size > 1:
             # Looking for unused parameters also fixes the order of the sums, which exact continuing needs beyond two.
             freezes = self.settings.freeze_epochs > 0 or self.early is not None
-            partial = freezes or self.network.description.pooling != "avg" or self.team.size > 2
+            partial = freezes or self.network.description.pooling != "avg" or self.world.size > 2
             self.objective = DistributedDataParallel(self.objective, find_unused_parameters=partial)
         with tuned_kernels(), ExitStack() as stack:
             if self.compute.device.type == "cuda":  # or pinning memory and compiling would open the first card too
                 stack.enter_context(torch.cuda.device(self.compute.device))
             self.stream = stack.enter_context(closing(self.batches.stream(self.step, self.compute.device)))
-            if self.settings.tensorboard and self.team.leads:
+            if self.settings.tensorboard and self.world.is_rank_zero:
                 writer = SummaryWriter(str(self.folder.path / "tensorboard"), purge_step=len(self.history) + 1)
                 self.curves = stack.enter_context(writer)
             try:
@@ -143,13 +147,13 @@ class Trainer(BaseTrainer):
             self.network.train().freeze_backbone(frozen)
         due = at.step >= (self.settings.freeze_epochs + self.settings.freeze_stages_after) * at.epoch_steps
         if self.early and due and (changed or not self.early.frozen):
-            self.team.copy_from_leader(self.network)  # or each process would fold statistics of its own
+            self.world.broadcast_buffers(self.network)  # or each process would fold statistics of its own
             self.early.freeze()
 
     def train_step(self) -> None:
         at = Position(self.step, self.epoch_steps, self.settings.epochs)
         self._set_modes(at)
-        rng = generator(Stream.STEP, *self.batches.seed, self.step, self.team.rank)
+        rng = generator(Stream.STEP, *self.batches.seed, self.step, self.world.rank)
         seed_torch(rng)
 
         for remaining in reversed(range(self.settings.accumulate)):
@@ -162,13 +166,13 @@ class Trainer(BaseTrainer):
             ):
                 loss, scores = self.objective(images, targets + send(noise, targets.device))
                 self.scaler.scale(loss / self.settings.accumulate).backward()
-            add_batch(self.tally, self.criterion.total(loss.detach(), len(targets)), scores, targets)
+            self.metrics.update(self.criterion.total(loss.detach(), len(targets)), scores, targets)
         self._update(at)
         if self.compute.is_cpu:
-            self._check_finite(self.team.add_up(self.tally))
+            self._check_finite(self.world.all_reduce(self.metrics.totals))
         elif self.step % CHECK_EVERY == 0:  # the look is at the copy that was asked for last time, so nothing waits
-            self._check_finite(self.team.add_up(self._earlier_tally.value()))
-            self._earlier_tally = Readback(self.tally)
+            self._check_finite(self.world.all_reduce(self._earlier_totals.value()))
+            self._earlier_totals = Readback(self.metrics.totals)
 
     def _inputs(self, batch: Batch, at: Position, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         images, targets = self.compute.images(batch.crops), send(batch.targets, self.compute.device)
@@ -205,12 +209,12 @@ class Trainer(BaseTrainer):
             )
 
     def end_epoch(self) -> Figures:
-        trained = self.team.add_up(self.tally)
+        trained = self.world.all_reduce(self.metrics.totals)
         self._check_finite(trained, *self.network.state_dict().values())
-        self.tally.zero_()
-        results = figures(trained) | {"lr": self.optimizers[0][0].param_groups[0]["lr"]}
+        self.metrics.totals.zero_()
+        results = self.metrics.figures(trained) | {"lr": self.optimizers[0][0].param_groups[0]["lr"]}
         if self.held_out is not None:
-            results |= figures(self._validate(self.held_out), "val_")
+            results |= self.metrics.figures(self._validate(self.held_out), "val_")
         if self.curves:
             for key, value in results.items():
                 tag = f"valid/{key.removeprefix('val_')}" if key.startswith("val_") else f"train/{key}"
@@ -219,27 +223,28 @@ class Trainer(BaseTrainer):
         return results
 
     @torch.no_grad()
-    def _validate(self, crops: Crops) -> Tensor:
-        self.team.copy_from_leader(self.kept)
+    def _validate(self, crops: CropDataset) -> Tensor:
+        self.world.broadcast_buffers(self.kept)
         network = self.kept.eval().for_prediction() if self.compute.is_cpu else self.kept.eval()
-        objective, tally = Objective(network, self.criterion, self.compute), empty_tally(self.compute.device)
+        objective = Objective(network, self.criterion, self.compute)
+        metrics = RunningMetrics(self.config.data.scale, self.compute.device)
         for batch in crops.in_order(self.compute.pass_size(self.config.data.img_size)):
             targets = send(batch.targets, self.compute.device)
             loss, scores = objective(self.compute.images(batch.crops), targets)
-            add_batch(tally, self.criterion.total(loss, len(targets)), scores, targets)
-        tally = self.team.add_up(tally)
-        self._check_finite(tally)
-        return tally
+            metrics.update(self.criterion.total(loss, len(targets)), scores, targets)
+        totals = self.world.all_reduce(metrics.totals)
+        self._check_finite(totals)
+        return totals
 
-    def _description(self) -> Description:
+    def _description(self) -> ModelDescription:
         return self.network.description.model_copy(update={"epoch": len(self.history)})
 
     def write_model(self, path: Path) -> None:
         write_model(path, self._description(), self.kept.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        tallies = self.team.gather(self.tally.cpu())
-        self._check_finite(*tallies, *self.network.state_dict().values())
+        totals = self.world.all_gather(self.metrics.totals.cpu())
+        self._check_finite(*totals, *self.network.state_dict().values())
         return {
             "description": self._description().model_dump_json(),
             "network": self.network.state_dict(),
@@ -247,7 +252,7 @@ class Trainer(BaseTrainer):
             "loss": self.criterion.state_dict(),
             "optimizers": [optimizer.state_dict() for optimizer, _, _ in self.optimizers],
             "scaler": self.scaler.state_dict(),
-            "tallies": tallies,
+            "tallies": totals,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -264,4 +269,4 @@ class Trainer(BaseTrainer):
                         moments[key] = torch.empty_like(weight).copy_(value)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        self.tally.copy_(state["tallies"][self.team.rank])
+        self.metrics.totals.copy_(state["tallies"][self.world.rank])

@@ -80,14 +80,14 @@ def tuned_kernels() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Compute:
+class DeviceConfig:
     """Where and how a network runs."""
 
     device: torch.device
     dtype: torch.dtype
 
     @classmethod
-    def pick(cls, device: str = "auto", precision: str = "auto") -> "Compute":
+    def pick(cls, device: str = "auto", precision: str = "auto") -> "DeviceConfig":
         chosen = _pick_device(device)
         if precision not in (names := ("auto", *_DTYPES)):
             raise AptosError(f"precision cannot be {precision!r}. {suggest(precision, names)}")

@@ -1,4 +1,4 @@
-"""The processes that torchrun starts. A single process is a team of one, and runs the same code."""
+"""The processes that torchrun starts. A single process is a group of one, and runs the same code."""
 
 import atexit
 import os
@@ -17,16 +17,16 @@ _PATIENCE = timedelta(hours=6)  # the others wait while the first process fills 
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
 
     @property
-    def leads(self) -> bool:
-        """Only the leader writes."""
+    def is_rank_zero(self) -> bool:
+        """Only this process writes."""
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every process's value, in the order of their ranks."""
         if self.size == 1:
             return [value]
@@ -34,37 +34,37 @@ class Team:
         dist.all_gather_object(values, value)
         return values
 
-    def leader_does(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run `work` once. Every process gets its result, or its message if it fails."""
         if self.size == 1:
             return work()
         result = failure = None
         try:
-            result = work() if self.leads else None
+            result = work() if self.is_rank_zero else None
         except AptosError as error:
             failure = str(error)
-        result, failure = self.gather((result, failure))[0]
+        result, failure = self.all_gather((result, failure))[0]
         if failure:
             raise AptosError(failure)
         return result  # type: ignore[return-value]
 
-    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum over all processes, on the CPU."""
         total = tensor.to("cpu", copy=True)
         if self.size > 1:
             dist.all_reduce(total)
         return total
 
-    def copy_from_leader(self, module: torch.nn.Module) -> None:
-        """Batch-norm statistics drift apart between processes; the leader's are the ones saved."""
+    def broadcast_buffers(self, module: torch.nn.Module) -> None:
+        """Batch-norm statistics drift apart between processes; rank zero's are the ones saved."""
         if self.size > 1:
             for buffer in module.buffers():
                 dist.broadcast(buffer, src=0)
 
 
-def join_team(device: torch.device) -> Team:
+def init_process_group(device: torch.device) -> ProcessGroup:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        return Team()
+        return ProcessGroup()
     if device.type == "mps":
         raise AptosError("Several processes cannot share an MPS device. Run without torchrun, or set device=cpu.")
     if device.type == "cuda":
@@ -72,4 +72,4 @@ def join_team(device: torch.device) -> Team:
     if not dist.is_initialized():  # several configs in turn share the group
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
         atexit.register(dist.destroy_process_group)
-    return Team(dist.get_rank(), dist.get_world_size())
+    return ProcessGroup(dist.get_rank(), dist.get_world_size())

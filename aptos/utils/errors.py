@@ -25,7 +25,7 @@ def bullets(lines: Sequence[str]) -> str:
     return "\n".join(shown)
 
 
-def count(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     """'1 row', '2 rows'."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch.optim.swa_utils import update_bn
 
 from aptos import __version__, main
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.crops import crop_photograph
 from aptos.data_loader.images import Photograph
 from aptos.data_loader.synthetic import generate_photographs
@@ -43,7 +43,7 @@ def write_start() -> None:
     for tensor in network.state_dict().values():
         if tensor.ndim > 1:
             tensor.copy_(tensor.flatten()[torch.arange(tensor.numel()) % 67].view_as(tensor))
-    crops = np.stack([crop_photograph(Photograph(path), Framing(img_size=32)) for path in Path("images").iterdir()])
+    crops = np.stack([crop_photograph(Photograph(path), CropSpec(img_size=32)) for path in Path("images").iterdir()])
     update_bn([torch.from_numpy(crops).permute(0, 3, 1, 2) / 127.5 - 1], network)  # or all would score alike
     save_file(network.state_dict(), "start.safetensors")
 

@@ -4,7 +4,7 @@
     for images, _ in loader:
         probabilities = tent(images)
 
-Each method has a file of its own. They share views, the bridge, losses, norm handling and the reset.
+Each method has a file of its own. They share views, the head's logits, losses, norm handling and the reset.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from aptos.data_loader.crops import CROPS
 from aptos.inference.adaptation.auto import Auto
 from aptos.inference.adaptation.eata import Eata
 from aptos.inference.adaptation.memo import Memo
-from aptos.inference.adaptation.method import Method, Subject
+from aptos.inference.adaptation.method import Method, ModelInfo
 from aptos.inference.adaptation.online import NormStatistics
 from aptos.inference.adaptation.sar import Sar
 from aptos.inference.adaptation.tent import Tent
@@ -25,7 +25,8 @@ from aptos.inference.views import view_count
 from aptos.model.network import Grader
 from aptos.utils.errors import AptosError
 
-__all__ = ["METHODS", "Adaptation", "AdaptationLike", "Method", "Subject", "adapt", "read_adaptation", "subject_of"]
+__all__ = ["METHODS", "Adaptation", "AdaptationLike", "Method", "ModelInfo", "adapt", "model_info", "read_adaptation"]
+__all__ += ["Subject", "subject_of"]
 
 METHODS: dict[str, type[Method]] = {
     "vote": Vote,
@@ -38,13 +39,13 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
-def subject_of(model: nn.Module, **known: Any) -> Subject:
+def model_info(model: nn.Module, **known: Any) -> ModelInfo:
     """A grader says what it is. Any other model is taken to give class logits."""
     if isinstance(model, Grader):
         about = model.description
         background = CROPS[about.framing.crop].background / 255
         known = {"head": about.head, "cut_points": about.cut_points, "background": background, **known}
-    return Subject(model, **known)
+    return ModelInfo(model, **known)
 
 
 def adapt(model: nn.Module, method: str, *, tta: str | int = "none", **settings: Any) -> Method:
@@ -57,4 +58,7 @@ def adapt(model: nn.Module, method: str, *, tta: str | int = "none", **settings:
         raise AptosError(f"Name a method to adapt with. Choose from: {', '.join(METHODS)}.")
     if settings.get("fisher_images"):
         raise AptosError("adapt() reads no files. Leave out fisher_images, and call measure_fisher(batches) on it.")
-    return METHODS[checked.method](subject_of(model, tta=view_count(tta)), checked)
+    return METHODS[checked.method](model_info(model, tta=view_count(tta)), checked)
+
+
+Subject, subject_of = ModelInfo, model_info  # their names in release 0.1

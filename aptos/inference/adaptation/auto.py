@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from aptos.base.adaptation import AutoSettings
-from aptos.base.grades import to_grades
+from aptos.base.grades import GradeScale
 from aptos.inference.adaptation.method import Method
 from aptos.inference.adaptation.norms import batch_norms, stored_statistics, watching
 from aptos.inference.adaptation.profile import Reference, channel_statistics, early_norms, observe
 from aptos.model.network import Grader
-from aptos.utils.errors import AptosError, count
+from aptos.utils.errors import AptosError, pluralize
 
 FEWEST = 32  # photographs whose statistics can be trusted
 ROUNDS = 6
@@ -63,7 +63,9 @@ class Auto(Method[AutoSettings]):
                 "A run's model.safetensors has one, at its own image size."
             )
         elif number < FEWEST:
-            self.reason = f"Chose no adaptation: {count(number, 'photograph')} cannot show a shift; it takes {FEWEST}."
+            self.reason = (
+                f"Chose no adaptation: {pluralize(number, 'photograph')} cannot show a shift; it takes {FEWEST}."
+            )
         else:
             reference = Reference.of(network.description.profile, sum(layer.num_features for layer in layers))
             statistics, before = observe(network, map(as_images, batches))
@@ -73,7 +75,9 @@ class Auto(Method[AutoSettings]):
                 self.reason = f"Chose no adaptation: they look like the training ones, grades aside {measured}."
                 return
             untouched, renormalised = copy.deepcopy(network), _renormalised(network, map(as_images, batches))
-            after = self._correct(reference, to_grades(before), batches, as_images)
+            after = self._correct(
+                reference, network.description.scale, network.description.scale.round(before), batches, as_images
+            )
             second = torch.cat([network.score(renormalised(as_images(batch))) for batch in batches]).cpu().numpy()
             with np.errstate(invalid="ignore"):  # equal scores have no order to agree with
                 plain, corrected = np.nan_to_num(np.corrcoef([second, before, after])[0, 1:])
@@ -91,7 +95,12 @@ class Auto(Method[AutoSettings]):
                 self.reason = f"Corrected for another camera: no mix of training grades looks like them {measured}."
 
     def _correct(
-        self, reference: Reference, grades: np.ndarray, batches: Sequence[Tensor], as_images: Callable[[Tensor], Tensor]
+        self,
+        reference: Reference,
+        scale: GradeScale,
+        grades: np.ndarray,
+        batches: Sequence[Tensor],
+        as_images: Callable[[Tensor], Tensor],
     ) -> np.ndarray:
         """Change the stored statistics of the early layers. Returns the last round's scores."""
         layers = early_norms(self.model)
@@ -110,22 +119,22 @@ class Auto(Method[AutoSettings]):
             wanted.update(zip(layers, expected.split([layer.num_features for layer in layers], dim=1), strict=True))
             found.clear()
             with watching(layers, map_batch):
-                scores = torch.cat([self.bridge.answer(self.forward(as_images(batch))) for batch in batches])
-            grades = to_grades(scores.cpu().numpy())
+                scores = torch.cat([self.head.answer(self.forward(as_images(batch))) for batch in batches])
+            grades = scale.round(scores.cpu().numpy())
             if np.abs(reference.mix_of(grades) - mix).sum() / 2 <= SETTLED:
                 break
 
         for layer in filter(found.__contains__, layers):  # the mapping folds into this copy's stored statistics
-            scale, shift = _mapping(torch.cat(found[layer]).mean(dim=0), wanted[layer])
+            gain, shift = _mapping(torch.cat(found[layer]).mean(dim=0), wanted[layer])
             mean, variance = stored_statistics(layer)
-            layer.running_mean = (mean - shift) / scale
-            layer.running_var = (variance + layer.eps) / scale**2 - layer.eps
+            layer.running_mean = (mean - shift) / gain
+            layer.running_var = (variance + layer.eps) / gain**2 - layer.eps
         return scores.cpu().numpy()
 
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
         if not self.reason:
             raise AptosError("auto must see the photographs first. Call its decide() with some batches of them.")
-        return self.bridge.answer(torch.stack(self.turned(images)).mean(dim=0))
+        return self.head.answer(torch.stack(self.turned(images)).mean(dim=0))
 
     @property
     def notes(self) -> list[str]:

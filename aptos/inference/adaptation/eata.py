@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aptos.base.adaptation import EataSettings
-from aptos.inference.adaptation.method import Learner, with_autograd
+from aptos.inference.adaptation.method import ParameterUpdater, with_autograd
 from aptos.inference.adaptation.online import OnlineMethod, entropy_margin
 
 
@@ -22,12 +22,12 @@ class Eata(OnlineMethod[EataSettings]):
         self.reset()
         squares = []
         for images in batches:
-            learner, logits = self.learner_for(images), self.bridge.logits(self.forward(images.clone()))
-            if gradients := learner.gradients(F.cross_entropy(logits, logits.argmax(dim=1))):
+            updater, logits = self.updater_for(images), self.head.logits(self.forward(images.clone()))
+            if gradients := updater.gradients(F.cross_entropy(logits, logits.argmax(dim=1))):
                 squares.append([gradient**2 for gradient in gradients])
         self.fisher = [torch.stack(one).mean(dim=0) for one in zip(*squares, strict=True)] or None
 
-    def update(self, learner: Learner, images: Tensor, logits: Tensor) -> int:
+    def update(self, updater: ParameterUpdater, images: Tensor, logits: Tensor) -> int:
         classes, probabilities, entropies = logits.shape[1], logits.detach().softmax(dim=1), self.entropy(logits)
         margin = entropy_margin(self.settings, classes)
         kept = entropies < margin
@@ -39,9 +39,9 @@ class Eata(OnlineMethod[EataSettings]):
 
         loss = (entropies[kept] * (margin - entropies[kept].detach()).exp()).mean()
         if self.fisher is not None:
-            for fisher, now, trained in zip(self.fisher, learner.parameters, learner.trained, strict=True):
+            for fisher, now, trained in zip(self.fisher, updater.parameters, updater.trained, strict=True):
                 loss = loss + self.settings.beta * (fisher * (now - trained) ** 2).sum()
-        if learner.step(learner.gradients(loss)):
+        if updater.step(updater.gradients(loss)):
             mean = probabilities[kept].mean(dim=0)
             self.recent = mean if self.recent is None else self.recent.lerp(mean, 0.1)
         return int(kept.sum())

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from aptos.base.adaptation import MemoSettings
 from aptos.inference.adaptation.losses import marginal_entropy, view_weights
-from aptos.inference.adaptation.method import Learner, Subject, with_autograd
+from aptos.inference.adaptation.method import ModelInfo, ParameterUpdater, with_autograd
 from aptos.inference.adaptation.norms import watching
 from aptos.inference.adaptation.pooling import pool_views
 from aptos.inference.adaptation.vote import Draw, OneByOne
@@ -22,9 +22,9 @@ def live_channels(features: Tensor, threshold: float) -> Tensor:
 
 class Memo(OneByOne[MemoSettings]):
     @with_autograd()
-    def __init__(self, subject: Subject, settings: MemoSettings) -> None:
+    def __init__(self, subject: ModelInfo, settings: MemoSettings) -> None:
         super().__init__(subject, settings)
-        self.learner = Learner(list(self.model.parameters()), settings, settings.lr, self.counts)
+        self.updater = ParameterUpdater(list(self.model.parameters()), settings, settings.lr, self.counts)
         self.last_layer = [layer for layer in self.model.modules() if isinstance(layer, nn.Linear)][-1:]
         if settings.apoz and not self.last_layer:
             raise AptosError("apoz prunes the input of the last linear layer, and this network has none. Turn it off.")
@@ -32,23 +32,23 @@ class Memo(OneByOne[MemoSettings]):
     def answer_one(self, image: Tensor, draw: Draw) -> Tensor:
         try:
             for _ in range(self.settings.steps):
-                self.learner.step(self.learner.gradients(self.loss(draw())))
+                self.updater.step(self.updater.gradients(self.loss(draw())))
             with torch.no_grad(), self._pruned(draw()) if self.settings.apoz else nullcontext():
                 return self._predict(image, draw)
         finally:
             if self.settings.steps:
-                self.learner.reset()
+                self.updater.reset()
                 self.counts["resets"] += 1
 
     def loss(self, views: Tensor) -> Tensor:
-        settings, logits = self.settings, self.bridge.logits(self.forward(views))
+        settings, logits = self.settings, self.head.logits(self.forward(views))
         return marginal_entropy(logits, view_weights(logits, settings.loss, settings.cut, settings.come), settings.come)
 
     def _predict(self, image: Tensor, draw: Draw) -> Tensor:
         if self.settings.prediction == "single":
-            return self.bridge.answer(self.forward(image[None]))
+            return self.head.answer(self.forward(image[None]))
         weighted = self.settings.prediction == "marginal_weighted"
-        return pool_views(self.forward(draw())[:, None], self.bridge, self.settings.pool, weighted)
+        return pool_views(self.forward(draw())[:, None], self.head, self.settings.pool, weighted)
 
     @contextmanager
     def _pruned(self, views: Tensor) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""What the methods share: a private copy of the model, the bridge, a guarded step, and the way back to the start."""
+"""What the methods share: a private copy of the model, its head's logits, a guarded step, and a reset."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -11,9 +11,9 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from aptos.base.adaptation import Adaptation, Bridged, Learning, Norms
-from aptos.base.grades import ROUNDING
-from aptos.inference.adaptation.bridge import bridge_for
+from aptos.base.adaptation import Adaptation, Learning, Norms, Tempered
+from aptos.base.grades import DEFAULT_SCALE
+from aptos.inference.adaptation.logits import head_adapter_for
 from aptos.inference.adaptation.norms import set_statistics
 from aptos.inference.views import view
 
@@ -21,12 +21,12 @@ S = TypeVar("S", bound=Adaptation)
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelInfo:
     """A network, and what the methods need to know of it."""
 
     model: nn.Module
     head: str | None = None  # None for a plain classifier
-    cut_points: Sequence[float] = ROUNDING
+    cut_points: Sequence[float] = DEFAULT_SCALE.rounding
     tta: int = 1  # dihedral views that a method averages, unless it draws its own
     background: float = 0  # of its images, in 0..1
     layout: torch.memory_format = torch.contiguous_format
@@ -45,12 +45,12 @@ class Method(ABC, Generic[S]):
     idle = False  # it answers as plain test-time augmentation would
 
     @with_autograd()
-    def __init__(self, subject: Subject, settings: S) -> None:
+    def __init__(self, subject: ModelInfo, settings: S) -> None:
         self.subject, self.settings = subject, settings
         # In eval mode throughout, so dropout and stochastic depth are off.
         self.model = copy.deepcopy(subject.model).eval().requires_grad_(False)
-        temperature = settings.temperature if isinstance(settings, Bridged) else 1
-        self.bridge = bridge_for(subject.head, subject.cut_points, temperature)
+        temperature = settings.temperature if isinstance(settings, Tempered) else 1
+        self.head = head_adapter_for(subject.head, subject.cut_points, temperature)
         self.counts: Counter[str] = Counter()  # steps, resets, skipped steps; photographs offered and kept
         if isinstance(settings, Norms):
             set_statistics(self.model, settings)
@@ -77,7 +77,7 @@ class Method(ABC, Generic[S]):
         return [self.forward(view(images, index)) for index in range(start, self.subject.tta)]
 
 
-class Learner:
+class ParameterUpdater:
     """Some parameters, their trained values, and their optimiser."""
 
     def __init__(self, parameters: list[Tensor], settings: Learning, lr: float, counts: Counter[str]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from aptos.base.adaptation import BnSettings, Filtering, OnlineLearning
 from aptos.inference.adaptation.losses import entropy
-from aptos.inference.adaptation.method import Learner, Method, Subject
+from aptos.inference.adaptation.method import Method, ModelInfo, ParameterUpdater
 from aptos.inference.adaptation.norms import scaled_norms, scales_and_shifts
 
 L = TypeVar("L", bound=OnlineLearning)
@@ -20,41 +20,41 @@ class NormStatistics(Method[BnSettings]):
     """Prediction-time batch norm (Nado et al., 2020; Schneider et al., 2020): the baseline for the others."""
 
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
-        return self.bridge.answer(torch.stack(self.turned(images)).mean(dim=0))
+        return self.head.answer(torch.stack(self.turned(images)).mean(dim=0))
 
 
 class OnlineMethod(Method[L]):
     """What it learns from one batch carries over to the next. A batch is predicted before its last update."""
 
-    def __init__(self, subject: Subject, settings: L) -> None:
+    def __init__(self, subject: ModelInfo, settings: L) -> None:
         super().__init__(subject, settings)
         self.norms = scaled_norms(self.model)
-        self._learner: Learner | None = None
+        self._updater: ParameterUpdater | None = None
 
     def layers_to_adapt(self, images: Tensor) -> list[nn.Module]:
         return self.norms
 
-    def learner_for(self, images: Tensor) -> Learner:
-        if self._learner is None:
+    def updater_for(self, images: Tensor) -> ParameterUpdater:
+        if self._updater is None:
             parameters = scales_and_shifts(self.layers_to_adapt(images))
-            self._learner = Learner(parameters, self.settings, self.settings.rate, self.counts)
-        return self._learner
+            self._updater = ParameterUpdater(parameters, self.settings, self.settings.rate, self.counts)
+        return self._updater
 
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
-        return self.bridge.answer(self.outputs(images))
+        return self.head.answer(self.outputs(images))
 
     def outputs(self, images: Tensor) -> Tensor:
         """Raw outputs, averaged over the test-time views. Only the first view is learnt from."""
-        learner = self.learner_for(images)
+        updater = self.updater_for(images)
         for remaining in reversed(range(self.settings.steps)):
             others = [] if remaining else self.turned(images, start=1)
             outputs = self.forward(images)
             self.counts["offered"] += len(images)
-            self.counts["kept"] += self.update(learner, images, self.bridge.logits(outputs))
+            self.counts["kept"] += self.update(updater, images, self.head.logits(outputs))
         return torch.stack([outputs.detach(), *others]).mean(dim=0)
 
     @abstractmethod
-    def update(self, learner: Learner, images: Tensor, logits: Tensor) -> int:
+    def update(self, updater: ParameterUpdater, images: Tensor, logits: Tensor) -> int:
         """Learn from a batch and its logits. Returns how many of its images passed the filters."""
 
     def entropy(self, logits: Tensor) -> Tensor:
@@ -62,8 +62,8 @@ class OnlineMethod(Method[L]):
 
     def reset(self) -> None:
         """Back to the trained model."""
-        if self._learner:
-            self._learner.reset()
+        if self._updater:
+            self._updater.reset()
 
 
 def entropy_margin(settings: Filtering, classes: int) -> float:

@@ -11,7 +11,6 @@ from scipy.optimize import nnls
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-from aptos.base.grades import GRADES, to_grades
 from aptos.inference.adaptation.norms import batch_norms, watching
 from aptos.model.description import Profile
 from aptos.model.network import Grader
@@ -53,10 +52,11 @@ def measure_profile(network: Grader, batches: Iterable[Tensor]) -> Profile | Non
     if not early_norms(network):
         return None
     statistics, scores = observe(network, batches)
-    grades = to_grades(scores)
+    scale = network.description.scale
+    grades = scale.round(scores)
     means = [statistics[grades == grade].mean(axis=0) for grade in np.unique(grades)]
     packed = np.stack([statistics.std(axis=0), *means]).astype("<f4").tobytes()
-    return Profile(counts=np.bincount(grades, minlength=GRADES).tolist(), values=base64.b64encode(packed).decode())
+    return Profile(counts=np.bincount(grades, minlength=scale.size).tolist(), values=base64.b64encode(packed).decode())
 
 
 @dataclass(frozen=True)

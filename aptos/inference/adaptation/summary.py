@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from aptos.base.adaptation import Online
-from aptos.base.grades import GRADES, to_grades
+from aptos.base.grades import to_grades
 from aptos.inference.adaptation.method import Method
-from aptos.utils.errors import count
+from aptos.utils.errors import pluralize
 
 FEW = 8  # photographs; fewer make no batch
 ENOUGH_TO_JUDGE = 20
@@ -30,7 +30,7 @@ def _warnings(methods: Sequence[Method], counts: Counter[str], photographs: int,
             f"adaptation has collapsed the grades towards {collapse}. Use a lower lr, --adapt auto, or no adaptation."
         )
     if counts["skipped"]:
-        found.append(f"skipped {count(counts['skipped'], 'step')} whose loss or gradient was not finite. Lower lr.")
+        found.append(f"skipped {pluralize(counts['skipped'], 'step')} whose loss or gradient was not finite. Lower lr.")
     if isinstance(settings, Online) and settings.bn == "batch" and min(photographs, settings.batch_size) < FEW:
         found.append(f"the statistics of fewer than {FEW} photographs are unreliable. Use --adapt auto.")
     return found
@@ -41,7 +41,7 @@ def summarize_adaptation(
 ) -> dict[str, Any]:
     """Ready for JSON. `methods` has one for each member; `before` and `after` are the photographs' scores."""
     old, new = to_grades(before, cut_points), to_grades(after, cut_points)
-    histograms = [np.bincount(grades, minlength=GRADES) for grades in (old, new)]
+    histograms = [np.bincount(grades, minlength=len(cut_points) + 1) for grades in (old, new)]
     counts: Counter[str] = sum((method.counts for method in methods), Counter())
     collapse = collapsed_to(*histograms)
     notes = [note for method in methods for note in method.notes]
@@ -65,13 +65,13 @@ def summary_text(summary: dict[str, Any]) -> str:
     return "\n".join(
         [
             f"Adaptation: {settings['method']}{' with COME' if settings.get('come') else ''}",
-            f"  {'Grade':7}" + "".join(f"{grade:7}" for grade in range(GRADES)),
+            f"  {'Grade':7}" + "".join(f"{grade:7}" for grade in range(len(summary["grades_after"]))),
             *(
                 f"  {when.title():7}" + "".join(f"{number:7}" for number in summary[f"grades_{when}"])
                 for when in ("before", "after")
             ),
-            f"  {count(summary['changed'], 'grade')} changed; mean change of score {summary['mean_change']:.3f}; "
-            f"{count(summary['steps'], 'step')}, {count(summary['resets'], 'reset')}{kept}.",
+            f"  {pluralize(summary['changed'], 'grade')} changed; mean change of score {summary['mean_change']:.3f}; "
+            f"{pluralize(summary['steps'], 'step')}, {pluralize(summary['resets'], 'reset')}{kept}.",
             *(f"  {note}" for note in summary["notes"]),
         ]
     )

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from aptos.base.adaptation import TentSettings
-from aptos.inference.adaptation.method import Learner
+from aptos.inference.adaptation.method import ParameterUpdater
 from aptos.inference.adaptation.online import OnlineMethod
 
 
 class Tent(OnlineMethod[TentSettings]):
-    def update(self, learner: Learner, images: Tensor, logits: Tensor) -> int:
-        learner.step(learner.gradients(self.entropy(logits).mean()))
+    def update(self, updater: ParameterUpdater, images: Tensor, logits: Tensor) -> int:
+        updater.step(updater.gradients(self.entropy(logits).mean()))
         return len(images)

@@ -38,4 +38,4 @@ class OneByOne(Method[V]):
 
 class Vote(OneByOne[VoteSettings]):
     def answer_one(self, image: Tensor, draw: Draw) -> Tensor:
-        return pool_views(self.forward(draw())[:, None], self.bridge, self.settings.pool, self.settings.weighted)
+        return pool_views(self.forward(draw())[:, None], self.head, self.settings.pool, self.settings.weighted)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from aptos.base.adaptation import Adaptation
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.inference.exported.runtime import Session
 from aptos.inference.predictor import Member, Predictor, Summary
 from aptos.inference.stream import CropStream
@@ -19,12 +19,16 @@ from aptos.utils.progress import in_threads
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from aptos.utils.devices import Compute
+    from aptos.utils.devices import DeviceConfig
 
 
 class ExportedPredictor(Predictor):
     def __init__(self, manifest: ExportManifest, graph: "ModelProto", where: object) -> None:
-        super().__init__([entry.description.framing for entry in manifest.members], manifest.cut_points)
+        super().__init__(
+            [entry.description.framing for entry in manifest.members],
+            manifest.cut_points,
+            manifest.members[0].description.scale,
+        )
         total = sum(entry.weight for entry in manifest.members)
         self.weights = [entry.weight / total for entry in manifest.members]
         self.sessions = [Session(graph, entry, where) for entry in manifest.members]
@@ -37,17 +41,17 @@ class ExportedPredictor(Predictor):
     def _in_torch(self) -> Predictor:
         from aptos.inference.exported.in_torch import ExportedNetwork
         from aptos.inference.torch_predictor import TorchPredictor
-        from aptos.utils.devices import Compute
+        from aptos.utils.devices import DeviceConfig
 
         members = [Member(ExportedNetwork(one), w) for one, w in zip(self.sessions, self.weights, strict=True)]
-        return TorchPredictor(members, self.cut_points, Compute.pick("cpu", "fp32"))
+        return TorchPredictor(members, self.cut_points, DeviceConfig.pick("cpu", "fp32"))
 
     @property
     def members(self) -> list[Member]:
         return self._in_torch.members
 
     @property
-    def compute(self) -> "Compute":
+    def compute(self) -> "DeviceConfig":
         return self._in_torch.compute
 
     def scores(
@@ -56,7 +60,7 @@ class ExportedPredictor(Predictor):
         if adaptation is not None:
             return self._in_torch.scores(stream, views, adaptation, batch_size, strict)
 
-        def score(batch: tuple[list[int], dict[Framing, np.ndarray]]) -> tuple[list[int], np.ndarray]:
+        def score(batch: tuple[list[int], dict[CropSpec, np.ndarray]]) -> tuple[list[int], np.ndarray]:
             rows, crops = batch
             each = [session.pooled_scores(crops[session.framing], views) for session in self.sessions]
             return rows, np.dot(self.weights, each)

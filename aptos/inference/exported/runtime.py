@@ -1,11 +1,10 @@
 """One member of an exported graph in ONNX Runtime, from NumPy to NumPy."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from aptos.base.grades import GRADES
+from aptos.model.heads import HEADS
 from aptos.model.onnx_file import ExportedEntry
 from aptos.utils.errors import AptosError, first_line
 
@@ -13,20 +12,6 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 PASS_PIXELS = 256**2  # in one pass; more would push the activations out of a core's cache
-
-
-def _mean_of_grades(logits: np.ndarray) -> np.ndarray:
-    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return odds @ np.arange(GRADES) / odds.sum(axis=1)
-
-
-# The scores of `model.heads`, without torch. Every export checks them against those.
-HEAD_SCORES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "regression": lambda out: out[:, 0],
-    "ordinal": lambda out: (1 + np.tanh(out / 2)).sum(axis=1) / 2,
-    "logits": _mean_of_grades,
-    "regression_logits": lambda out: (out[:, 0] + _mean_of_grades(out[:, 1:])) / 2,
-}
 
 
 def as_images(crops: np.ndarray) -> np.ndarray:
@@ -68,7 +53,7 @@ class Session:
 
     def score(self, outputs: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):  # a score that is not finite is reported with its photograph
-            return HEAD_SCORES[self.entry.description.head](outputs)
+            return HEADS[self.entry.description.head].score(outputs)
 
     def pooled_scores(self, crops: np.ndarray, views: int) -> np.ndarray:
         """(B, S, S, 3) uint8 crops to the (B,) scores of their raw outputs' mean over the views."""

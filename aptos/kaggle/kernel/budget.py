@@ -11,7 +11,7 @@ GRACE, SHORTEST_GRACE = 0.05, 120  # past the budget, the cheapest effort goes o
 
 
 @dataclass(frozen=True)
-class Effort:
+class InferencePlan:
     """What is spent on a photograph."""
 
     adapting: bool
@@ -19,7 +19,7 @@ class Effort:
     members: tuple[int, ...]  # their indices, the heaviest first
     settled: bool = False  # adaptation has done its work, and giving it up would save no time
 
-    def cheaper(self) -> "tuple[Effort, str] | None":
+    def cheaper(self) -> "tuple[InferencePlan, str] | None":
         """The next lower effort, and what it gives up."""
         if self.adapting and not self.settled:
             return replace(self, adapting=False), "adaptation"

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from aptos.base.schema import Section
+from aptos.base.schema import StrictModel
 
 SUBMISSION, SCORES, REPORT = "submission.csv", "scores.csv", "report.json"
 REPORT_VERSION = 1
 
 
-class Report(Section):
+class Report(StrictModel):
     """How a run went. `submit` reads it before it uses up a submission."""
 
     format_version: int = REPORT_VERSION

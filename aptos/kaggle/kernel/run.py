@@ -14,8 +14,8 @@ import pandas as pd
 import torch
 
 from aptos.base.columns import Columns
-from aptos.base.grades import GRADED
 from aptos.base.schema import validate
+from aptos.base.statuses import GRADED
 from aptos.data_loader.images import PhotographError
 from aptos.data_loader.labels import read_ids
 from aptos.data_loader.tables import write_submission, write_table
@@ -25,12 +25,12 @@ from aptos.inference.loading import load
 from aptos.inference.stream import CropStream
 from aptos.inference.views import view_count
 from aptos.kaggle.kernel.budget import Budget
-from aptos.kaggle.kernel.crew import Crew
+from aptos.kaggle.kernel.budgeted_run import BudgetedRun, ForgivingStream
+from aptos.kaggle.kernel.device_pool import DevicePool
 from aptos.kaggle.kernel.inputs import find_data, find_weights
 from aptos.kaggle.kernel.outputs import REPORT, SCORES, SUBMISSION, Report
 from aptos.kaggle.kernel.settings import KernelSettings
-from aptos.kaggle.kernel.supervisor import ForgivingStream, Supervisor
-from aptos.utils.errors import MAX_LISTED, AptosError, count, first_line
+from aptos.utils.errors import MAX_LISTED, AptosError, first_line, pluralize
 from aptos.utils.files import write_json
 
 logger = logging.getLogger(__name__)
@@ -62,12 +62,12 @@ def _require_photographs(stream: CropStream) -> None:
             stream.folder.find(name)
             return
     raise AptosError(
-        f"{stream.folder.root}: has no photograph for any of the {count(len(stream.ids), 'id')} "
+        f"{stream.folder.root}: has no photograph for any of the {pluralize(len(stream.ids), 'id')} "
         f"(first: {stream.ids[0]}). Check --images-folder and --id-column."
     )
 
 
-def _write_outputs(table: pd.DataFrame, settings: KernelSettings, supervisor: Supervisor) -> None:
+def _write_outputs(table: pd.DataFrame, settings: KernelSettings, supervisor: BudgetedRun) -> None:
     submission = table[["id_code", "diagnosis"]].set_axis([settings.id_column, settings.grade_column], axis=1)
     write_submission(SUBMISSION, submission)
     write_table(SCORES, table.round({"score": 6}), warn=False)
@@ -92,11 +92,13 @@ def grade_competition(settings: KernelSettings, root: Path, devices: Sequence[st
     copies = [load(weights, device=device) for device in devices]
     stream = ForgivingStream(data / settings.images_folder, ids, (member.framing for member in copies[0].members))
     _require_photographs(stream)
-    logger.info(f"Grading {count(len(ids), 'id')} of {data} with {weights} on {', '.join(devices)}: {settings.method}.")
+    logger.info(
+        f"Grading {pluralize(len(ids), 'id')} of {data} with {weights} on {', '.join(devices)}: {settings.method}."
+    )
 
     grading = Grading(stream, copies[0].cut_points, view_count(settings.tta), settings.adaptation(data))
     with ThreadPoolExecutor(len(devices)) as pool:
-        supervisor, grade = Supervisor(Crew(copies, grading, pool), budget), settings.fallback_grade
+        supervisor, grade = BudgetedRun(DevicePool(copies, grading, pool), budget), settings.fallback_grade
         placeholder = pd.DataFrame({"id_code": ids, "score": grade, "diagnosis": grade, "status": "unfinished"})
         _write_outputs(placeholder, settings, supervisor)
         logger.info(f"Until the end, {SUBMISSION} holds the fallback grade {grade} for every id.")
@@ -104,7 +106,7 @@ def grade_competition(settings: KernelSettings, root: Path, devices: Sequence[st
     for line in stream.failure_lines[MAX_LISTED:]:  # the table's warning has named the others
         logger.warning(f"  - {line}")
     _write_outputs(table, settings, supervisor)
-    logger.info(f"Wrote {count(len(table), 'grade')} to {SUBMISSION}, after {budget.spent:.0f} s.")
+    logger.info(f"Wrote {pluralize(len(table), 'grade')} to {SUBMISSION}, after {budget.spent:.0f} s.")
     return table
 
 

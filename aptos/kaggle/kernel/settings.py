@@ -6,15 +6,14 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from aptos.base.adaptation import Adaptation, read_adaptation
-from aptos.base.grades import GRADES
 from aptos.base.preprocessing import ViewsName
-from aptos.base.schema import Positive, Section
+from aptos.base.schema import Positive, StrictModel
 from aptos.kaggle.metadata import APTOS
 
 Name = Annotated[str, Field(min_length=1)]
 
 
-class KernelSettings(Section):
+class KernelSettings(StrictModel):
     competition: Name = APTOS
     ids_file: Name = "test.csv"
     """The competition's table of the ids to grade."""
@@ -25,7 +24,7 @@ class KernelSettings(Section):
     tta: ViewsName = "rot90"
     adapt: dict[str, Any] | None = None
     """The method of adaptation, and its settings. Its `fisher_images` is a folder of the competition's."""
-    fallback_grade: Annotated[int, Field(ge=0, lt=GRADES)] = 0
+    fallback_grade: Annotated[int, Field(ge=0)] = 0
     hours: Positive = 8.0
     """The time budget. Kaggle stops a kernel after nine."""
     dataset: str = ""

@@ -12,7 +12,7 @@ from aptos.data_loader.labels import read_ids
 from aptos.kaggle.archives import DamagedArchiveError, check_space, unpack
 from aptos.kaggle.client import AGAIN, Client
 from aptos.kaggle.metadata import APTOS
-from aptos.utils.errors import AptosError, count, suggest
+from aptos.utils.errors import AptosError, pluralize, suggest
 from aptos.utils.files import PathLike, check_writable
 from aptos.utils.locks import LOCK, only_process
 
@@ -104,7 +104,7 @@ def _fetch(client: Client, data: DataSet, out: Path, overwrite: bool) -> None:
         archive.unlink()  # or the client would take it for up to date
         raise AptosError(f"{error} It was deleted. {AGAIN}") from error
     if ids := data.lacking(out):
-        logger.warning(f"Warning: {data.ref} has no photograph for {count(len(ids), 'id')} (first: {ids[0]}).")
+        logger.warning(f"Warning: {data.ref} has no photograph for {pluralize(len(ids), 'id')} (first: {ids[0]}).")
 
 
 def download(

@@ -29,12 +29,12 @@ from aptos.kaggle.metadata import (
     write_dataset_metadata,
     write_kernel_metadata,
 )
-from aptos.kaggle.rehearsal import rehearse
 from aptos.kaggle.script import script_text
-from aptos.kaggle.uploading import known_owner
+from aptos.kaggle.self_test import run_self_test
+from aptos.kaggle.upload import known_owner
 from aptos.model.backbones import rename_for, timm_name
 from aptos.model.model_file import build_model
-from aptos.utils.errors import AptosError, count
+from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, atomic_folder, check_replaceable, write_json, write_text
 from aptos.utils.locks import only_process
 
@@ -85,8 +85,9 @@ def _warn_of_idle_members(model: Predictor, settings: KernelSettings) -> None:
     without = sum(member.network.description.profile is None for member in model.members)
     if without and settings.adapt and settings.adapt["method"] == "auto":
         logger.warning(
-            f"Warning: --adapt auto will leave {without} of {count(len(model.members), 'network')} unadapted. It needs "
-            "batch norm and a profile of the training photographs, which a run's model.safetensors has at its own size."
+            f"Warning: --adapt auto will leave {without} of {pluralize(len(model.members), 'network')} unadapted. "
+            "It needs batch norm and a profile of the training photographs, which a run's model.safetensors has at "
+            "its own size."
         )
 
 
@@ -106,7 +107,7 @@ def _write(
     backbones = Counter(member.network.description.backbone for member in model.members)
     parts = [name, *(f"{number} x {backbone}" for backbone, number in backbones.items()), settings.method]
     header = (settings.id_column, settings.grade_column)
-    contents = Contents(summary=", ".join(parts), header=header, hours=settings.hours, hashes=hashes)
+    contents = Contents(summary=", ".join(parts), header=header, scale=model.scale, hours=settings.hours, hashes=hashes)
     write_json(folder.path / CONTENTS, contents.model_dump())
     return settings
 
@@ -144,7 +145,7 @@ def flatten(
     with lock, atomic_folder(target.path, overwrite) as partial:
         settings = _write(KernelFolder(partial), predictor, settings, owner, name, gpu)
         if trial:
-            rehearse(KernelFolder(partial), settings, predictor, check_images)
+            run_self_test(KernelFolder(partial), settings, predictor, check_images)
         if (target.path / JOURNAL).is_file():  # or what was submitted before would be submitted again
             shutil.copy(target.path / JOURNAL, partial)
     return target.path

@@ -1,6 +1,7 @@
 """`aptos audit`: what is wrong with a set of photographs and its labels."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,13 +9,14 @@ import numpy as np
 import pandas as pd
 
 from aptos.base.columns import Columns
-from aptos.base.grades import GRADES
+from aptos.base.grades import GradeScale, read_scale
 from aptos.data_loader.duplicates import connected_groups, equal_pairs, find_duplicates, fingerprint
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
 from aptos.data_loader.labels import Labels, scan_labels
 from aptos.data_loader.quality import FLAWS, Measures, measure
-from aptos.data_loader.shortcuts import find_shortcut
+from aptos.data_loader.shortcuts import guess_scores, worrying_qwk
 from aptos.data_loader.tables import USUAL_COLUMNS, write_table
+from aptos.model.metrics import qwk
 from aptos.reporting.audit_report import render_audit
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, check_writable, write_json, write_text
@@ -53,16 +55,17 @@ def audit(
     *,
     against: PathLike | None = None,
     columns: Columns = USUAL_COLUMNS,
+    grades: int | Sequence[str] = 5,
 ) -> dict[str, Any]:
     """Write `duplicates.csv`, `audit.json` and `report.html` into `out`, and return what `audit.json` holds.
 
     With `labels`, the photographs that it names are audited; without, all in `images`. `against` is a second
-    folder, such as the test set, that is searched for copies of them.
+    folder, such as the test set, that is searched for copies of them. `grades` is the number of grades, or their names.
     """
-    out = Path(out)
+    out, scale = Path(out), read_scale(grades)
     _check_outputs(out)
     folders = {"images": ImageFolder(images)} | ({"against": ImageFolder(against)} if against else {})
-    table = scan_labels(labels, columns) if labels else None
+    table = scan_labels(labels, columns, scale) if labels else None
     entries = _entries(folders["images"], table)
     own, unusable = _read(folders["images"], entries)
     others, unusable_others = _read(folders["against"], _entries(folders["against"])) if against else ([], [])
@@ -72,15 +75,16 @@ def audit(
         "format_version": FORMAT_VERSION,
         "kind": "audit",
         "images": str(images),
+        "scale": scale.model_dump(mode="json"),
         "photographs": len(own),
         "unusable": unusable,
-        "labels": table and {"file": str(labels), **_label_findings(table, folders["images"])},
+        "labels": table and {"file": str(labels), **_label_findings(table, folders["images"], scale)},
         "against": {"images": str(against), "photographs": len(others), "unusable": unusable_others}
         if against
         else None,
         "duplicates": _duplicates(own, others, groups),
-        "shortcut": _shortcut(own, groups),
-        "cameras": _cameras(own, others),
+        "shortcut": _shortcut(own, groups, scale),
+        "cameras": _cameras(own, others, scale),
         "quality": _quality(own),
         "cut_by_frame": sum(seen.measures.cut_by_frame for seen in own),
     }
@@ -153,33 +157,36 @@ def _duplicates_table(findings: dict[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["id_code", "group", *(["set"] if findings["against"] else [])])
 
 
-def _label_findings(table: Labels, folder: ImageFolder) -> dict[str, Any]:
+def _label_findings(table: Labels, folder: ImageFolder, scale: GradeScale) -> dict[str, Any]:
     listed = {without_suffix(id_code).casefold() for id_code in [*table.rows["id_code"], *table.ungraded]}
     return {
-        "grades": _per_grade(table.rows["diagnosis"].tolist()),
+        "grades": _per_grade(table.rows["diagnosis"].tolist(), scale),
         "bad_rows": table.problems,
         "ungraded": table.ungraded,
         "unlisted": [id_code for id_code in folder.ids if id_code.casefold() not in listed],
     }
 
 
-def _per_grade(grades: list[int | None]) -> list[int]:
-    return [grades.count(grade) for grade in range(GRADES)]
+def _per_grade(grades: list[int | None], scale: GradeScale) -> list[int]:
+    return [grades.count(grade) for grade in range(scale.size)]
 
 
-def _shortcut(own: list[_Seen], copies: np.ndarray) -> dict[str, Any] | None:
+def _shortcut(own: list[_Seen], copies: np.ndarray, scale: GradeScale) -> dict[str, Any] | None:
     together = equal_pairs(copies[: len(own)].tolist())
     together += equal_pairs([seen.entry.patient for seen in own])
     graded = [index for index, seen in enumerate(own) if seen.entry.grade is not None]
-    shortcut = find_shortcut(
-        [own[index].measures for index in graded],
+    grades, groups = (
         np.array([own[index].entry.grade for index in graded]),
         connected_groups(len(own), together)[graded],
     )
-    return {**shortcut._asdict(), "warning": shortcut.qwk >= shortcut.limit} if shortcut else None
+    scores = guess_scores([own[index].measures for index in graded], grades, groups)
+    if scores is None:
+        return None
+    found, limit = qwk(grades, scale.round(scores)), worrying_qwk(groups)
+    return {"qwk": found, "limit": limit, "warning": found >= limit}
 
 
-def _cameras(own: list[_Seen], others: list[_Seen]) -> list[dict[str, Any]]:
+def _cameras(own: list[_Seen], others: list[_Seen], scale: GradeScale) -> list[dict[str, Any]]:
     """The commonest first."""
     grades = defaultdict(list)
     for seen in own:
@@ -190,7 +197,7 @@ def _cameras(own: list[_Seen], others: list[_Seen]) -> list[dict[str, Any]]:
         {
             "camera": name,
             "photographs": len(grades[name]),
-            "grades": _per_grade(grades[name]),
+            "grades": _per_grade(grades[name], scale),
             "against": against[name],
         }
         for name in names

@@ -13,7 +13,7 @@ import pytest
 from joblib import cpu_count
 
 from aptos import AptosError
-from aptos.utils.side_by_side import side_by_side
+from aptos.utils.processes import run_in_processes
 from aptos.utils.signals import Interrupted, stop_requests
 
 
@@ -51,7 +51,7 @@ def count_cores():
 
 
 def test_calls_run_at_the_same_time_and_log_through_the_parent(caplog):
-    side_by_side({"a": partial(meet, "a", "b"), "b": partial(meet, "b", "a")}, jobs=2, threads=3)
+    run_in_processes({"a": partial(meet, "a", "b"), "b": partial(meet, "b", "a")}, jobs=2, threads=3)
     assert sorted(caplog.messages) == ["[a] 100% of\na", "[b] 100% of\nb"]
     assert Path("a").read_text() == "3"
 
@@ -59,25 +59,27 @@ def test_calls_run_at_the_same_time_and_log_through_the_parent(caplog):
 @pytest.mark.parametrize(("how", "message"), [("error", "b: It diverged"), ("killed", "b: .* killed.* fewer --jobs")])
 def test_a_failure_lets_the_others_save_and_starts_no_more(how, message):
     with pytest.raises(AptosError, match=message):
-        side_by_side({"a": work_until_stopped, "b": partial(fail, how), "c": Path("started").touch}, jobs=2, threads=1)
+        run_in_processes(
+            {"a": work_until_stopped, "b": partial(fail, how), "c": Path("started").touch}, jobs=2, threads=1
+        )
     assert Path("saved").exists()
     assert not Path("started").exists()
 
 
 def test_a_call_sees_only_its_share_of_the_cores():
-    side_by_side({"a": count_cores}, jobs=2, threads=1)
+    run_in_processes({"a": count_cores}, jobs=2, threads=1)
     assert Path("cores").read_text() == "1"
 
 
 def test_a_bug_leaves_its_traceback_in_the_log_and_is_not_blamed_on_memory(caplog):
     with pytest.raises(AptosError, match="a: its process ended with code 1") as failure:
-        side_by_side({"a": partial(divmod, 1, 0)}, jobs=1, threads=1)
+        run_in_processes({"a": partial(divmod, 1, 0)}, jobs=1, threads=1)
     assert "memory" not in str(failure.value)
     assert "ZeroDivisionError" in caplog.text
 
 
 def test_a_call_saves_and_stops_when_its_parent_is_killed():
-    code = "from test_side_by_side import *; side_by_side({'a': work_until_stopped}, 1, 1)"
+    code = "from test_side_by_side import *; run_in_processes({'a': work_until_stopped}, 1, 1)"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(Path.cwd())}
     with subprocess.Popen([sys.executable, "-c", code], env=environment, stderr=subprocess.PIPE) as parent:
         until(Path("working").exists)

@@ -8,10 +8,10 @@ import numpy as np
 from aptos.base.adaptation import Online
 from aptos.inference.grading import Crops, Grading, Scorer
 from aptos.inference.predictor import Predictor
-from aptos.kaggle.kernel.budget import Effort
+from aptos.kaggle.kernel.budget import InferencePlan
 
 
-class Crew:
+class DevicePool:
     """Each device takes a part of the batch, which changes no score.
 
     An online method learns from the whole batch, so then each device takes whole members instead.
@@ -28,9 +28,9 @@ class Crew:
         return self.copies[0].batch_size * len(self.copies)
 
     @property
-    def full_effort(self) -> Effort:
+    def full_effort(self) -> InferencePlan:
         heaviest_first = np.argsort(-self.weights, kind="stable").tolist()
-        return Effort(self.grading.adaptation is not None, self.grading.views, tuple(heaviest_first))
+        return InferencePlan(self.grading.adaptation is not None, self.grading.views, tuple(heaviest_first))
 
     @property
     def notes(self) -> list[str]:
@@ -47,7 +47,7 @@ class Crew:
             self.adapters[device, member] = self.grading.scorer(copy.members[member], copy.compute)
             yield len(self.adapters) / len(places)
 
-    def _share(self, device: int, crops: Crops, ids: Sequence[str], effort: Effort) -> np.ndarray:
+    def _share(self, device: int, crops: Crops, ids: Sequence[str], effort: InferencePlan) -> np.ndarray:
         """One device's part of the weighted sums, and zero for the photographs that it leaves to another."""
         copy, sums, rows = self.copies[device], np.zeros(len(ids)), slice(None)
         if not (effort.adapting and self._online):
@@ -64,7 +64,7 @@ class Crew:
             sums[rows] += self.weights[member] * scores
         return sums
 
-    def scores(self, crops: Crops, ids: Sequence[str], effort: Effort) -> np.ndarray:
+    def scores(self, crops: Crops, ids: Sequence[str], effort: InferencePlan) -> np.ndarray:
         """(B,) weighted means over the members of `effort`."""
         shares = [self.pool.submit(self._share, device, crops, ids, effort) for device in range(len(self.copies))]
         wait(shares)  # also if one fails, so that no device is still at work when the batch is tried again

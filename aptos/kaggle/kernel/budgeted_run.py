@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from aptos.base.preprocessing import Framing
+from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.images import PhotographError
 from aptos.inference.adaptation.summary import summarize_adaptation, summary_text
 from aptos.inference.grading import Crops
 from aptos.inference.stream import CropStream
 from aptos.kaggle.kernel.budget import Budget
-from aptos.kaggle.kernel.crew import Crew
-from aptos.utils.errors import count, first_line
+from aptos.kaggle.kernel.device_pool import DevicePool
+from aptos.utils.errors import first_line, pluralize
 
 logger = logging.getLogger(__name__)
 
@@ -25,15 +25,15 @@ COMPARED = 256  # photographs
 class ForgivingStream(CropStream):
     """Nobody can mend a hidden photograph, so even one that trips a library up must not end the run."""
 
-    def _crops(self, id_code: str) -> dict[Framing, np.ndarray] | PhotographError:
+    def _crops(self, id_code: str) -> dict[CropSpec, np.ndarray] | PhotographError:
         try:
             return super()._crops(id_code)
         except Exception as error:
             return PhotographError(id_code, "unreadable", first_line(error))
 
 
-class Supervisor:
-    def __init__(self, crew: Crew, budget: Budget) -> None:
+class BudgetedRun:
+    def __init__(self, crew: DevicePool, budget: Budget) -> None:
         self.crew, self.budget, self.stream = crew, budget, crew.grading.stream
         self.effort = crew.full_effort
         self.dropped: list[str] = []
@@ -111,7 +111,7 @@ class Supervisor:
             self._prepare()
         for rows, crops in self.crew.grading.batches(self.crew.batch_size, strict=False):
             if self.budget.is_exhausted:
-                logger.warning(f"The time budget is used up, with {count(len(waiting), 'photograph')} left.")
+                logger.warning(f"The time budget is used up, with {pluralize(len(waiting), 'photograph')} left.")
                 self._fail(sorted(waiting), "out_of_time", "not reached within the time budget")
                 break
             # Each lower effort is measured before the next is tried, unless the time has already run out.

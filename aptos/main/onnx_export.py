@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from aptos.base.grades import to_grades
-from aptos.base.preprocessing import CropName, Framing
+from aptos.base.preprocessing import CropName, CropSpec
 from aptos.data_loader.synthetic import generate_photographs
 from aptos.inference.exported.predictor import ExportedPredictor
 from aptos.inference.exported.quantising import quantise
@@ -20,7 +20,7 @@ from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images
 from aptos.inference.views import pooled_scores
 from aptos.model.onnx_file import ExportManifest, is_exported, require_onnx
-from aptos.utils.errors import AptosError, count
+from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, atomic_file, check_writable
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ SANE = (-4, 8)  # a score beyond these comes of activations so large that no two
 INT8_TOLERANCE = 0.25  # of the mean change of the scores
 BATCH_SIZES = (1, 7)
 INT8_PHOTOGRAPHS = 128  # half to measure ranges on, and half to check
-Crops = Mapping[Framing, np.ndarray]  # (B, S, S, 3) uint8 each
+Crops = Mapping[CropSpec, np.ndarray]  # (B, S, S, 3) uint8 each
 
 
 def _generated(model: Predictor, number: int) -> Crops:
@@ -79,7 +79,7 @@ def _halves(model: Predictor, images: Images) -> tuple[Crops, Crops]:
     found = [crops for _, crops in batches]
     stream.refuse_failures()
     if len(stream.ids) < 16:
-        raise AptosError(f"{images}: has {count(len(stream.ids), 'photograph')}, and --int8 needs 16. Name more.")
+        raise AptosError(f"{images}: has {pluralize(len(stream.ids), 'photograph')}, and --int8 needs 16. Name more.")
     return {f: crops[::2] for f, crops in found[0].items()}, {f: crops[1::2] for f, crops in found[0].items()}
 
 
@@ -96,7 +96,7 @@ def _check_int8(model: Predictor, exported: ExportedPredictor, crops: Crops, whe
     cost = f"int8 moves the scores of {len(before)} other photographs by {change:.3f} on average"
     if not change <= INT8_TOLERANCE:
         raise AptosError(f"{where}: {cost}, so nothing was written. Export it without --int8.")
-    return f"{cost}, shifts their mean by {(after - before).mean():+.3f}, and changes {count(changed, 'grade')}."
+    return f"{cost}, shifts their mean by {(after - before).mean():+.3f}, and changes {pluralize(changed, 'grade')}."
 
 
 def export(
@@ -128,5 +128,5 @@ def export(
     describe(graph, manifest)
     with atomic_file(out) as file:
         size = file.write(graph.SerializeToString())
-    logger.info(f"Wrote {count(len(source.members), 'network')} to {out} ({size / 1e6:.1f} MB). {outcome}")
+    logger.info(f"Wrote {pluralize(len(source.members), 'network')} to {out} ({size / 1e6:.1f} MB). {outcome}")
     return out

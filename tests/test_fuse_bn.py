@@ -9,7 +9,7 @@ from torch import nn
 
 import aptos
 from aptos import AptosError
-from aptos.model.folding import fold_norms
+from aptos.model.fuse_bn import fuse_batch_norms
 
 
 def eyes(number, size):
@@ -47,7 +47,7 @@ class Shortcut(nn.Module):
 
 def test_a_convolution_whose_output_is_used_twice_is_left_alone():
     backbone = Shortcut().eval()
-    assert fold_norms(backbone, eyes(1, 32)) is backbone
+    assert fuse_batch_norms(backbone, eyes(1, 32)) is backbone
     assert norms(backbone) == 1
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 
 from aptos.base.adaptation import AutoSettings
-from aptos.base.grades import GRADED
+from aptos.base.statuses import GRADED
 from aptos.data_loader.images import ImageFolder
 from aptos.data_loader.labels import read_predictions
 from aptos.data_loader.synthetic import generate_photographs
@@ -26,7 +26,7 @@ from aptos.kaggle.kernel.outputs import SCORES
 from aptos.kaggle.kernel.run import DEVICES_VARIABLE, HOURS_VARIABLE, INPUT_VARIABLE
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.kaggle.output_check import LOG_LINES, output_problems
-from aptos.utils.errors import ProblemsError, count
+from aptos.utils.errors import ProblemsError, pluralize
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
@@ -84,7 +84,9 @@ def _differences(expected: pd.DataFrame, found: pd.DataFrame, cut_points: tuple[
     ]
 
 
-def rehearse(folder: KernelFolder, settings: KernelSettings, model: Predictor, images: PathLike | None = None) -> None:
+def run_self_test(
+    folder: KernelFolder, settings: KernelSettings, model: Predictor, images: PathLike | None = None
+) -> None:
     """Raise unless the script agrees with `model`, as it was before flattening."""
     logger.info("Trying the script in a new interpreter, without aptos or a network.")
     with tempfile.TemporaryDirectory(prefix="aptos-") as temporary:
@@ -121,7 +123,9 @@ def rehearse(folder: KernelFolder, settings: KernelSettings, model: Predictor, i
         )
         if run.returncode:
             raise ProblemsError("The script failed in its trial run:", run.stdout.splitlines()[-LOG_LINES:], _BUG)
-        problems = output_problems(working, folder.contents.header)
-        if problems := problems or _differences(expected, read_predictions(working / SCORES), model.cut_points):
+        problems = output_problems(working, folder.contents)
+        if problems := problems or _differences(
+            expected, read_predictions(working / SCORES, model.scale), model.cut_points
+        ):
             raise ProblemsError("In its trial run, the script did not agree with `aptos predict`:", problems, _BUG)
-    logger.info(f"It agrees with `aptos predict` on {count(len(ids), 'photograph')}.")
+    logger.info(f"It agrees with `aptos predict` on {pluralize(len(ids), 'photograph')}.")

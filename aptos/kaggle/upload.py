@@ -10,7 +10,7 @@ from aptos.kaggle.client import AGAIN, Client, ClientError, DatasetStatus
 from aptos.kaggle.folder import JOURNAL, KernelFolder, open_folder
 from aptos.kaggle.journal import Journal, Upload
 from aptos.kaggle.metadata import NO_OWNER, check_word
-from aptos.kaggle.waiting import wait_for
+from aptos.kaggle.polling import wait_for
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
 from aptos.utils.locks import only_process

@@ -19,7 +19,7 @@ from aptos.main.prediction import check_outputs
 from aptos.reporting.contact_sheet import save_figure
 from aptos.reporting.heat_pictures import heat_figure
 from aptos.utils.devices import memory_advice
-from aptos.utils.errors import AptosError, count
+from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
@@ -58,8 +58,8 @@ def explain(
                 stream.failures[index] = PhotographError(id_code, "not_finite", "the model's output is not finite")
                 continue
             grade = int(to_grades(found.score, model.cut_points))
-            save_figure(heat_figure(id_code, found.score, grade, found.maps), pictures[id_code])
+            save_figure(heat_figure(id_code, found.score, grade, model.scale, found.maps), pictures[id_code])
             rows.append((id_code, found.score, grade, pictures[id_code]))
-    logger.info(f"Wrote {count(len(rows), 'picture')} to {out}.")
+    logger.info(f"Wrote {pluralize(len(rows), 'picture')} to {out}.")
     stream.refuse_failures()
     return pd.DataFrame(rows, columns=["id_code", "score", "diagnosis", "picture"])

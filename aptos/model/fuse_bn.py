@@ -39,7 +39,7 @@ def _pairs(backbone: nn.Module, probe: Tensor) -> tuple[list[tuple[Any, Any]], T
 
 
 @torch.no_grad()
-def fold_norms(backbone: Module, probe: Tensor, only: Container[str] | None = None) -> Module:
+def fuse_batch_norms(backbone: Module, probe: Tensor, only: Container[str] | None = None) -> Module:
     """A copy of a backbone in eval mode, which gives the same features for images of the size of `probe`.
 
     Pairs are found by watching one pass, which works for any architecture but cannot see who else uses a

@@ -13,9 +13,9 @@ from aptos.kaggle.journal import Attempt, Journal
 from aptos.kaggle.kernel.outputs import SUBMISSION
 from aptos.kaggle.metadata import APTOS, NO_OWNER
 from aptos.kaggle.output_check import grade_problems, log_tail, output_problems, read_report
-from aptos.kaggle.uploading import known_owner, sending, upload_once
-from aptos.kaggle.waiting import wait_for
-from aptos.utils.errors import AptosError, ProblemsError, count
+from aptos.kaggle.polling import wait_for
+from aptos.kaggle.upload import known_owner, sending, upload_once
+from aptos.utils.errors import AptosError, ProblemsError, pluralize
 from aptos.utils.files import PathLike
 from aptos.utils.signals import Interrupted
 
@@ -75,7 +75,7 @@ class _Steps:
     def check_output(self, version: int) -> None:
         self.fetch_output(version)
         contents, output = self.folder.contents, self.folder.output
-        if problems := output_problems(output, contents.header) or grade_problems(output):
+        if problems := output_problems(output, contents) or grade_problems(output):
             self.forget()
             raise ProblemsError(
                 f"The output of version {version} of {self.ref} is not fit to submit:",
@@ -84,7 +84,7 @@ class _Steps:
             )
         if report := read_report(output):
             logger.info(
-                f"The kernel graded {count(report.photographs, 'photograph')} in {report.seconds / 60:.1f} min on "
+                f"The kernel graded {pluralize(report.photographs, 'photograph')} in {report.seconds / 60:.1f} min on "
                 f"{' and '.join(report.devices)}, {sum(report.fallbacks.values())} of them by fallback."
             )
             if report.adaptation:

@@ -27,7 +27,7 @@ _FAILED = -1  # in place of a level of logging: the message is an AptosError's
 _STOPPED = 130
 
 
-def side_by_side(calls: Mapping[str, Callable[[], object]], jobs: int, threads: int) -> None:
+def run_in_processes(calls: Mapping[str, Callable[[], object]], jobs: int, threads: int) -> None:
     """`jobs` at a time, with `threads` each. A failure or a signal sends SIGTERM to all, and waits for them."""
     environment = os.environ | {
         "OMP_NUM_THREADS": str(threads),

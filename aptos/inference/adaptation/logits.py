@@ -1,4 +1,4 @@
-"""The bridge between a network's raw outputs and the class probabilities that adaptation works on.
+"""From a network's raw outputs to the class probabilities that adaptation works on.
 
 Outputs are (..., N), with any leading dimensions.
 """
@@ -27,7 +27,7 @@ def _class_logits(cumulative: Tensor) -> Tensor:
     return logs - logs.mean(dim=-1, keepdim=True)
 
 
-class Bridge:
+class HeadAdapter:
     """Of any classifier: its outputs are logits, and its answer is their softmax."""
 
     def logits(self, outputs: Tensor) -> Tensor:
@@ -41,25 +41,25 @@ class Bridge:
         return probabilities
 
 
-class GradeBridge(Bridge):
-    """Of a head with five logits. Its answer is a score."""
+class LogitsAdapter(HeadAdapter):
+    """Of a head with a logit for each grade. Its answer is a score."""
 
     def __init__(self, head: str) -> None:
         self.head = HEADS[head]
 
     def answer(self, outputs: Tensor) -> Tensor:
-        return self.head.score(_precise(outputs).reshape(-1, outputs.shape[-1])).reshape(outputs.shape[:-1])
+        return self.head.score(_precise(outputs))
 
     def pooled_answer(self, probabilities: Tensor, outputs: Tensor) -> Tensor:
         return expected_grade(probabilities)
 
 
-class OrdinalBridge(GradeBridge):
+class OrdinalAdapter(LogitsAdapter):
     def logits(self, outputs: Tensor) -> Tensor:
         return _class_logits(_precise(outputs).sort(dim=-1, descending=True).values)
 
 
-class ScoreBridge(GradeBridge):
+class RegressionAdapter(LogitsAdapter):
     """Of a head that regresses: a score is sure of its grade in so far as it is far from a cut point."""
 
     def __init__(self, head: str, cut_points: Sequence[float], temperature: float) -> None:
@@ -83,10 +83,10 @@ class ScoreBridge(GradeBridge):
         return (low + high) / 2
 
 
-def bridge_for(head: str | None, cut_points: Sequence[float], temperature: float) -> Bridge:
+def head_adapter_for(head: str | None, cut_points: Sequence[float], temperature: float) -> HeadAdapter:
     """Without a `head`, that of a plain classifier."""
     if head is None:
-        return Bridge()
+        return HeadAdapter()
     if head in ("logits", "ordinal"):
-        return (GradeBridge if head == "logits" else OrdinalBridge)(head)
-    return ScoreBridge(head, cut_points, temperature)
+        return (LogitsAdapter if head == "logits" else OrdinalAdapter)(head)
+    return RegressionAdapter(head, cut_points, temperature)

@@ -1,0 +1,6 @@
+"""The `status` of a photograph in a scores file. Any status that is not listed here says why it was not graded."""
+
+OK = "ok"
+# The statuses of photographs that are graded, although they are not what a model was made for.
+FLAGS = {"grey_scale": "is grey-scale", "no_retina": "does not look like a retina"}
+GRADED = (OK, *FLAGS)  # the statuses of a grade that the model gave, unlike a fallback
