@@ -43,6 +43,8 @@ class Source(Columns):
     """CSV or .xlsx file of ids and grades, or a folder that has one folder per grade."""
     images: UserPath
     """Folder of the photographs."""
+    clinic: Annotated[str, Field(pattern=r"^\S(.*\S)?$", max_length=60)] | None = None
+    """The clinic that took these photographs. Several sources may name the same one."""
     use: Literal["both", "train", "validate"] = "both"
     """`both`: cross-validated. `train`: never held out. `validate`: never trained on."""
     cropped: bool | None = None
