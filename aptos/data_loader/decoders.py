@@ -1,11 +1,12 @@
 """From a file's bytes to pixels, with a decoder for each kind of file. Each knows the size before it decodes."""
 
 import io
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -18,9 +19,11 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
-from aptos.utils.errors import AptosError, first_line
+from aptos.utils.errors import AptosError
 
 DICOM_SUFFIXES = (".dcm", ".dicom")
+# The mark after the preamble or, in a file without a preamble, a first tag of group 2 or 8.
+_DICOM_START = re.compile(rb"(.{128})?DICM|[\x02\x08]\0[\0-\x18]\0([A-Z]{2}|.\0\0\0)", re.DOTALL)
 # Rather than `Image.open`, whose limit on pixels is lower than ours, and can be changed only for the whole process.
 _HEADERS = (JpegImageFile, PngImageFile, TiffImageFile, BmpImageFile, WebPImageFile)
 _FLAGS = {
@@ -105,43 +108,21 @@ def _picture(path: Path, data: bytes) -> Decoder:
     return Decoder(header.size, {times: partial(_opaque_pixels, path, data, _FLAGS[times]) for times in reductions})
 
 
-def _dicom_pixels(path: Path, dataset: Any) -> np.ndarray:
-    from pydicom.pixels import apply_color_lut, pixel_array
-
-    try:
-        image, bits = pixel_array(dataset), dataset.BitsStored  # YBR arrives as RGB
-        if dataset.PhotometricInterpretation == "PALETTE COLOR":
-            image, bits = apply_color_lut(image, dataset), dataset.RedPaletteColorLookupTableDescriptor[2]
-        image = cv2.convertScaleAbs(image, alpha=255 / (2**bits - 1))
-    except Exception as error:  # pydicom and the codecs that it calls fail in many ways
-        reason = f"damaged, or its compression needs `pip install python-gdcm` ({first_line(error)})"
-        raise PhotographError(path, "unreadable", reason) from error
-    if dataset.PhotometricInterpretation == "MONOCHROME1":  # its lowest value is white
-        image = 255 - image
-    return cv2.cvtColor(image, cv2.COLOR_GRAY2RGB if image.ndim == 2 else cv2.COLOR_RGBA2RGB)
-
-
-def _dicom(path: Path, data: bytes) -> Decoder:
-    try:
-        from pydicom import dcmread
-        from pydicom.filereader import read_file_meta_info
-    except ImportError as error:
-        raise AptosError(
-            f"{path}: DICOM needs the `dicom` extra. In the aptos folder, run: pip install '.[dicom]'"
-        ) from error
-    try:
-        if read_file_meta_info(path).TransferSyntaxUID.is_deflated:  # it would be unpacked whole, to any size
-            raise ValueError("it is deflated; export it uncompressed or as JPEG")
-        dataset = dcmread(io.BytesIO(data))
-        size, frames = (int(dataset.Columns), int(dataset.Rows)), int(dataset.get("NumberOfFrames") or 1)
-    except Exception as error:  # likewise
-        raise PhotographError(path, "unreadable", f"not a DICOM photograph ({first_line(error)})") from error
-    if frames > 1:
-        raise PhotographError(path, "unreadable", f"holds {frames} frames, not one photograph")
-    return Decoder(size, {1: partial(_dicom_pixels, path, dataset)})
+def is_dicom(path: Path) -> bool:
+    """By its suffix or else its first bytes, since clinics' systems also export files with names such as `IM0001`."""
+    if path.suffix.lower() in DICOM_SUFFIXES:
+        return True
+    with suppress(OSError):
+        if path.is_file():  # a pipe may never answer
+            with path.open("rb") as file:
+                return bool(_DICOM_START.match(file.read(132)))
+    return False
 
 
 def decoder_for(path: Path, data: bytes) -> Decoder:
     """`data` is the content of `path`. A picture's format is told by its content, so a wrong suffix does no harm."""
-    suffix = path.suffix.lower()
-    return (_array if suffix == ".npy" else _dicom if suffix in DICOM_SUFFIXES else _picture)(path, data)
+    if path.suffix.lower() in DICOM_SUFFIXES or _DICOM_START.match(data):
+        from aptos.data_loader.dicom import dicom_decoder
+
+        return dicom_decoder(path, data)
+    return (_array if path.suffix.lower() == ".npy" else _picture)(path, data)

@@ -39,6 +39,17 @@ def without_suffix(name: str) -> str:
     return unicodedata.normalize("NFC", stem if stem and dot + suffix.lower() in SUFFIXES else name)
 
 
+def id_key(id_code: str) -> str:
+    """The key by which ids join: `Left/A.JPG`, `a.png` and `a` all give `a`.
+
+    Where several ids or files have one key, their sub-folders, suffixes and letter case must tell them apart.
+    """
+    name = id_code.replace("\\", "/").rpartition("/")[2]
+    while (stem := without_suffix(name)) != name:
+        name = stem
+    return name.casefold()
+
+
 def _unreadable_folder(error: OSError) -> None:
     logger.warning(f"Warning: passed over the folder {error.filename}, which cannot be read ({error.strerror}).")
 
