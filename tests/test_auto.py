@@ -9,7 +9,8 @@ import aptos
 from aptos.inference.adaptation import adapt
 from aptos.inference.adaptation import auto as auto_module
 from aptos.inference.adaptation.auto import Auto
-from aptos.model.model_file import read_model, write_model
+from aptos.model.checkpoints import read_model
+from aptos.model.model_file import write_model
 from aptos.utils.errors import AptosError
 
 

@@ -20,8 +20,9 @@ from aptos.base.config import PoolingName
 from aptos.inference.ensemble_folder import write_ensemble
 from aptos.inference.exported import runtime
 from aptos.inference.predictor import Member
+from aptos.model.checkpoints import load_model
 from aptos.model.heads import HEADS
-from aptos.model.model_file import load_model, write_model
+from aptos.model.model_file import write_model
 
 SHIPPED = [f"tf_efficientnet_{size}" for size in ("lite0", "b0", "b2", "b5")]
 SHIPPED += ["mobilenetv3_large_100", "convnext_tiny", "resnet10t", "efficientnet-b2"]

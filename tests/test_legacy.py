@@ -19,7 +19,7 @@ from aptos.base.preprocessing import CropSpec
 from aptos.base.run import Run
 from aptos.data_loader.crops import crop_photograph
 from aptos.data_loader.images import Photograph
-from aptos.model.model_file import load_model
+from aptos.model.checkpoints import load_model
 
 TIGHT_MEAN = (0.6193246715450339, 0.5676388422333433, 0.5303413730576545)
 TIGHT_STD = (0.12337693906775953, 0.09914381078783173, 0.06671092824144163)

@@ -13,10 +13,11 @@ from safetensors.torch import load_file, save_file
 
 from aptos import AptosError
 from aptos.base.config import HeadName, PoolingName
-from aptos.model.backbones import build_backbone
+from aptos.model.checkpoints import load_model
 from aptos.model.heads import HEADS
-from aptos.model.model_file import load_model, write_model
+from aptos.model.model_file import write_model
 from aptos.model.pooling import POOLINGS, GeM
+from aptos.model.pretrained import pretrained_network, take_weights
 
 
 def images(size=48):
@@ -59,7 +60,7 @@ def test_gem_lies_between_average_and_maximum():
 def test_both_back_ends_are_the_same_network(size):
     ours = tiny_network(backbone="tf_efficientnet_b0", img_size=size)
     theirs = tiny_network(backbone="efficientnet-b0", img_size=size, seed=1)
-    theirs.take_weights(ours, "ours")
+    take_weights(theirs, ours, "ours")
     assert type(theirs.backbone.net).__module__.startswith("efficientnet_pytorch")
     assert torch.allclose(theirs.double()(images(size).double()), ours.double()(images(size).double()))
 
@@ -68,10 +69,10 @@ def test_both_back_ends_are_the_same_network(size):
 def test_weights_from_a_file(name, save):
     weights = timm.create_model(TINY).state_dict()
     save(weights, name)
-    loaded = build_backbone(TINY, 48, pretrained=Path(name)).net.state_dict()
+    loaded = pretrained_network(tiny_network().description, Path(name)).backbone.net.state_dict()
     assert all(torch.equal(tensor, weights[key]) for key, tensor in loaded.items())
     with pytest.raises(AptosError, match="does not hold weights of test_resnet"):
-        build_backbone("test_resnet", 48, pretrained=Path(name))
+        pretrained_network(tiny_network(backbone="test_resnet").description, Path(name))
 
 
 def test_an_unreachable_hub_says_how_to_name_a_file(cli, dataset, monkeypatch):
@@ -87,7 +88,8 @@ def test_an_unreachable_hub_says_how_to_name_a_file(cli, dataset, monkeypatch):
 @pytest.mark.network
 def test_weights_from_the_hub():
     expected = timm.create_model("resnet18", pretrained=True).conv1.weight
-    assert torch.equal(build_backbone("resnet18", 64, pretrained=True).net.conv1.weight, expected)
+    description = tiny_network(backbone="resnet18").description
+    assert torch.equal(pretrained_network(description, True).backbone.net.conv1.weight, expected)
 
 
 class MakesAFolder:

@@ -15,7 +15,8 @@ from aptos.base.grades import DEFAULT_SCALE
 from aptos.data_loader.crops import crop_photograph
 from aptos.data_loader.images import Photograph
 from aptos.main import demo_run
-from aptos.model.model_file import load_model, write_model
+from aptos.model.checkpoints import load_model
+from aptos.model.model_file import write_model
 
 
 def test_a_model_file_alone_is_enough_offline(cli, trained_run, dataset, monkeypatch):

@@ -16,8 +16,8 @@ from aptos import AptosError, main
 from aptos.base.base_trainer import best_epoch
 from aptos.base.run import Run
 from aptos.main import training
+from aptos.model.checkpoints import read_model
 from aptos.model.losses import LOSSES
-from aptos.model.model_file import read_model
 from aptos.model.optimizers import OPTIMIZERS
 from aptos.model.schedules import SCHEDULES
 from aptos.trainer.trainer import Objective, Trainer

@@ -43,7 +43,7 @@ def model_files(path: Path) -> list[Path]:
 def load_in_torch(path: Path, device: str, precision: str, crop: CropName | None, img_size: int | None) -> Predictor:
     from aptos.inference.ensemble_folder import MANIFEST, read_manifest
     from aptos.inference.torch_predictor import TorchPredictor
-    from aptos.model.model_file import load_model
+    from aptos.model.checkpoints import load_model
     from aptos.utils.devices import DeviceConfig
 
     compute = DeviceConfig.pick(device, precision)

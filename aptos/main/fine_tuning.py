@@ -16,11 +16,12 @@ from aptos.data_loader.images import without_suffix
 from aptos.inference.ensemble_folder import MANIFEST
 from aptos.inference.loading import model_files
 from aptos.model.backbones import default_normalization
+from aptos.model.checkpoints import load_model
 from aptos.model.description import ModelDescription, decode_hashes, encode_hashes, short_hash
 from aptos.model.legacy_checkpoint import is_legacy_checkpoint
-from aptos.model.model_file import load_model
 from aptos.model.network import Grader
 from aptos.model.onnx_file import is_exported, needs_weights
+from aptos.model.pretrained import pretrained_network, take_weights
 from aptos.trainer.early_stages import check_stages
 from aptos.utils.errors import AptosError
 from aptos.utils.seeds import Stream, generator, seed_torch
@@ -122,11 +123,11 @@ def load_initial_weights(config: Config, fold: int, start: Path | None) -> Initi
         trained_on=before.trained_on if before else None,
     )
     seed_torch(generator(Stream.WEIGHTS, config.seed, fold))
-    network = Grader(description, pretrained=False if earlier else args.pretrained)
+    network = pretrained_network(description, False if earlier else args.pretrained)
     check_stages(network, config.training.freeze_stages)
     if earlier is None:
         return InitialWeights(network, has_head=False)
-    has_head = network.take_weights(earlier, file)
+    has_head = take_weights(network, earlier, file)
     logger.info(f"Starting from {file}{'' if has_head else ', with a new head'}.")
     if earlier.description.trained_on is None:
         logger.warning(

@@ -26,7 +26,8 @@ from aptos.main.configs import load_config
 from aptos.main.fine_tuning import InitialWeights, config_of, load_initial_weights, seen_before, start_digest
 from aptos.main.results import finish_run
 from aptos.main.run_setup import check_destination, check_same_config, check_same_data, create_run
-from aptos.model.model_file import load_model, read_model, write_model
+from aptos.model.checkpoints import load_model, read_model
+from aptos.model.model_file import write_model
 from aptos.model.network import Grader
 from aptos.model.schedules import Table
 from aptos.trainer.recipe import Recipe

@@ -1,10 +1,7 @@
-"""Backbones from timm and from efficientnet-pytorch behind one interface, and their ImageNet weights."""
+"""Backbones from timm and from efficientnet-pytorch behind one interface."""
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -13,7 +10,7 @@ from torch import Tensor, nn
 
 from aptos.base.preprocessing import IMAGENET, Normalization
 from aptos.utils.errors import AptosError, first_line, suggest
-from aptos.utils.tensor_files import Weights, is_safetensors, read_safetensors, read_torch
+from aptos.utils.tensor_files import Weights
 
 EFFICIENTNET_PYTORCH = [f"efficientnet-b{number}" for number in range(8)]
 
@@ -38,18 +35,18 @@ def check_backbone(name: str, where: object) -> None:
         raise AptosError(f"{where}: arch.type {name!r} names weights that timm does not have. {suggest(name, tagged)}")
 
 
-def _timm_settings(name: str) -> Any:
+def timm_settings(name: str) -> Any:
     return timm.get_pretrained_cfg(timm_name(name))
 
 
 def default_normalization(name: str) -> Normalization:
     """What the backbone's ImageNet weights were trained with."""
-    settings = _timm_settings(name)
+    settings = timm_settings(name)
     return Normalization(mean=settings.mean, std=settings.std) if settings else IMAGENET
 
 
 def has_fixed_size(name: str) -> bool:
-    return bool(getattr(_timm_settings(name), "fixed_input_size", False))
+    return bool(getattr(timm_settings(name), "fixed_input_size", False))
 
 
 class TimmBackbone(nn.Module):
@@ -149,52 +146,10 @@ def rename_for(name: str, weights: Weights) -> Weights:
     return {keys.get(key, key): tensor for key, tensor in weights.items()}
 
 
-def _read_weights(path: Path) -> Weights:
-    if not path.is_file():
-        raise AptosError(f"arch.args.pretrained: {path} is not a file. Name a file of weights, or true or false.")
-    stored: dict[str, Any] = read_safetensors(path)[0] if is_safetensors(path) else read_torch(path)
-    if "fc.weight" in stored and any(str(key).startswith("backbone.") for key in stored):
-        raise AptosError(f"arch.args.pretrained: {path} is a model that aptos trained. Fine-tune it with -r instead.")
-    weights = stored.get("state_dict", stored)
-    if not weights:  # timm would take this as a request for the hub's
-        raise AptosError(f"arch.args.pretrained: {path} holds no weights. Name another file.")
-    return {str(key).removeprefix("module."): value for key, value in weights.items()}
-
-
-@contextmanager
-def _explained(name: str, pretrained: bool | Path) -> Iterator[None]:
-    """Say what to do when weights cannot be had. Training on from random weights is never the answer."""
+def build_backbone(name: str, img_size: int, drop_path: float = 0) -> Backbone:
+    """With random weights. Nothing is downloaded."""
     try:
-        yield
-    except AptosError:
-        raise
-    except Exception as error:  # the hub's client, its HTTP library and timm each raise their own kinds
-        if isinstance(pretrained, Path):
-            raise AptosError(
-                f"arch.args.pretrained: {pretrained} does not hold weights of {name} ({first_line(error)}). "
-                "Check arch.type, and the file."
-            ) from error
-        repository = getattr(_timm_settings(name), "hf_hub_id", None)
-        origin = f"model.safetensors from https://huggingface.co/{repository}" if repository else "its weights"
-        raise AptosError(
-            f"Could not get ImageNet weights for {name} from the Hugging Face hub ({type(error).__name__}). "
-            f"Download {origin} on a machine that can, and name the file: --set arch.args.pretrained=FILE. "
-            "To start from random weights instead, --set arch.args.pretrained=false."
-        ) from error
-
-
-def load_backbone(backbone: Backbone, name: str, img_size: int, weights: Weights | None) -> None:
-    """Load `weights`, named as by either back end, or else the hub's."""
-    # timm's loader drops the classifier, adapts older key names and resamples position embeddings.
-    overlay = None if weights is None else {"state_dict": rename_for(timm_name(name), weights)}
-    loaded = TimmBackbone(timm_name(name), img_size, 0, pretrained=True, pretrained_cfg_overlay=overlay)
-    backbone.net.load_state_dict(rename_for(name, loaded.net.state_dict()))
-
-
-def build_backbone(name: str, img_size: int, drop_path: float = 0, pretrained: bool | Path = False) -> Backbone:
-    """Without `pretrained` this touches no network."""
-    try:
-        backbone = (
+        return (
             ReferenceBackbone(name, drop_path)
             if name in EFFICIENTNET_PYTORCH
             else TimmBackbone(name, img_size, drop_path)
@@ -204,7 +159,3 @@ def build_backbone(name: str, img_size: int, drop_path: float = 0, pretrained: b
             f"timm cannot build {name} for {img_size} px with drop_path {drop_path} ({first_line(error)}). "
             "Change data.img_size or arch.args.drop_path."
         ) from error
-    if pretrained:
-        with _explained(name, pretrained):
-            load_backbone(backbone, name, img_size, _read_weights(pretrained) if isinstance(pretrained, Path) else None)
-    return backbone

@@ -1,7 +1,6 @@
 """The network: normalisation, a backbone, pooling and a head."""
 
 import copy
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from aptos.base.base_model import BaseModel
-from aptos.model.backbones import build_backbone, load_backbone, same_network
+from aptos.model.backbones import build_backbone
 from aptos.model.description import ModelDescription
 from aptos.model.fuse_bn import fuse_batch_norms
 from aptos.model.heads import HEADS
@@ -18,12 +17,12 @@ from aptos.utils.errors import AptosError, first_line
 
 
 class Grader(BaseModel):
-    """A network built from its description, with random weights unless `pretrained`."""
+    """A network built from its description, with random weights."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, description: ModelDescription, pretrained: bool | Path = False) -> None:
+    def __init__(self, description: ModelDescription) -> None:
         super().__init__()
         self.description = description
         self.frozen = False
@@ -31,7 +30,7 @@ class Grader(BaseModel):
             self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
 
         size = description.framing.img_size
-        self.backbone = build_backbone(description.backbone, size, description.drop_path, pretrained)
+        self.backbone = build_backbone(description.backbone, size, description.drop_path)
         width = self._measure_width(size)
         self.pool: nn.Module = nn.Dropout(description.dropout)  # `avg` is the backbone's own pooling
         if description.pooling != "avg":
@@ -94,20 +93,3 @@ class Grader(BaseModel):
         mix = mix.clip(min=1e-3)
         self.fc.weight.zero_()
         self.fc.bias.copy_(torch.from_numpy(HEADS[self.description.head].bias(mix / mix.sum())))
-
-    def take_weights(self, other: "Grader", where: object) -> bool:
-        """Copy all that fits from a trained network. Returns whether that included the head."""
-        ours, theirs = self.description, other.description
-        if not same_network(ours.backbone, theirs.backbone):
-            raise AptosError(f"{where} is a {theirs.backbone}, but arch.type is {ours.backbone}. Make them agree.")
-        try:
-            load_backbone(self.backbone, ours.backbone, ours.framing.img_size, other.backbone.net.state_dict())
-        except RuntimeError as error:
-            size = theirs.framing.img_size
-            raise AptosError(f"{where}: this backbone only works at its own size. Set it to {size}.") from error
-        if ours.pooling == theirs.pooling:
-            self.pool.load_state_dict(other.pool.state_dict())
-        same_head = (ours.pooling, ours.head, ours.scale.size) == (theirs.pooling, theirs.head, theirs.scale.size)
-        if same_head:
-            self.fc.load_state_dict(other.fc.state_dict())
-        return same_head
