@@ -18,7 +18,6 @@ from aptos.base.statuses import GRADED
 from aptos.data_loader.images import ImageFolder
 from aptos.data_loader.labels import read_predictions
 from aptos.data_loader.synthetic import generate_photographs
-from aptos.data_loader.tables import write_table
 from aptos.inference.adaptation.auto import FEWEST
 from aptos.inference.predictor import Predictor
 from aptos.kaggle.folder import KernelFolder
@@ -26,6 +25,7 @@ from aptos.kaggle.kernel.outputs import SCORES
 from aptos.kaggle.kernel.run import DEVICES_VARIABLE, HOURS_VARIABLE, INPUT_VARIABLE
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.kaggle.output_check import LOG_LINES, output_problems
+from aptos.utils.csv_files import write_table
 from aptos.utils.errors import ProblemsError, pluralize
 from aptos.utils.files import PathLike
 

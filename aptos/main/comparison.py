@@ -14,21 +14,21 @@ from PIL import Image
 from aptos.base.adaptation import EataSettings
 from aptos.base.columns import Columns
 from aptos.base.grades import to_grades
+from aptos.base.outputs import check_tables
 from aptos.data_loader.folds import name_groups
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.labels import read_labels
 from aptos.data_loader.shifts import CAMERA_SHIFTS, Shift, read_shifts
-from aptos.data_loader.tables import write_table
 from aptos.inference.adaptation import METHODS, model_info
 from aptos.inference.adaptation.summary import summarize_adaptation
 from aptos.inference.contenders import BASELINE, USUAL, Contender, read_contender
 from aptos.inference.grading import AdaptationError, Grading
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import CropStream, Images
-from aptos.main.prediction import check_tables
 from aptos.model.description import decode_hashes, short_hash
 from aptos.model.metrics import or_none, paired_difference, qwk
 from aptos.reporting.comparison import comparison_plot, comparison_text
+from aptos.utils.csv_files import write_table
 from aptos.utils.devices import memory_advice
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, atomic_file, check_writable

@@ -10,12 +10,12 @@ import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import to_grades
+from aptos.base.outputs import check_outputs
 from aptos.data_loader.images import PhotographError, without_suffix
 from aptos.data_loader.labels import read_ids
 from aptos.inference.heat_maps import explain_crops
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import CropStream, Images
-from aptos.main.prediction import check_outputs
 from aptos.reporting.contact_sheet import save_figure
 from aptos.reporting.heat_pictures import heat_figure
 from aptos.utils.devices import memory_advice

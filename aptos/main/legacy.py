@@ -10,16 +10,16 @@ import torch
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides
 from aptos.base.grades import to_grades
+from aptos.base.outputs import check_tables
 from aptos.data_loader.labels import read_labels
-from aptos.data_loader.tables import write_table
 from aptos.inference.loading import load
 from aptos.inference.predictor import Predictor
 from aptos.inference.views import view_outputs
 from aptos.main.configs import load_config
 from aptos.main.fine_tuning import name_hash
-from aptos.main.prediction import check_tables
 from aptos.model.description import decode_hashes
 from aptos.model.metrics import summarize
+from aptos.utils.csv_files import write_table
 from aptos.utils.devices import memory_advice
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike

@@ -9,36 +9,18 @@ import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale
+from aptos.base.outputs import check_tables
 from aptos.base.statuses import OK
-from aptos.data_loader.images import SUFFIXES
 from aptos.data_loader.labels import MODEL_LABELLED, read_ids, read_patients
-from aptos.data_loader.tables import write_submission, write_table
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images
+from aptos.utils.csv_files import write_submission, write_table
 from aptos.utils.errors import AptosError, pluralize
-from aptos.utils.files import PathLike, check_writable
+from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
 
 SOFTNESS = 0.15  # of the step from one grade to the next, in score
-
-
-def check_outputs(outputs: list[PathLike | None], inputs: list[PathLike | None]) -> None:
-    """Before the work: every output can be written, and none would replace an input or another output."""
-    taken = {Path(path).resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        check_writable(path)
-        if Path(path).resolve() in taken:
-            raise AptosError(f"{path} is named twice, and would be overwritten. Name another file to write.")
-        taken.add(Path(path).resolve())
-
-
-def check_tables(outputs: list[PathLike | None], inputs: list[PathLike | None]) -> None:
-    """As `check_outputs`; and a slip of the hand must not put a table in place of a model, config or photograph."""
-    check_outputs(outputs, inputs)
-    for path in filter(None, outputs):
-        if Path(path).suffix.lower() in (".safetensors", ".onnx", ".pt", ".pth", ".yml", ".yaml", ".json", *SUFFIXES):
-            raise AptosError(f"{path}: a table is written here. Name a .csv file.")
 
 
 def grade_counts(grades: pd.Series, scale: GradeScale) -> str:

@@ -19,7 +19,6 @@ from aptos.base.run import Run, RunRecord
 from aptos.data_loader.batches import CropDataset, TrainingBatches
 from aptos.data_loader.folds import split
 from aptos.data_loader.sources import prepare_rows
-from aptos.data_loader.tables import write_table
 from aptos.inference.adaptation.profile import PER_GRADE, measure_profile
 from aptos.inference.views import pooled_scores, view_count
 from aptos.main.configs import load_config
@@ -32,6 +31,7 @@ from aptos.model.network import Grader
 from aptos.model.schedules import Table
 from aptos.trainer.recipe import Recipe
 from aptos.trainer.trainer import Trainer
+from aptos.utils.csv_files import write_table
 from aptos.utils.devices import DeviceConfig, memory_advice
 from aptos.utils.distributed import ProcessGroup, init_process_group
 from aptos.utils.errors import AptosError, pluralize

@@ -18,7 +18,6 @@ from aptos.base.schema import validate
 from aptos.base.statuses import GRADED
 from aptos.data_loader.images import PhotographError
 from aptos.data_loader.labels import read_ids
-from aptos.data_loader.tables import write_submission, write_table
 from aptos.inference.ensemble_folder import MANIFEST
 from aptos.inference.grading import Grading
 from aptos.inference.loading import load
@@ -30,6 +29,7 @@ from aptos.kaggle.kernel.device_pool import DevicePool
 from aptos.kaggle.kernel.inputs import find_data, find_weights
 from aptos.kaggle.kernel.outputs import REPORT, SCORES, SUBMISSION, Report
 from aptos.kaggle.kernel.settings import KernelSettings
+from aptos.utils.csv_files import write_submission, write_table
 from aptos.utils.errors import MAX_LISTED, AptosError, first_line, pluralize
 from aptos.utils.files import write_json
 
