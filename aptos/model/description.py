@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import pairwise
 from typing import Annotated, Self
 
@@ -24,7 +25,17 @@ def _rising(cuts: tuple[float, ...]) -> tuple[float, ...]:
 
 
 CutPoints = Annotated[tuple[float, ...], Field(min_length=1), AfterValidator(_rising)]
-Packed = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
+
+
+def _whole_values(packed: str) -> str:
+    """Hashes have 8 bytes, and a profile's numbers come in pairs of 4."""
+    with suppress(ValueError):
+        if len(base64.b64decode(packed, validate=True)) % 8 == 0:
+            return packed
+    raise ValueError("is damaged, so copy the file again: it must be base64 of 8-byte values")
+
+
+Packed = Annotated[str, AfterValidator(_whole_values)]
 
 
 def check_cut_points(cut_points: tuple[float, ...], scale: GradeScale) -> None:
@@ -46,6 +57,8 @@ class ModelDescription(StrictModel):
     backbone: str
     head: HeadName = "regression"
     pooling: PoolingName = "avg"
+    signed_gem: bool = False
+    """Whether `gem` keeps negative features in a backbone with layer norms. It does in every newly begun model."""
     dropout: Decay = 0
     drop_path: Decay = 0
     framing: CropSpec
@@ -59,6 +72,8 @@ class ModelDescription(StrictModel):
     trained_on: Packed | None = Field(None, repr=False)
     """Encoded hashes of the photographs behind these weights, earlier runs included; None if unknown."""
     profile: Profile | None = Field(None, repr=False)
+    checksum: str | None = Field(None, repr=False)
+    """Of the tensors in the model file that this was read from, if it has one. `write_model` works it out anew."""
 
     @model_validator(mode="after")
     def _on_the_scale(self) -> Self:
