@@ -1,6 +1,5 @@
 """The command line. It parses and prints; each command imports its work only when it runs, so `--help` is quick."""
 
-import signal
 import sys
 from typing import Any
 
@@ -8,26 +7,48 @@ import click
 
 from aptos import __version__
 from aptos.cli import adaptation, audit, data, kaggle, prediction, reports, scoring, training
+from aptos.utils.allocator import explain_lack_of_memory, keep_freed_memory
 from aptos.utils.errors import AptosError
 from aptos.utils.logs import configure_logging
+from aptos.utils.signals import interruptible
 
-COMMANDS = (
-    *(training.demo, data.init, audit.audit, data.prepare, data.preview, training.train, scoring.runs),
-    *(prediction.predict, scoring.evaluate, adaptation.compare, scoring.ensemble, prediction.pseudo_label),
-    *(reports.report, reports.explain, prediction.export, scoring.test),
-    *kaggle.COMMANDS,
-)
+# The commands by task, in the order of the work.
+TASKS: dict[str, list[click.Command]] = {
+    "Try it out": [training.demo],
+    "Set up your photographs and labels": [data.init, audit.audit, data.prepare, data.preview],
+    "Train models": [
+        training.train,
+        scoring.runs,
+        scoring.ensemble,
+    ],
+    "Grade photographs": [
+        prediction.predict,
+        prediction.pseudo_label,
+        prediction.export,
+    ],
+    "Check the results": [scoring.evaluate, adaptation.compare, reports.report, reports.explain, scoring.test],
+    "Take part on Kaggle": list(kaggle.COMMANDS),
+}
+COMMANDS = tuple(command for commands in TASKS.values() for command in commands)
+_RUN_NO_NETWORK = ("init", "audit", "prepare", "preview", "runs", "evaluate", "download", "upload")
 
 
 class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)  # in the order of the work
+        return list(self.commands)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Each command with the whole first sentence of its help, which click would cut at the end of the line."""
+        width = max(map(len, self.commands))
+        for task, commands in TASKS.items():
+            with formatter.section(task):
+                formatter.write_dl([(str(one.name).ljust(width), one.get_short_help_str(500)) for one in commands])
 
     def invoke(self, ctx: click.Context) -> Any:
         """What the user can mend becomes a message. A bug keeps its traceback."""
-        before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it also cleans up
         try:
-            return super().invoke(ctx)
+            with interruptible(), explain_lack_of_memory():
+                return super().invoke(ctx)
         except AptosError as error:
             raise click.ClickException(str(error)) from error
         except OSError as error:  # even asking whether a path exists fails inside a folder that is not ours
@@ -38,8 +59,6 @@ class _Group(click.Group):
         except KeyboardInterrupt as stop:
             click.echo(f"\n{str(stop) or 'Stopped.'}", err=True)
             sys.exit(130)
-        finally:
-            signal.signal(signal.SIGTERM, before)
 
 
 @click.group(
@@ -49,8 +68,11 @@ class _Group(click.Group):
 )
 @click.version_option(__version__, prog_name="aptos")
 def cli() -> None:
-    """Diabetic-retinopathy grades (0 to 4) from retina photographs.
+    """Grade diabetic retinopathy in retina photographs, and train the models that do it.
 
-    Research software, not a medical device. Start with `aptos demo`.
+    This is research software, not a medical device. Start with `aptos demo`. To see a command's options, run
+    `aptos COMMAND --help`.
     """
     configure_logging()
+    if click.get_current_context().invoked_subcommand not in _RUN_NO_NETWORK:
+        keep_freed_memory()

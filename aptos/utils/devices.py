@@ -1,8 +1,7 @@
 """Choosing a device, and the precision and memory layout that suit it."""
 
-import ctypes
+import logging
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -11,41 +10,57 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from aptos.utils.errors import AptosError, suggest
+from aptos.utils.allocator import keep_freed_memory
+from aptos.utils.errors import AptosError, first_line, suggest
+
+logger = logging.getLogger(__name__)
 
 Module = TypeVar("Module", bound=nn.Module)
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks instead of returning them to the system.
+def _gpu_fault(device: str) -> str:
+    """Why a card fails, if it does. torch also counts one that it has no code for, such as a P100."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        return first_line(error)
+    return ""
 
-    Otherwise every activation of every step is mapped and zeroed anew, which can cost as much as the
-    network itself on a CPU. The setting lasts for the process.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+def _gpu_works(device: str) -> bool:
+    if fault := _gpu_fault(device):
+        logger.warning(f"Warning: going on without {device} ({fault}). It may need another build of torch.")
+    return not fault
+
+
+def usable_gpus() -> list[str]:
+    """The CUDA devices on which the installed torch can compute. Each of the others gets a warning."""
+    return list(filter(_gpu_works, (f"cuda:{number}" for number in range(torch.cuda.device_count()))))
 
 
 def _pick_device(name: str) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    """Only the card that is wanted is tried, since opening one takes some of its memory."""
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = {"cuda": cards > 0, "mps": torch.backends.mps.is_available(), "cpu": True}
     kind, _, index = name.lower().partition(":")
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if kind == "auto" and cards and processes == 1 and not index:
+        return torch.device(next(filter(_gpu_works, (f"cuda:{number}" for number in range(cards))), "cpu"))
     if kind == "auto":
         kind = next(kind for kind in present if present[kind])
     if kind not in present or (index and not index.isdecimal()):
         raise AptosError(f"device cannot be {name!r}. Choose from: auto, cpu, mps, cuda, cuda:N.")
     number = int(index or os.environ.get("LOCAL_RANK", "0"))
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if kind == "cuda" and processes > 1 and (index or processes > torch.cuda.device_count()):
+    if kind == "cuda" and processes > 1 and (index or processes > cards):
         raise AptosError(
-            f"Each of the {processes} processes needs a GPU of its own, and {torch.cuda.device_count()} are visible. "
+            f"Each of the {processes} processes needs a GPU of its own, and {cards} are visible. "
             "Leave device at auto, and match --nproc-per-node to the GPUs."
         )
-    if not present[kind] or (kind == "cuda" and number >= torch.cuda.device_count()):
+    if not present[kind] or (kind == "cuda" and number >= cards):
         raise AptosError(f"device {name!r} is not available on this machine. Use auto or cpu.")
+    if kind == "cuda" and (fault := _gpu_fault(f"cuda:{number}")):
+        raise AptosError(f"torch cannot use cuda:{number} ({fault}). Install a torch built for that card, or use cpu.")
     return torch.device(kind, number) if kind == "cuda" else torch.device(kind)
 
 
@@ -71,7 +86,9 @@ class Readback:
 
 @contextmanager
 def tuned_kernels() -> Iterator[None]:
-    """Let cuDNN time its algorithms for each new shape. That pays in training, where a shape comes again and again."""
+    """For training, where shapes come again and again: cuDNN times its algorithms, or a CPU reuses its memory."""
+    if not torch.cuda.is_initialized():
+        keep_freed_memory()
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
         yield
@@ -94,8 +111,6 @@ class DeviceConfig:
         if precision == "auto" and chosen.type == "cuda":
             # Older cards, such as the T4, only emulate bf16.
             precision = "bf16" if torch.cuda.get_device_capability(chosen)[0] >= 8 else "fp16"
-        if chosen.type == "cpu":
-            keep_freed_memory()
         return cls(chosen, _DTYPES.get(precision, torch.float32))
 
     def __str__(self) -> str:
@@ -117,7 +132,11 @@ class DeviceConfig:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def place(self, module: Module) -> Module:
-        return module.to(self.device, memory_format=self.layout)  # type: ignore[call-overload]
+        module.to(self.device)
+        for tensor in (*module.parameters(), *module.buffers()):
+            if tensor.ndim == 4:  # `Module.to` would try 5-D weights too, which channels_last refuses
+                tensor.data = tensor.data.to(memory_format=self.layout)
+        return module
 
     def images(self, crops: Tensor) -> Tensor:
         """(B, H, W, 3) uint8 to (B, 3, H, W) float in 0..1, on the device."""

@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TextIO
 
+from aptos.utils.allocator import explain_lack_of_memory
 from aptos.utils.errors import AptosError
 from aptos.utils.signals import Interrupted, stop_requests
 
@@ -44,9 +45,9 @@ def run_in_processes(calls: Mapping[str, Callable[[], object]], jobs: int, threa
             raise Interrupted
         try:
             (call := Path(folder, name)).write_bytes(pickle.dumps(calls[name]))
-            command = [sys.executable, "-P", "-m", __name__, str(call)]
+            command = [sys.executable, "-P", "-X", "faulthandler", "-m", __name__, str(call)]
             with subprocess.Popen(command, stdin=reading, stdout=subprocess.PIPE, env=environment) as process:
-                _follow(name, process)
+                _follow(name, process, alone=min(jobs, len(calls)) == 1)
         except BaseException:
             stop.set()
             raise
@@ -65,19 +66,36 @@ def run_in_processes(calls: Mapping[str, Callable[[], object]], jobs: int, threa
         raise min(errors, key=lambda error: isinstance(error, Interrupted))  # the cause, not those that it stopped
 
 
-def _follow(name: str, process: subprocess.Popen[bytes]) -> None:
-    """Pass on what a process logs, and how it ends."""
+def _follow(name: str, process: subprocess.Popen[bytes], alone: bool) -> None:
+    """Pass on what a process logs, and how it ends. `alone` says that no other runs beside it."""
+    level = logging.NOTSET
     for line in process.stdout or ():
+        if not line.endswith(b"\n"):  # it died while writing
+            break
         level, message = json.loads(line)
         if level == _FAILED:
             raise AptosError(f"{name}: {message}")
         logger.log(level, f"[{name}] {message}")
     if (code := process.wait()) in (_STOPPED, -signal.SIGINT, -signal.SIGTERM):
         raise Interrupted
-    if code == -9:
-        raise AptosError(f"{name}: its process was killed, most often for lack of memory. Continue with fewer --jobs.")
+    if code == 1 and level == logging.ERROR:
+        raise AptosError(f"{name}: its process ended with code 1. The traceback above says why.")
     if code:
-        raise AptosError(f"{name}: its process ended with code {code}. The lines above say why.")
+        raise AptosError(f"{name}: its process {_sudden_end(code, alone)}")
+
+
+def _sudden_end(code: int, alone: bool) -> str:
+    """What happened to a process that could not say so itself, and what to do."""
+    if code == -signal.SIGKILL:
+        fix = "Train with a smaller training.batch_size or data.img_size" if alone else "Continue with fewer --jobs"
+        return f"was killed, most often for lack of memory. {fix}."
+    if code == -signal.SIGBUS:
+        return "crashed with a bus error, most often because /dev/shm or a disk is full. Make room, and continue."
+    how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"ended with code {code}"
+    return (
+        f"{how} and left no error in the log, as when a library or a GPU driver crashes. Continue without --jobs. "
+        "If it ends in the same way, check the installation of torch and the driver."
+    )
 
 
 class _ToParent(logging.StreamHandler[TextIO]):
@@ -101,7 +119,8 @@ def _serve(call: Path) -> None:
     logging.getLogger("aptos").setLevel(logging.INFO)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
-        pickle.loads(call.read_bytes())()
+        with explain_lack_of_memory():
+            pickle.loads(call.read_bytes())()
     except AptosError as error:
         parent.handle(logging.makeLogRecord({"levelno": _FAILED, "msg": str(error)}))
     except KeyboardInterrupt:
