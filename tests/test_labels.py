@@ -6,7 +6,7 @@ import pytest
 from aptos import AptosError
 from aptos.base.columns import Columns
 from aptos.data_loader.labels import patient_of, read_ids, read_labels
-from aptos.data_loader.tables import write_submission
+from aptos.utils.csv_files import write_submission
 
 
 def table(text, encoding="utf-8"):

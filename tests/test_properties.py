@@ -19,10 +19,10 @@ from aptos.base.grades import DEFAULT_SCALE, RETINOPATHY_NAMES, to_grades
 from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.crops import CROPS, crop_photograph
 from aptos.data_loader.folds import assign_folds, split
+from aptos.data_loader.headers import GRADE_COLUMNS, ID_COLUMNS
 from aptos.data_loader.images import Photograph, PhotographError
-from aptos.data_loader.labels import GRADE_COLUMNS, read_labels
+from aptos.data_loader.labels import read_labels
 from aptos.data_loader.sampler import BatchSampler
-from aptos.data_loader.tables import ID_COLUMNS
 from aptos.model.cut_points import fit_cut_points
 
 AWKWARD_IDS = [

@@ -15,7 +15,7 @@ from aptos.cli.options import PATH, column_options, grades_option
 @click.option("-o", "--out", type=PATH, metavar="OUT", required=True, help="Folder for the findings.")
 @grades_option
 @column_options
-def audit(labels: Path | None, images: Path, out: Path, columns: dict[str, str], **options: Any) -> None:
+def audit(labels: Path | None, images: Path, out: Path, columns: dict[str, Any], **options: Any) -> None:
     """Find duplicates, shortcuts and poor photographs before training.
 
     Writes OUT/duplicates.csv, OUT/audit.json and OUT/report.html. Findings do not change the exit status.

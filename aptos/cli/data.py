@@ -33,7 +33,7 @@ from aptos.cli.options import (
 @referable_option
 @overwrite_option
 @column_options
-def init(labels: Path | None, images: Path, preset: str, out: Path, columns: dict[str, str], **options: Any) -> None:
+def init(labels: Path | None, images: Path, preset: str, out: Path, columns: dict[str, Any], **options: Any) -> None:
     """Write a commented config for your own data."""
     from aptos import main
     from aptos.base.columns import Columns

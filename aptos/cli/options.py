@@ -12,12 +12,15 @@ import click
 Command = Callable[..., Any]
 PATH = click.Path(path_type=Path)
 _COLUMNS = {
-    "id_column": "Header of the ids, if it is none of the usual names.",
-    "grade_column": "Header of the grades, likewise.",
+    "id_column": "Header of the ids, if it is none of the usual names. Repeat it for a column for each eye.",
+    "grade_column": "Header of the grades, likewise. Repeat it for a column for each eye, left first.",
+    "ungradable": "A value, such as 5, that marks a photograph as ungradable. Its rows are left out. Repeatable.",
     "group_column": "Header of a column, such as the patient, that ties photographs together.",
+    "eye_column": "Header of the column that says which eye a photograph shows.",
     "encoding": "Text encoding of a CSV file.  [default: utf-8]",
     "sheet": "Sheet of an Excel workbook, if several have a column of ids.",
 }
+_REPEATABLE = ("id_column", "grade_column", "ungradable")
 
 
 def choice(*names: str) -> click.Choice[str]:
@@ -33,11 +36,12 @@ def column_options(command: Command, names: tuple[str, ...] = tuple(_COLUMNS)) -
         return command(columns={name: value for name, value in given.items() if value}, **options)
 
     for name in reversed(names):
-        click.option(f"--{name.replace('_', '-')}", metavar="NAME", help=_COLUMNS[name])(gathered)
+        flag, metavar = f"--{name.replace('_', '-')}", "VALUE" if name == "ungradable" else "NAME"
+        click.option(flag, metavar=metavar, multiple=name in _REPEATABLE, help=_COLUMNS[name])(gathered)
     return gathered
 
 
-id_options = functools.partial(column_options, names=("id_column", "group_column", "encoding", "sheet"))
+id_options = functools.partial(column_options, names=("id_column", "group_column", "eye_column", "encoding", "sheet"))
 config_option = click.option("-c", "--config", type=PATH, required=True, help="The config file.")
 set_option = click.option(
     "--set",

@@ -33,7 +33,7 @@ def _print(figures: dict[str, Any], as_json: bool = False) -> None:
 @grades_option
 @referable_option
 @column_options
-def evaluate(predictions: Path, labels: Path, as_json: bool, columns: dict[str, str], **options: Any) -> None:
+def evaluate(predictions: Path, labels: Path, as_json: bool, columns: dict[str, Any], **options: Any) -> None:
     """Score a submission, scores file or oof.csv against true grades."""
     from aptos.base.columns import Columns
     from aptos.main import evaluate

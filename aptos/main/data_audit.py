@@ -15,9 +15,10 @@ from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, w
 from aptos.data_loader.labels import Labels, scan_labels
 from aptos.data_loader.quality import FLAWS, Measures, measure
 from aptos.data_loader.shortcuts import guess_scores, worrying_qwk
-from aptos.data_loader.tables import USUAL_COLUMNS, write_table
+from aptos.data_loader.tables import USUAL_COLUMNS
 from aptos.model.metrics import qwk
 from aptos.reporting.audit_report import render_audit
+from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, check_writable, write_json, write_text
 from aptos.utils.progress import in_threads, progress

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from aptos.data_loader.synthetic import generate_photographs
-from aptos.data_loader.tables import write_table
 from aptos.inference.loading import load
 from aptos.main.configs import render_preset
 from aptos.main.evaluation import evaluate
 from aptos.main.prediction import predict
 from aptos.main.training import train
+from aptos.utils.csv_files import write_table
 from aptos.utils.files import PathLike, check_replaceable, reserve_folder, write_text
 
 logger = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ import pandas as pd
 from aptos.base.config import Config
 from aptos.base.grades import GradeScale
 from aptos.base.run import METRICS_VERSION, Run, read_frame
-from aptos.data_loader.tables import write_table
 from aptos.model.checkpoints import read_model
 from aptos.model.cut_points import CutChoice, choose_cut_points
 from aptos.model.metrics import summarize
 from aptos.model.model_file import write_model
+from aptos.utils.csv_files import write_table
 from aptos.utils.errors import pluralize
 from aptos.utils.files import write_json
 

@@ -10,8 +10,8 @@ import pandas as pd
 from aptos.base.config import Config
 from aptos.base.config_files import absolute_paths, config_text, differences
 from aptos.base.run import RECORD, RUN_FILES, Run, RunRecord
-from aptos.data_loader.tables import write_table
 from aptos.main.configs import load_config
+from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError, ProblemsError
 from aptos.utils.files import PathLike, atomic_folder, check_replaceable, check_writable, reserve_folder, write_text
 from aptos.utils.locks import only_process

@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 from aptos.base.run import RECORD, Run, read_frame
-from aptos.data_loader.tables import write_table
 from aptos.model.metrics import paired_difference
+from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, check_writable
 
