@@ -43,7 +43,7 @@ def test_any_kind_of_backbone_survives_its_model_file(backbone, pooling):
     network = tiny_network(backbone=backbone, pooling=pooling, img_size=64, head="ordinal")
     write_model("model.safetensors", network.description, network.state_dict())
     loaded = load_model("model.safetensors")
-    assert loaded.description == network.description
+    assert loaded.description.model_copy(update={"checksum": None}) == network.description
     assert torch.equal(loaded(images(64)), network(images(64)))
     *_, height, width = loaded.backbone.as_map(loaded.features(images(64))).shape
     assert height == width <= 4

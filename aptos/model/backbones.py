@@ -35,8 +35,14 @@ def check_backbone(name: str, where: object) -> None:
         raise AptosError(f"{where}: arch.type {name!r} names weights that timm does not have. {suggest(name, tagged)}")
 
 
+def _installed_name(name: str) -> str:
+    """Without its tag if this timm does not know that. A tag only names weights, which a model file brings along."""
+    base = name.partition(".")[0]
+    return name if name == base or name in timm.list_pretrained(f"{base}.*") else base
+
+
 def timm_settings(name: str) -> Any:
-    return timm.get_pretrained_cfg(timm_name(name))
+    return timm.get_pretrained_cfg(_installed_name(timm_name(name)))
 
 
 def default_normalization(name: str) -> Normalization:
@@ -50,12 +56,13 @@ def has_fixed_size(name: str) -> bool:
 
 
 class TimmBackbone(nn.Module):
-    def __init__(self, name: str, img_size: int, drop_path: float, **weights: Any) -> None:
+    def __init__(self, name: str, img_size: int, drop_path: float, **options: Any) -> None:
         super().__init__()
-        options: dict[str, Any] = {"img_size": img_size} if has_fixed_size(name) else {}
+        if has_fixed_size(name):
+            options["img_size"] = img_size
         if drop_path:
             options["drop_path_rate"] = drop_path
-        self.net: Any = timm.create_model(name, num_classes=0, **options, **weights)
+        self.net: Any = timm.create_model(_installed_name(name), num_classes=0, **options)
 
     def forward(self, images: Tensor) -> Tensor:
         """Features in the backbone's own layout, for `as_map` or `pool`."""
@@ -67,6 +74,8 @@ class TimmBackbone(nn.Module):
 
     def as_map(self, features: Tensor) -> Tensor:
         """(B, C, H, W)."""
+        if isinstance(features, list):  # one for each stage, of which EfficientViM's are (B, C, N)
+            features = features[-1].mT if "EfficientViM" in type(self.net).__name__ else features[-1]
         if features.ndim == 3:  # tokens, (B, N, C), of which the last square number are patches
             side = math.isqrt(features.shape[1] - getattr(self.net, "num_prefix_tokens", 0))
             return features[:, -side * side :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
@@ -101,7 +110,11 @@ def stage_weights(backbone: Backbone) -> list[list[str]]:
     """The names of the weights, by stage from the stem on, as timm groups them. Empty where it does not."""
     if not hasattr(backbone.net, "group_matcher"):
         return []
-    stages = group_parameters(backbone.net, backbone.net.group_matcher(coarse=True))
+    try:
+        matcher = backbone.net.group_matcher(coarse=True)
+    except AssertionError:  # RDNet has only one way of grouping
+        matcher = backbone.net.group_matcher(coarse=False)
+    stages = group_parameters(backbone.net, matcher)
     return [[f"net.{name}" for name in stages[number]] for number in sorted(stages)]
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 from aptos.base.legacy_config import ASSUMED_CROP
 from aptos.base.preprocessing import CropName, CropSpec
 from aptos.base.schema import validate
+from aptos.model.backbones import has_fixed_size
 from aptos.model.description import ModelDescription
 from aptos.model.legacy_checkpoint import is_legacy_checkpoint, translate_checkpoint
 from aptos.model.model_file import build_model, parse_description, read_model_file
 from aptos.model.network import Grader
 from aptos.model.onnx_file import is_exported, needs_weights
+from aptos.model.pretrained import resize_weights
 from aptos.utils.files import PathLike
 from aptos.utils.tensor_files import Weights, is_safetensors, read_torch
 
@@ -42,7 +44,10 @@ def read_model(
         weights = stored.get("ema") or stored.get("network", {})
     if img_size and img_size != description.framing.img_size:
         framing = validate(CropSpec, {**dict(description.framing), "img_size": img_size}, path)
-        description = description.model_copy(update={"framing": framing, "profile": None})
+        resized = description.model_copy(update={"framing": framing, "profile": None})
+        if has_fixed_size(description.backbone):
+            weights = resize_weights(build_model(description, weights, path), img_size, path)
+        description = resized
     return description, weights
 
 

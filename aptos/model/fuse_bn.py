@@ -18,6 +18,10 @@ Module = TypeVar("Module", bound=nn.Module)
 TOLERANCE, CUDA_TOLERANCE = 1e-3, 3e-2
 
 
+def _joined(features: Tensor | list[Tensor]) -> Tensor:
+    return torch.cat([part.flatten() for part in features]) if isinstance(features, list) else features
+
+
 def _pairs(backbone: nn.Module, probe: Tensor) -> tuple[list[tuple[Any, Any]], Tensor]:
     """The convolutions whose output goes straight into a batch norm, with that norm; and the backbone's output."""
     pairs, calls = [], Counter[nn.Module]()
@@ -34,7 +38,7 @@ def _pairs(backbone: nn.Module, probe: Tensor) -> tuple[list[tuple[Any, Any]], T
         for layer in backbone.modules():
             if isinstance(layer, nn.Conv2d) or type(layer) in (nn.BatchNorm2d, BatchNormAct2d):
                 stack.enter_context(layer.register_forward_hook(see))
-        features = backbone(probe)
+        features = _joined(backbone(probe))
     return [pair for pair in pairs if calls[pair[0]] == calls[pair[1]] == 1], features
 
 
@@ -61,6 +65,6 @@ def fuse_batch_norms(backbone: Module, probe: Tensor, only: Container[str] | Non
         folded.set_submodule(names[norm], activation)
     tolerance = CUDA_TOLERANCE if probe.is_cuda else TOLERANCE
     with suppress(AttributeError, RuntimeError):  # an architecture may reach into a layer that has been replaced
-        if pairs and (folded(probe) - expected).abs().max() <= tolerance * expected.abs().max():
+        if pairs and (_joined(folded(probe)) - expected).abs().max() <= tolerance * expected.abs().max():
             return folded
     return backbone

@@ -46,7 +46,8 @@ def translate_checkpoint(
     head = {1: "regression", 5: "logits"}.get(_rows(weights.get("fc.weight")))
     if variant is None or head is None:
         raise AptosError(
-            f"{path}: not a 2019 EfficientNet with 1 or 5 outputs, nor a file that aptos wrote. Check the path."
+            f"{path}: not a 2019 EfficientNet with 1 or 5 outputs, nor a file that aptos wrote. Check the path. "
+            "To start training from its backbone, name it as arch.args.pretrained."
         )
     img_size = img_size or input_size(stored.get("config"))
     if img_size is None:

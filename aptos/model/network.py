@@ -12,7 +12,7 @@ from aptos.model.backbones import build_backbone
 from aptos.model.description import ModelDescription
 from aptos.model.fuse_bn import fuse_batch_norms
 from aptos.model.heads import HEADS
-from aptos.model.pooling import POOLINGS
+from aptos.model.pooling import POOLINGS, GeM
 from aptos.utils.errors import AptosError, first_line
 
 
@@ -21,6 +21,7 @@ class Grader(BaseModel):
 
     mean: Tensor
     std: Tensor
+    origin = ""  # a sentence for the log about the starting weights
 
     def __init__(self, description: ModelDescription) -> None:
         super().__init__()
@@ -36,6 +37,8 @@ class Grader(BaseModel):
         if description.pooling != "avg":
             self.pool = pool = POOLINGS[description.pooling](width, description.dropout)
             width = pool.width
+            if description.signed_gem and isinstance(pool, GeM):
+                pool.signed = any(isinstance(layer, nn.LayerNorm) for layer in self.backbone.modules())
         self.fc = nn.Linear(width, HEADS[description.head].width(description.scale.size))
 
     @torch.no_grad()

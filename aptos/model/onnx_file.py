@@ -1,10 +1,12 @@
 """Exported files: one ONNX graph of all members, with a manifest in its metadata. This module does not import torch."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import numpy as np
 from pydantic import Field
 
 from aptos.base.schema import Positive, StrictModel, validate
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 EXPORT_VERSION = 1
-MANIFEST_KEY = "aptos"
+MANIFEST_KEY, CHECKSUM_KEY = "aptos", "aptos_checksum"
 MAX_EXPORT_BYTES = 2**31 - 1  # of a protocol buffer
 
 
@@ -82,7 +84,7 @@ def _outside_references(message: Any) -> Iterator[str]:
 def _manifest(graph: "ModelProto", path: Path) -> ExportManifest:
     try:
         stored = json.loads({entry.key: entry.value for entry in graph.metadata_props}[MANIFEST_KEY])
-    except (KeyError, ValueError) as error:
+    except (KeyError, ValueError, RecursionError) as error:
         raise AptosError(
             f"{path}: does not describe a model, so it is cut short or aptos did not write it. "
             "Write it with `aptos export`."
@@ -92,6 +94,31 @@ def _manifest(graph: "ModelProto", path: Path) -> ExportManifest:
     for entry in manifest.members:
         check_version(path, dict(entry.description), MODEL_VERSION)
     return manifest
+
+
+def _graph_checksum(graph: "ModelProto") -> str:
+    return hashlib.sha256(graph.graph.SerializeToString(deterministic=True)).hexdigest()
+
+
+def describe(graph: "ModelProto", manifest: ExportManifest) -> None:
+    """Give a finished graph its manifest, and a checksum of its operators and weights."""
+    graph.metadata_props.add(key=CHECKSUM_KEY, value=_graph_checksum(graph))
+    graph.metadata_props.add(key=MANIFEST_KEY, value=manifest.model_dump_json())
+
+
+def _damage(graph: "ModelProto") -> str | None:
+    from onnx import TensorProto, numpy_helper
+
+    if any(entry.key == CHECKSUM_KEY and entry.value != _graph_checksum(graph) for entry in graph.metadata_props):
+        return "its graph does not match its checksum"
+    for tensor in graph.graph.initializer:
+        if tensor.data_type == TensorProto.FLOAT and tensor.dims:
+            try:
+                if not (numpy_helper.to_array(tensor) < np.inf).all():  # an attention mask may hold minus infinity
+                    return f"the weights {tensor.name!r} are not finite"
+            except ValueError:
+                return f"the weights {tensor.name!r} are incomplete"
+    return None
 
 
 def read_export(path: Path) -> tuple[ExportManifest, "ModelProto"]:
@@ -109,4 +136,6 @@ def read_export(path: Path) -> tuple[ExportManifest, "ModelProto"]:
     manifest = _manifest(graph, path)
     if reference := next(_outside_references(graph), None):
         raise AptosError(f"{path}: {reference}, so it is not as aptos wrote it. Write it with `aptos export`.")
+    if damage := _damage(graph):
+        raise AptosError(f"{path}: is damaged, since {damage}. Copy it again, or export it again.")
     return manifest, graph

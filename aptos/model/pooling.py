@@ -5,17 +5,26 @@ from torch import Tensor, nn
 
 
 class GeM(nn.Module):
-    """The generalised mean with a learned power (Radenović et al., 2018): 1 is the average, infinity the maximum."""
+    """The generalised mean with a learned power (Radenović et al., 2018): 1 is the average, infinity the maximum.
+
+    It is defined for positive features. With `signed`, the negative ones get a mean of their own, which is subtracted,
+    and the result is normalised, as ConvNeXt and the transformers normalise theirs.
+    """
 
     def __init__(self, channels: int, dropout: float) -> None:
         super().__init__()
-        self.width = channels
+        self.width, self.signed = channels, False
         self.power = nn.Parameter(torch.tensor(3.0))
         self.dropout = nn.Dropout(dropout)
 
+    def _mean(self, features: Tensor) -> Tensor:  # in float32, since cubes overflow in fp16
+        return features.float().clamp(min=1e-6).pow(self.power).mean(dim=(2, 3)).pow(1 / self.power)
+
     def forward(self, features: Tensor) -> Tensor:
-        pooled = features.float().clamp(min=1e-6).pow(self.power).mean(dim=(2, 3))  # cubes overflow in fp16
-        return self.dropout(pooled.pow(1 / self.power))
+        pooled = self._mean(features)
+        if self.signed:
+            pooled = nn.functional.layer_norm(pooled - self._mean(-features), [self.width])
+        return self.dropout(pooled)
 
 
 class MaxAvg(nn.Module):

@@ -1,72 +1,148 @@
 """Starting weights for a network: ImageNet's from the hub, those of a file from elsewhere, or another network's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
 from pathlib import Path
-from typing import Any
+from unittest.mock import patch
 
-from aptos.model.backbones import TimmBackbone, rename_for, same_network, timm_name, timm_settings
+import timm
+import torch
+
+from aptos.model.backbones import TimmBackbone, has_fixed_size, rename_for, same_network, timm_name, timm_settings
 from aptos.model.description import ModelDescription
-from aptos.model.model_file import build_model
+from aptos.model.model_file import METADATA_KEY, build_model, require_finite
 from aptos.model.network import Grader
-from aptos.utils.errors import AptosError, first_line
+from aptos.model.pooling import GeM
+from aptos.model.weight_matching import WeightMatch, best_match, named_tensors
+from aptos.utils.errors import AptosError, first_line, pluralize
 from aptos.utils.tensor_files import Weights, is_safetensors, read_safetensors, read_torch
 
+logger = logging.getLogger(__name__)
+
 _BACKBONE = "backbone.net."
+_OTHER_STARTS = "To start from random weights instead, --set arch.args.pretrained=false."
 
 
-def _read_weights(path: Path) -> Weights:
+def _read_foreign(path: Path) -> Weights:
     if not path.is_file():
         raise AptosError(f"arch.args.pretrained: {path} is not a file. Name a file of weights, or true or false.")
-    stored: dict[str, Any] = read_safetensors(path)[0] if is_safetensors(path) else read_torch(path)
-    if "fc.weight" in stored and any(str(key).startswith("backbone.") for key in stored):
+    stored, metadata = read_safetensors(path) if is_safetensors(path) else (read_torch(path, foreign=True), {})
+    if METADATA_KEY in metadata or {"description", "network", "optimizers"} <= stored.keys():
         raise AptosError(f"arch.args.pretrained: {path} is a model that aptos trained. Fine-tune it with -r instead.")
-    weights = stored.get("state_dict", stored)
-    if not weights:  # timm would take this as a request for the hub's
+    if not (tensors := named_tensors(stored)):
         raise AptosError(f"arch.args.pretrained: {path} holds no weights. Name another file.")
-    return {str(key).removeprefix("module."): value for key, value in weights.items()}
+    return tensors
 
 
-@contextmanager
-def _explained(name: str, pretrained: bool | Path) -> Iterator[None]:
-    """Say what to do when weights cannot be had. Training on from random weights is never the answer."""
+def _match(name: str, img_size: int, tensors: Weights) -> WeightMatch:
+    """How `tensors`, named as by either back end or by the architecture's authors, fit timm's network."""
+    # Each family hands timm's loader a converter, which adapts names and resamples position embeddings. Only that is
+    # taken: the loader itself does not tell which tensors it found, and succeeds even with none.
+    with patch("timm.models._builder.load_pretrained") as loader:
+        net = TimmBackbone(timm_name(name), img_size, 0, pretrained=True).net
+    converter = loader.call_args and loader.call_args.kwargs.get("filter_fn")
+
+    def convert(weights: Weights) -> Weights:
+        weights = {key: tensor.float() if tensor.is_floating_point() else tensor for key, tensor in weights.items()}
+        weights = rename_for(timm_name(name), weights)
+        return converter(weights, net) if converter else weights
+
+    return best_match(tensors, net.state_dict(), convert)
+
+
+def _own_size(name: str, img_size: int) -> int | None:
+    """The size of the backbone's ImageNet weights, if they depend on it and it is not `img_size`."""
+    size = timm_settings(name).input_size[-1] if has_fixed_size(name) else img_size
+    return None if size == img_size else size
+
+
+def _from_file(name: str, img_size: int, path: Path) -> tuple[Weights, str]:
+    """The backbone's tensors under timm's names, and a sentence for the log."""
+    match = _match(name, img_size, _read_foreign(path))
+    if objection := match.objection():
+        fix = "Check arch.type, and that the file is for timm's network of that name."
+        if has_fixed_size(name) and match.only_shapes_differ and match.share > 0.5:
+            usual = f" (usually {size})" if (size := _own_size(name, img_size)) else ""
+            fix = f"Check arch.type, and set data.img_size to the size that the file was trained at{usual}."
+        raise AptosError(
+            f"arch.args.pretrained: {path} does not hold weights of {name}: {match}, and {objection}. {fix}"
+        )
+    require_finite({key: tensor.float() for key, tensor in match.fitting.items()}, path)
+    if missing := match.missing:
+        logger.warning(
+            f"Warning: {path} lacks {pluralize(len(missing), 'tensor')} of {name} (first: {missing[0]}). "
+            "That part starts untrained."
+        )
+    part = f" (under {match.prefix.rstrip('.')!r})" if match.prefix else ""
+    return match.wanted | match.fitting, f"Starting from {path}{part}: {match}."
+
+
+def _from_hub(name: str, img_size: int) -> tuple[Weights, str]:
+    settings = timm_settings(name)
+    if not (settings and settings.has_weights):
+        base = name.partition(".")[0]
+        others = timm.list_pretrained(f"tf_{base}.*") or timm.list_pretrained(f"{base}*")
+        fix = f"Use {others[0].partition('.')[0]}, which has them" if others else "Choose from `timm.list_pretrained()`"
+        raise AptosError(
+            f"timm has no ImageNet weights for {name}. {fix}, or name a file of weights as "
+            f"arch.args.pretrained. {_OTHER_STARTS}"
+        )
     try:
-        yield
-    except AptosError:
-        raise
+        weights = TimmBackbone(timm_name(name), img_size, 0, pretrained=True).net.state_dict()
     except Exception as error:  # the hub's client, its HTTP library and timm each raise their own kinds
-        if isinstance(pretrained, Path):
+        if "size mismatch" in str(error) and (size := _own_size(name, img_size)):
             raise AptosError(
-                f"arch.args.pretrained: {pretrained} does not hold weights of {name} ({first_line(error)}). "
-                "Check arch.type, and the file."
+                f"The ImageNet weights of {name} only fit {size} px, not {img_size}. Set data.img_size to {size}."
             ) from error
-        repository = getattr(timm_settings(name), "hf_hub_id", None)
+        repository = settings.hf_hub_id
         origin = f"model.safetensors from https://huggingface.co/{repository}" if repository else "its weights"
         raise AptosError(
-            f"Could not get ImageNet weights for {name} from the Hugging Face hub ({type(error).__name__}). "
-            f"Download {origin} on a machine that can, and name the file: --set arch.args.pretrained=FILE. "
-            "To start from random weights instead, --set arch.args.pretrained=false."
+            f"Could not get ImageNet weights for {name} from the Hugging Face hub ({type(error).__name__}: "
+            f"{first_line(error)}). Download {origin} on a machine that can, and name the file: "
+            f"--set arch.args.pretrained=FILE. {_OTHER_STARTS}"
         ) from error
-
-
-def _fitted(name: str, img_size: int, weights: Weights | None) -> Weights:
-    """`weights`, named as by either back end, or else the hub's, as the backbone `name` takes them."""
-    # timm's loader drops the classifier, adapts older key names and resamples position embeddings.
-    overlay = None if weights is None else {"state_dict": rename_for(timm_name(name), weights)}
-    loaded = TimmBackbone(timm_name(name), img_size, 0, pretrained=True, pretrained_cfg_overlay=overlay)
-    return rename_for(name, loaded.net.state_dict())
+    return weights, f"Starting from the pretrained weights of {settings.hf_hub_id or name}."
 
 
 def pretrained_network(description: ModelDescription, pretrained: bool | Path) -> Grader:
     """A new network whose backbone has the hub's weights (True), those of a file, or random ones (False)."""
+    description = description.model_copy(update={"signed_gem": description.pooling == "gem"})
     if not pretrained:
         return Grader(description)
     name, size = description.backbone, description.framing.img_size
-    with _explained(name, pretrained):  # first, so that a seed gives the head the random numbers that it always has
-        weights = _fitted(name, size, _read_weights(pretrained) if isinstance(pretrained, Path) else None)
+    try:  # before the network is built, so that a seed gives the head the random numbers that it always has
+        weights, origin = _from_file(name, size, pretrained) if isinstance(pretrained, Path) else _from_hub(name, size)
+    except Exception:
+        Grader(description)  # if it cannot be built at this size, that is the cause to report
+        raise
     network = Grader(description)
-    network.backbone.net.load_state_dict(weights)
+    network.backbone.net.load_state_dict(rename_for(name, weights))
+    network.origin = origin
+    logger.info(origin)
     return network
+
+
+def _at_size(network: Grader, img_size: int, where: object) -> Weights:
+    """A trained backbone's tensors under timm's names, resampled where they depend on the image size."""
+    name, own = network.description.backbone, network.description.framing.img_size
+    refusal = AptosError(f"{where}: this {name} only works at its own size, not at {img_size} px. Set it to {own}.")
+    try:
+        match = _match(name, img_size, network.backbone.net.state_dict())
+    except (TypeError, AssertionError, ValueError, RuntimeError) as error:
+        raise refusal from error
+    if match.missing:
+        raise refusal
+    return match.wanted | match.fitting
+
+
+def resize_weights(network: Grader, img_size: int, where: object) -> Weights:
+    """All of a network's tensors for another image size, with timm's resampling of position embeddings."""
+    with torch.random.fork_rng(devices=[]):
+        return _with_trunk(network, _at_size(network, img_size, where))
+
+
+def _with_trunk(network: Grader, trunk: Weights) -> Weights:
+    rest = {key: tensor for key, tensor in network.state_dict().items() if not key.startswith(_BACKBONE)}
+    return rest | {_BACKBONE + key: tensor for key, tensor in trunk.items()}
 
 
 def take_weights(network: Grader, other: Grader, where: object) -> bool:
@@ -74,24 +150,20 @@ def take_weights(network: Grader, other: Grader, where: object) -> bool:
     ours, theirs = network.description, other.description
     if not same_network(ours.backbone, theirs.backbone):
         raise AptosError(f"{where} is a {theirs.backbone}, but arch.type is {ours.backbone}. Make them agree.")
-    try:
-        network.backbone.net.load_state_dict(
-            _fitted(ours.backbone, ours.framing.img_size, other.backbone.net.state_dict())
-        )
-    except RuntimeError as error:
-        size = theirs.framing.img_size
-        raise AptosError(f"{where}: this backbone only works at its own size. Set it to {size}.") from error
+    network.backbone.net.load_state_dict(rename_for(ours.backbone, _at_size(other, ours.framing.img_size, where)))
     if ours.pooling == theirs.pooling:
         network.pool.load_state_dict(other.pool.state_dict())
     same_head = (ours.pooling, ours.head, ours.scale.size) == (theirs.pooling, theirs.head, theirs.scale.size)
     if same_head:
         network.fc.load_state_dict(other.fc.state_dict())
+        if isinstance(network.pool, GeM) and isinstance(other.pool, GeM):  # the head needs the features that it knows
+            network.pool.signed = other.pool.signed
+            network.description = ours.model_copy(update={"signed_gem": theirs.signed_gem})
     return same_head
 
 
 def as_timm(network: Grader) -> Grader:
     """A copy of the network on timm's back end, on the CPU, for a machine without efficientnet-pytorch."""
     description = network.description.model_copy(update={"backbone": timm_name(network.description.backbone)})
-    weights = {key: tensor for key, tensor in network.state_dict().items() if not key.startswith(_BACKBONE)}
     trunk = rename_for(description.backbone, network.backbone.net.state_dict())
-    return build_model(description, weights | {_BACKBONE + key: trunk[key] for key in trunk}, description.name)
+    return build_model(description, _with_trunk(network, trunk), description.name)

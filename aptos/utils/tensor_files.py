@@ -4,6 +4,7 @@ import io
 import pickle
 import warnings
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -53,22 +54,80 @@ def _check_sums(path: Path) -> None:
                 raise ValueError("a checksum is wrong")
 
 
-def read_torch(path: Path) -> dict[str, Any]:
-    """A mapping that `torch.save` wrote, on the CPU. It may hold only tensors and plain values."""
+class _Inert(dict[Any, Any]):
+    """Stands in for any class or function that a pickle names. It does nothing but hold the state that it is given."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __call__(self, *args: Any) -> "_Inert":
+        return _Inert()
+
+    def __setstate__(self, state: Any) -> None:
+        self.update(state if isinstance(state, dict) else {})
+
+    def append(self, item: Any) -> None:
+        pass
+
+    extend = add = append
+
+
+# All that a foreign pickle can call. These make plain tensors, whatever class and attributes they had.
+_TENSOR_MAKERS: dict[str, Any] = {
+    "collections.OrderedDict": OrderedDict,
+    "torch._utils._rebuild_tensor": lambda *args: torch._utils._rebuild_tensor(*args),
+    "torch._utils._rebuild_tensor_v2": lambda *args: torch._utils._rebuild_tensor(*args[:4]),
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *_: tensor,
+    "torch._tensor._rebuild_from_type_v2": lambda make, kind, args, state: make(*args),
+}
+
+
+class _InertPickle:
+    """In place of the `pickle` module: it imports nothing, so the file's code cannot run and need not be installed."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return _TENSOR_MAKERS.get(f"{module}.{name}", _Inert)
+
+    @classmethod
+    def load(cls, file: Any, **options: Any) -> Any:
+        return cls.Unpickler(file, **options).load()
+
+
+def _unpickle(path: Path, foreign: bool) -> Any:
+    try:
+        with torch.serialization.safe_globals(_NUMPY_SCALARS):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:  # not for TorchScript, whose code the call below would load: that is a RuntimeError
+        if not foreign:
+            raise
+    return torch.load(path, map_location="cpu", weights_only=False, pickle_module=_InertPickle)
+
+
+def read_torch(path: Path, *, foreign: bool = False) -> dict[str, Any]:
+    """A mapping that `torch.save` wrote, on the CPU. It may hold only tensors and plain values.
+
+    A `foreign` file may hold any other object too, of which only the attributes are read, as a mapping.
+    """
     try:
         _check_sums(path)
-        with torch.serialization.safe_globals(_NUMPY_SCALARS), warnings.catch_warnings(action="ignore"):
-            stored = torch.load(path, map_location="cpu", weights_only=True)
+        with warnings.catch_warnings(action="ignore"):
+            stored = _unpickle(path, foreign)
     except pickle.UnpicklingError as error:
+        if foreign:
+            raise AptosError(f"{path}: damaged, or not a file of weights. Copy it again, or name another.") from error
         raise AptosError(
-            f"{path}: not a checkpoint, or it holds objects that would run code when loaded. "
-            "Name a file of tensors and plain values."
+            f"{path}: not a checkpoint, or it holds objects that would run code when loaded. Name a file of tensors "
+            "and plain values. If another program trained it, name it as arch.args.pretrained, which skips objects."
         ) from error
     except Exception as error:  # a damaged file fails in the zip reader, the unpickler or the storage, in many ways
-        raise AptosError(
-            f"{path}: truncated, damaged or not a checkpoint ({first_line(error)}). Copy it again; "
-            "or, if it is a run's last.pt, delete it, and --continue trains that fold anew."
-        ) from error
+        fix = "." if foreign else "; or, if it is a run's last.pt, delete it, and --continue trains that fold anew."
+        message = f"{path}: truncated, damaged or not a checkpoint ({first_line(error)}). Copy it again{fix}"
+        raise AptosError(message) from error
     if not isinstance(stored, dict):
         raise AptosError(f"{path}: holds a {type(stored).__name__}, not a checkpoint. Check the path.")
     return stored
