@@ -21,6 +21,16 @@ _PATIENT_AND_SIDE = [
         rf"{_SIDE}[ _-]+(?P<patient>[a-z]*\d+)",
     )
 ]
+_SET_FOLDER = re.compile(
+    r"(?:(?:train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|images?|imgs?|photos?|photographs|fundus|data|set|raw"
+    r"|original|resized|cropped|batch|site|clinic|camera|grade|class|level)[\W_\d]*)+|\.*",
+    re.IGNORECASE,
+)
+
+
+def may_be_patient(folder: str) -> bool:
+    """False for the name of a folder such as `train_images` or `left`."""
+    return not (_SET_FOLDER.fullmatch(folder) or eye_of_word(folder))
 
 
 def eye_of_word(word: str) -> str:
@@ -34,13 +44,15 @@ def split_name(id_code: str) -> tuple[str, str]:
         return "", ""
     *folders, name = without_suffix(id_code).removeprefix("./").replace("\\", "/").split("/")
     alone = _SIDE_ALONE.fullmatch(name)
-    if alone and folders and not eye_of_word(folders[-1]):  # 17/left_1
+    if alone and folders and may_be_patient(folders[-1]):  # 17/left_1
         return folders[-1], EYE_WORDS[alone["eye"].casefold()]
     for pattern in _PATIENT_AND_SIDE:
         if match := pattern.fullmatch(name):
             return match["patient"], EYE_WORDS[match["eye"].casefold()]
-    if folders and (eye := eye_of_word(folders[-1])):  # 17/left/a
-        return folders[-2] if len(folders) > 1 else "", eye
+    if folders and (eye := eye_of_word(folders[-1])):
+        if len(folders) > 1 and may_be_patient(folders[-2]):  # 17/left/a
+            return folders[-2], eye
+        return name if name.isdecimal() else "", eye  # left/17
     if folders and (match := _PATIENT_AND_SIDE[0].fullmatch(folders[-1])):  # 17_left/a
         return match["patient"], EYE_WORDS[match["eye"].casefold()]
     return "", EYE_WORDS[alone["eye"].casefold()] if alone else ""

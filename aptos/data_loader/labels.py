@@ -17,6 +17,7 @@ from aptos.base.grades import DEFAULT_SCALE, GradeScale
 from aptos.data_loader.eye_names import split_name
 from aptos.data_loader.grade_words import cell_grade, cell_number
 from aptos.data_loader.headers import GRADE_COLUMNS, GROUP_COLUMNS, normalize_header, positions_of
+from aptos.data_loader.id_matching import ids_with_folders
 from aptos.data_loader.images import ImageFolder, without_suffix
 from aptos.data_loader.layouts import has_value, id_cells, lay_out, map_cells
 from aptos.data_loader.tables import USUAL_COLUMNS, Table, read_table
@@ -153,7 +154,7 @@ def _refuse_predictions(table: Table, columns: Columns) -> None:
 
 def _with_photographs(rows: pd.DataFrame, images: PathLike) -> pd.DataFrame:
     """Give each eye's row to all photographs that are named after that eye. An eye without any keeps its row."""
-    found = [(id_code, *split_name(id_code)) for id_code in ImageFolder(images).ids]
+    found = [(id_code, *split_name(id_code)) for id_code in ids_with_folders(ImageFolder(images))]
     photographs = pd.DataFrame(found, columns=["photograph", "key", "eye"], dtype=object)
     photographs["key"] = map_cells(str.casefold, photographs["key"])
     rows = rows.assign(key=map_cells(str.casefold, rows["patient"]))
