@@ -15,7 +15,6 @@ from aptos.data_loader.crops import crop_photograph
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.labels import read_labels
 from aptos.data_loader.retina import DECODE_SIDE
-from aptos.inference.predictor import Member
 from aptos.model.metrics import paired_difference, qwk
 from aptos.reporting.text import with_interval
 
@@ -32,7 +31,7 @@ def scores(
         photograph.located[max(framing.img_size, DECODE_SIDE)] = pixels, retina_box(pixels)
         np.save(scratch / f"{photograph.path.stem}.npy", crop_photograph(photograph, framing))
     for member in slow.members:
-        vars(member)[Member.plain.attrname] = member.network
+        member.fused_network = member.network
     yield "slow", slow.predict(scratch, ids=ids)["score"].to_numpy()
 
     paths = {"default": model, "ONNX": aptos.main.export(model, scratch / "model.onnx")}

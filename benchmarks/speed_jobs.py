@@ -202,11 +202,11 @@ def predict_timm(device: str) -> float:
 def predict_network(device: str, model: str) -> float:
     """`predict` on crops that are already made."""
     import aptos
-    from aptos.inference.stream import CropStream
+    from aptos.inference.stream import PhotographStream
 
     predictor, paths = aptos.load(model, device=device), files("many")[: 48 if device == "cpu" else None]
-    crops = predictor.stream(paths)._crops(paths[0].stem)
-    CropStream._crops = lambda self, id_code: crops
+    crops = predictor.stream(paths).crop(paths[0].stem)
+    PhotographStream.crop = lambda self, id_code: crops
     predictor.predict(paths[: 4 if device == "cpu" else None])
     return rate(lambda: predictor.predict(paths), len(paths), rounds=1, warm_up=0)
 

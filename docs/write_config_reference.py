@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from aptos.base.adaptation import SETTINGS
+from aptos.base.adaptation import METHOD_SETTINGS
 from aptos.base.config import Config, Source
 from aptos.base.schema import Component, StrictModel
 from aptos.main.ensembles import Group
@@ -79,7 +79,7 @@ def registry(title: str, parts: dict[str, Any]) -> str:
 def adaptation() -> str:
     """A setting that several methods share has one row."""
     methods: dict[str, list[str]] = {}
-    for method, schema in SETTINGS.items():
+    for method, schema in METHOD_SETTINGS.items():
         for row in rows(schema):
             if not row.startswith("| `method`"):
                 methods.setdefault(row, []).append(method)

@@ -14,9 +14,12 @@ from safetensors.torch import load_file
 from aptos.base.config_files import with_overrides
 from aptos.base.preprocessing import IMAGENET, CropSpec
 from aptos.data_loader.synthetic import generate_photograph, generate_photographs
+from aptos.inference.predictor import Predictor
+from aptos.inference.torch_member import TorchMember
 from aptos.model.description import ModelDescription
 from aptos.model.model_file import write_model
 from aptos.model.network import Grader
+from aptos.utils.devices import DeviceConfig
 
 ROOT = Path(__file__).parents[1]
 SHARED = Path(os.environ.get("APTOS_SHARED", ".")).absolute()
@@ -73,6 +76,13 @@ def tiny_model_file(path="model.safetensors", **settings):
     network = tiny_network(**settings)
     write_model(path, network.description, network.state_dict())
     return Path(path)
+
+
+def predictor_of(networks, weights=None, cut_points=None):
+    cpu, weights = DeviceConfig.pick("cpu"), weights or [1] * len(networks)
+    return Predictor(
+        [TorchMember(one, cpu, "test", weight) for one, weight in zip(networks, weights, strict=True)], cut_points
+    )
 
 
 def eye(grade=2, seed=0, height=96):

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import cv2
 import pytest
-from helpers import read_csv, tiny_network
+import torch
+from helpers import predictor_of, read_csv, tiny_network
 
 from aptos.data_loader.synthetic import generate_photographs
 from aptos.inference.adaptation.profile import measure_profile
 from aptos.inference.ensemble_folder import write_ensemble
-from aptos.inference.grading import Member
-from aptos.inference.stream import CropStream
+from aptos.inference.stream import PhotographStream
 
 APTOS = "aptos2019-blindness-detection"
 
@@ -22,8 +22,8 @@ APTOS = "aptos2019-blindness-detection"
 def with_profile(network, images):
     """As if it had been trained on that folder."""
     framing = network.description.framing
-    batches = CropStream(images, None, [framing]).batches(32, "Profile", strict=True)
-    profile = measure_profile(network, (crops[framing].permute(0, 3, 1, 2) / 255 for _, crops in batches))
+    batches = PhotographStream(images, None, [framing]).batches(32)
+    profile = measure_profile(network, (torch.tensor(one.crops[framing]).permute(0, 3, 1, 2) / 255 for one in batches))
     network.description = network.description.model_copy(update={"profile": profile})
     return network
 
@@ -39,8 +39,7 @@ def ensemble(tmp_path_factory):
     networks = [tiny_network(0), tiny_network(1, crop="tight", img_size=32), tiny_network(2, crop="ben", head="logits")]
     for network in networks[:2]:
         with_profile(network, folder.with_name("test_images"))
-    members = [("test", Member(network, weight)) for network, weight in zip(networks, (0.3, 0.5, 0.2), strict=True)]
-    write_ensemble(folder, members, (1.8, 1.95, 2.05, 2.2))
+    write_ensemble(folder, predictor_of(networks, (0.3, 0.5, 0.2), (1.8, 1.95, 2.05, 2.2)))
     return folder
 
 

@@ -11,7 +11,7 @@ from helpers import eye, read_csv, save_image, spoil, tiny_model_file, tiny_netw
 from torch import nn
 
 import aptos
-from aptos.base.adaptation import SETTINGS, ViewSetName
+from aptos.base.adaptation import METHOD_SETTINGS, ViewSetName
 from aptos.cli.adaptation import METHOD_NAMES
 from aptos.inference.adaptation import METHODS, adapt
 from aptos.inference.adaptation.summary import collapsed_to
@@ -52,7 +52,7 @@ def model():
 
 
 def test_every_method_has_settings_and_a_name_on_the_command_line():
-    assert set(METHODS) == set(SETTINGS) == set(METHOD_NAMES) - {"none"}
+    assert set(METHODS) == set(METHOD_SETTINGS) == set(METHOD_NAMES) - {"none"}
 
 
 @pytest.mark.parametrize("name", STRONG)

@@ -13,8 +13,8 @@ from sklearn.metrics import cohen_kappa_score
 import aptos
 from aptos.data_loader.images import Photograph
 from aptos.data_loader.shifts import CAMERA_SHIFTS, Shift, read_shifts
-from aptos.inference.contenders import USUAL
-from aptos.inference.grading import Scorer
+from aptos.inference.adaptation.member import AdaptedMember
+from aptos.main.comparison import USUAL_METHODS
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_photographs_that_the_model_was_trained_on_are_warned_of(compare, traine
 def test_by_default_every_method_runs_and_those_that_cannot_are_left_out(compare):
     compare("--limit", 4)
     table = pd.read_csv("comparison.csv")
-    assert sorted(table["method"]) == sorted(USUAL) and set(table["n"]) == {4}
+    assert sorted(table["method"]) == sorted(USUAL_METHODS) and set(table["n"]) == {4}
     output = compare("--limit", 2, model=tiny_model_file(backbone="test_convnext", img_size=64))
     assert "Left out bn:" in output and "bn" not in set(pd.read_csv("comparison.csv")["method"])
 
@@ -66,7 +66,7 @@ def test_a_failure_loses_no_finished_method(compare, monkeypatch):
 
     assert "Left out tent" in compare("-m", "tent,lr=1e30,batch_size=8", "-m", "none")
     assert pd.read_csv("comparison.csv")["method"].tolist() == ["rot90", "none"]
-    monkeypatch.setattr(Scorer, "adapted", stop)
+    monkeypatch.setattr(AdaptedMember, "outputs", stop)
     compare("-m", "dihedral", "-m", "bn", status=130)
     assert pd.read_csv("comparison.csv")["method"].tolist() == ["rot90", "dihedral"]
 

@@ -12,14 +12,13 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import eye, read_csv, spoil, tiny_config, tiny_model_file, tiny_network, write_yaml
+from helpers import eye, predictor_of, read_csv, spoil, tiny_config, tiny_model_file, tiny_network, write_yaml
 
 import aptos
 from aptos import AptosError, main
 from aptos.base.config import PoolingName
 from aptos.inference.ensemble_folder import write_ensemble
-from aptos.inference.exported import runtime
-from aptos.inference.predictor import Member
+from aptos.inference.exported.member import OnnxMember
 from aptos.model.checkpoints import load_model
 from aptos.model.heads import HEADS
 from aptos.model.model_file import write_model
@@ -33,8 +32,7 @@ def ensemble(tmp_path_factory):
     """Members that differ in crop, size, head and weight, and their export."""
     folder = tmp_path_factory.mktemp("ensemble")
     networks = [tiny_network(0), tiny_network(1, "ben", 64, head="ordinal"), tiny_network(2, head="logits")]
-    members = [("test", Member(network, weight)) for network, weight in zip(networks, (3, 5, 2), strict=True)]
-    write_ensemble(folder, members, (1.0, 2.0, 2.3, 2.6))
+    write_ensemble(folder, predictor_of(networks, (3, 5, 2), (1.0, 2.0, 2.3, 2.6)))
     return folder, main.export(folder, folder / "all.onnx")
 
 
@@ -131,7 +129,8 @@ def test_compare_scores_the_methods_that_an_export_has(exported, dataset):
 
 
 def test_an_export_that_disagrees_with_torch_is_not_written(monkeypatch):
-    monkeypatch.setitem(runtime.HEAD_SCORES, "regression", lambda out: out[:, 0] + 0.01 * (len(out) == 7))
+    forward = OnnxMember._forward
+    monkeypatch.setattr(OnnxMember, "_forward", lambda self, images: forward(self, images) + 0.01 * (len(images) == 7))
     with pytest.raises(AptosError, match="differ from torch's"):
         main.export(tiny_model_file(), "model.onnx")
     assert not Path("model.onnx").exists()

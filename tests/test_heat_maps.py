@@ -5,12 +5,11 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, eye, tiny_network
+from helpers import TINY, eye, predictor_of, tiny_network
 
 from aptos.base.preprocessing import CropSpec
-from aptos.inference.heat_maps import Explanation, HeatMap, explain_crops
-from aptos.inference.predictor import Member
-from aptos.inference.views import pooled_scores
+from aptos.inference.heat_maps import Explanation, HeatMap, explain_stream
+from aptos.inference.stream import CropStream
 from aptos.model.heads import HEADS
 from aptos.model.network import Grader
 from aptos.reporting.heat_pictures import FULL_HEAT, overlay
@@ -58,8 +57,14 @@ def trained(head: str, pooling: str) -> Grader:
     return network.eval()
 
 
+def explained_by(model, crop: np.ndarray) -> Explanation:
+    found, crops = [], {framing: cv2.resize(crop, (framing.img_size,) * 2) for framing in model.framings}
+    explain_stream(model, CropStream(["eye"], lambda _: crops), lambda _, explanation: found.append(explanation))
+    return found[0]
+
+
 def explained(network: Grader, crop: np.ndarray) -> Explanation:
-    return explain_crops([Member(network, 1)], {network.description.framing: torch.from_numpy(crop)[None]}, CPU)
+    return explained_by(predictor_of([network]), crop)
 
 
 def heat(network: Grader, crop: np.ndarray) -> np.ndarray:
@@ -128,7 +133,9 @@ def test_any_backbone_gives_a_map_and_its_predicted_score_and_stays_as_it_was(ba
     before, crop = copy.deepcopy(network.state_dict()), healthy(0)
     with torch.no_grad():
         found = explained(network, crop)
-    assert found.score == pytest.approx(pooled_scores(network, torch.from_numpy(crop)[None], 4, CPU).item(), abs=1e-4)
+    images = CPU.images(torch.from_numpy(crop)[None])
+    outputs = torch.stack([network(images.rot90(turns, (2, 3))) for turns in range(4)])
+    assert found.score == pytest.approx(network.score(outputs.mean(dim=0)).item(), abs=1e-4)
     assert found.maps[0].heat.any()
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
 
@@ -138,9 +145,8 @@ def test_members_share_a_map_only_if_they_share_a_crop():
     blind = [untrained(img_size=32), untrained(crop="tight", img_size=48)]
     for network in blind:
         network.start_head(np.array([0, 1, 0, 0, 0]))
-    members = [Member(blind[0], 0.2), Member(good, 0.6), Member(blind[1], 0.2)]
-    crops = {m.framing: torch.from_numpy(cv2.resize(crop, (m.framing.img_size,) * 2))[None] for m in members}
-    found, alone = explain_crops(members, crops, CPU), explained(good, crop)
+    found = explained_by(predictor_of([blind[0], good, blind[1]], (0.2, 0.6, 0.2)), crop)
+    alone = explained(good, crop)
     assert [(one.framing.crop, one.heat.shape) for one in found.maps] == [("circle", (64, 64)), ("tight", (48, 48))]
     assert found.score == pytest.approx(0.6 * alone.score + 0.4, abs=0.01)
     assert found.maps[0].heat.max() == pytest.approx(0.75 * alone.maps[0].heat.max(), rel=0.1)

@@ -26,7 +26,7 @@ from kaggle_mounts import (
 
 import aptos
 from aptos import main
-from aptos.base.adaptation import SETTINGS
+from aptos.base.adaptation import METHOD_SETTINGS
 from aptos.kaggle import flatten as flattening
 from aptos.kaggle import self_test
 from aptos.model.model_file import write_model
@@ -125,7 +125,9 @@ def test_auto_chooses_in_the_script_as_in_predict(ensemble, caplog, camera):  # 
 def test_the_trial_has_enough_photographs_for_auto_to_adapt(ensemble, monkeypatch):  # noqa: F811
     """A script that leaves the adaptation out must not pass."""
     text = flattening.script_text
-    monkeypatch.setattr(flattening, "script_text", lambda settings: text(settings.model_copy(update={"adapt": None})))
+    monkeypatch.setattr(
+        flattening, "script_text", lambda settings, members: text(settings.model_copy(update={"adapt": None}), members)
+    )
     make_test_set("clinic", 32)
     tint(Path("clinic/test_images").iterdir())
     with pytest.raises(AptosError, match="did not agree"):
@@ -134,7 +136,7 @@ def test_the_trial_has_enough_photographs_for_auto_to_adapt(ensemble, monkeypatc
 
 def test_every_method_is_in_the_tests_above():
     (cases,) = (mark.args[1] for mark in test_the_script_gives_the_grades_of_predict.pytestmark)
-    assert {"auto", *(adapt["method"] for _, adapt, _ in cases if adapt)} == set(SETTINGS)
+    assert {"auto", *(adapt["method"] for _, adapt, _ in cases if adapt)} == set(METHOD_SETTINGS)
 
 
 def calm(blocks):
@@ -252,7 +254,7 @@ open("scores.csv", "w").write("id_code,score,diagnosis,status\\n" + "".join(f"{n
     ids=["package", "network", "no output", "grades"],
 )
 def test_a_script_that_fails_its_trial_is_not_handed_over(cli, monkeypatch, script, complaint):
-    monkeypatch.setattr(flattening, "script_text", lambda settings: script)
+    monkeypatch.setattr(flattening, "script_text", lambda *arguments: script)
     monkeypatch.setattr(self_test, "PHOTOGRAPHS", 2)
     assert re.search(complaint, cli("flatten", tiny_model_file(), "-o", "flat", status=1).output)
     assert [path.name for path in Path().iterdir()] == ["model.safetensors"]

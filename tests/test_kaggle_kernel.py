@@ -12,10 +12,12 @@ from helpers import read_csv
 from kaggle_mounts import APTOS, assert_same, ensemble, make_test_set, tint  # noqa: F401
 
 import aptos
-from aptos.inference.grading import Grading, Scorer
-from aptos.inference.stream import CropStream
+from aptos.inference import stream
+from aptos.inference.adaptation.member import AdaptedMember, MemberAdapter
+from aptos.inference.torch_member import TorchMember
 from aptos.kaggle.folder import Contents
 from aptos.kaggle.kernel import run
+from aptos.kaggle.kernel.adapting_run import AdaptingRun
 from aptos.kaggle.kernel.budget import Budget
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.kaggle.output_check import grade_problems, output_problems
@@ -33,7 +35,7 @@ def kernel(ensemble, monkeypatch):  # noqa: F811
     """24 photographs in batches of two. A member's view of one takes 100 s, and its adaptation 800 s."""
     state = SimpleNamespace(now=0, ids=make_test_set(IMAGES.parent, 24), model=aptos.load(ensemble))
     Path("input/weights").symlink_to(ensemble)
-    plain, adapted = Scorer.plain, Scorer.adapted
+    plain, adapted = TorchMember.outputs, AdaptedMember.outputs
 
     def spend(scores, seconds):
         state.now += seconds * len(scores)
@@ -41,14 +43,16 @@ def kernel(ensemble, monkeypatch):  # noqa: F811
 
     def grade(seconds=1e9, devices=("cpu",), **settings):
         state.budget = Budget(seconds, lambda: state.now)
-        run.grade_competition(KernelSettings(dataset="weights", **settings), Path("input"), devices, state.budget)
+        run.grade_competition(
+            KernelSettings(dataset="weights", **settings), Path("input"), devices, state.budget, AdaptingRun
+        )
         state.report = json.loads(Path("report.json").read_text())
         assert read_csv("submission.csv")["id_code"].tolist() == state.ids
         return read_csv("scores.csv")
 
     monkeypatch.setattr(DeviceConfig, "pass_size", lambda self, size: 2)
-    monkeypatch.setattr(Scorer, "plain", lambda self, crops, views: spend(plain(self, crops, views), 100 * views))
-    monkeypatch.setattr(Scorer, "adapted", lambda self, *rest: spend(adapted(self, *rest), 800 * (not self.settled)))
+    monkeypatch.setattr(TorchMember, "outputs", lambda *arguments: spend(plain(*arguments), 100))
+    monkeypatch.setattr(AdaptedMember, "outputs", lambda *arguments: spend(adapted(*arguments), 800))
     state.grade = grade
     return state
 
@@ -80,7 +84,7 @@ def test_what_adaptation_did_is_reported_and_a_collapse_is_not_submitted(kernel,
     expected = kernel.model.predict(IMAGES, adapt=BN).attrs["adaptation"]
     for key in ("grades_before", "grades_after", "mean_change", "steps"):
         assert kernel.report["adaptation"][key] == pytest.approx(expected[key], abs=1e-4)
-    monkeypatch.setattr(Scorer, "adapted", lambda self, crops, ids, views: np.zeros(len(ids)))
+    monkeypatch.setattr(AdaptedMember, "outputs", lambda self, crops, ids: np.zeros((len(ids), 1)))
     kernel.grade(adapt=BN)
     assert "collapsed the grades towards 0" in grade_problems(Path())[0]
 
@@ -96,18 +100,18 @@ def test_when_the_time_is_up_the_rest_get_the_fallback_grade(kernel, ensemble): 
 
 
 def test_adaptation_that_takes_too_long_to_prepare_is_dropped(kernel, monkeypatch):
-    scorer = Grading.scorer
+    adapt = MemberAdapter.adapt
 
     def slowly(*arguments):
         kernel.now += 20_000
-        return scorer(*arguments)
+        return adapt(*arguments)
 
-    monkeypatch.setattr(Grading, "scorer", slowly)
+    monkeypatch.setattr(MemberAdapter, "adapt", slowly)
     kernel.grade(100_000, adapt=BN, tta="none")
     assert (kernel.report["dropped"], kernel.now) == (["adaptation"], 20_000 + 24 * 300)
 
 
-@pytest.mark.parametrize("place", [(Grading, "scorer"), (Scorer, "adapted")], ids=lambda place: place[1])
+@pytest.mark.parametrize("place", [(MemberAdapter, "adapt"), (AdaptedMember, "outputs")], ids=lambda place: place[1])
 def test_an_error_in_adaptation_leaves_the_plain_grades(kernel, monkeypatch, place):
     def fail(*arguments):
         raise torch.OutOfMemoryError("CUDA out of memory")
@@ -119,10 +123,10 @@ def test_an_error_in_adaptation_leaves_the_plain_grades(kernel, monkeypatch, pla
 
 
 def test_a_fault_in_one_photograph_or_batch_spares_the_others(kernel, monkeypatch):
-    crops, plain = CropStream._crops, Scorer.plain
+    read, plain = stream.Photograph, TorchMember.outputs
     faults = iter([True])
-    monkeypatch.setattr(CropStream, "_crops", lambda self, name: 1 / 0 if name == kernel.ids[5] else crops(self, name))
-    monkeypatch.setattr(Scorer, "plain", lambda *arguments: 1 / 0 if next(faults, False) else plain(*arguments))
+    monkeypatch.setattr(stream, "Photograph", lambda path: 1 / 0 if path.stem == kernel.ids[5] else read(path))
+    monkeypatch.setattr(TorchMember, "outputs", lambda *arguments: 1 / 0 if next(faults, False) else plain(*arguments))
     found = kernel.grade(tta="none")
     assert found["status"].tolist() == ["error"] * 2 + ["ok"] * 3 + ["unreadable"] + ["ok"] * 18
 
@@ -131,7 +135,7 @@ def test_a_run_that_is_killed_has_left_a_valid_submission(kernel, monkeypatch):
     def kill(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Scorer, "plain", kill)
+    monkeypatch.setattr(TorchMember, "outputs", kill)
     with pytest.raises(KeyboardInterrupt):
         kernel.grade(fallback_grade=3)
     assert read_csv("submission.csv").to_numpy().tolist() == [[name, 3] for name in kernel.ids]
@@ -142,16 +146,16 @@ def test_a_run_that_is_killed_has_left_a_valid_submission(kernel, monkeypatch):
 def test_two_devices_work_at_once(kernel, monkeypatch, adapt):
     """Each waits for the other at its first batch, which one device after the other would never get past."""
     both, seen = threading.Barrier(2, timeout=60), set()
-    name = "adapted" if adapt else "plain"
-    score = getattr(Scorer, name)
+    kind = AdaptedMember if adapt else TorchMember
+    outputs = kind.outputs
 
-    def meet(scorer, *arguments):
-        if id(scorer.compute) not in seen:
-            seen.add(id(scorer.compute))
+    def meet(*arguments):
+        if len(seen) < 2 and threading.get_ident() not in seen:
+            seen.add(threading.get_ident())
             both.wait()
-        return score(scorer, *arguments)
+        return outputs(*arguments)
 
-    monkeypatch.setattr(Scorer, name, meet)
+    monkeypatch.setattr(kind, "outputs", meet)
     kernel.grade(devices=("cpu", "cpu"), adapt=adapt, tta="none")
     assert (len(seen), kernel.report["errors"]) == (2, [])
 

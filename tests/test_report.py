@@ -121,14 +121,16 @@ def test_in_a_browser_the_page_fits_is_offline_and_shows_ids_as_text(page, width
 @pytest.fixture
 def explained(monkeypatch: pytest.MonkeyPatch) -> list[tuple[list[int], float]]:
     """For each heat map of a report, the folds of its networks and the score that they gave."""
-    calls, original = [], reports.explain_crops
+    calls, original = [], reports.explain_stream
 
-    def recorded(members, *rest):
-        found = original(members, *rest)
-        calls.append(([member.network.description.fold for member in members], found.score))
-        return found
+    def recorded(model, stream, show):
+        def record(id_code, found):
+            calls.append(([member.description.fold for member in model.members], found.score))
+            show(id_code, found)
 
-    monkeypatch.setattr(reports, "explain_crops", recorded)
+        original(model, stream, record)
+
+    monkeypatch.setattr(reports, "explain_stream", recorded)
     return calls
 
 

@@ -147,7 +147,7 @@ class AutoSettings(Adaptation):
     """Adapt if the photographs are further than this from the training ones."""
 
 
-SETTINGS: dict[str, type[Adaptation]] = {
+METHOD_SETTINGS: dict[str, type[Adaptation]] = {
     "vote": VoteSettings,
     "bn": BnSettings,
     "memo": MemoSettings,
@@ -184,16 +184,16 @@ def read_adaptation(given: AdaptationLike, come: bool = False) -> Adaptation | N
     """
     values: dict[str, Any] = dict(given) if isinstance(given, Mapping | Adaptation) else {"method": given or "none"}
     name = str(values.pop("method", "none")).lower()
-    if name != "none" and name not in SETTINGS:
-        raise AptosError(f"--adapt cannot be {name!r}. {suggest(name, ['none', *SETTINGS])}")
+    if name != "none" and name not in METHOD_SETTINGS:
+        raise AptosError(f"--adapt cannot be {name!r}. {suggest(name, ['none', *METHOD_SETTINGS])}")
     if come or values.get("come"):
-        if name not in (learners := [key for key, kind in SETTINGS.items() if issubclass(kind, Learning)]):
+        if name not in (learners := [key for key, kind in METHOD_SETTINGS.items() if issubclass(kind, Learning)]):
             raise AptosError(f"--come changes a loss, and --adapt {name} has none. Choose from: {', '.join(learners)}.")
         values["come"] = True if come else values["come"]
     if name == "none":
         if values:
             raise AptosError(f"{next(iter(values))} is a setting of test-time adaptation. Name a method with --adapt.")
         return None
-    settings = validate(SETTINGS[name], values, f"--adapt {name}")
+    settings = validate(METHOD_SETTINGS[name], values, f"--adapt {name}")
     _refuse_idle_settings(settings)
     return settings

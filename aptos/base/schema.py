@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+import pydantic
+from pydantic import ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
 
 from aptos.utils.errors import AptosError, ProblemsError, suggest
@@ -23,7 +24,7 @@ def _leaves(annotation: Any) -> list[Any]:
     return [leaf for part in parts for leaf in _leaves(part)] or [annotation]
 
 
-class StrictModel(BaseModel):
+class StrictModel(pydantic.BaseModel):
     """Frozen settings that refuse unknown keys. The string under a field is its documentation."""
 
     model_config = ConfigDict(

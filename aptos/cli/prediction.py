@@ -110,20 +110,20 @@ def predict(
     from aptos.base.columns import Columns
 
     if config and model_checkpoint:
-        from aptos.main.legacy import load_with_config
+        from aptos.main.legacy import predict_test_set
 
         stated = [f"{key}={value}" for key, value in (("data.crop", crop), ("testing.img_size", img_size)) if value]
-        settings, predictor = load_with_config(config, model_checkpoint, [*overrides, *stated])
-        images = settings.testing.data_dir / "test_images"
-        options["ids"] = options["ids"] or settings.testing.data_dir / "test.csv"
         if click.get_current_context().get_parameter_source("tta") is ParameterSource.DEFAULT:
-            options["tta"] = settings.testing.passes
+            del options["tta"]
+        predict_test_set(
+            config, model_checkpoint, overrides=[*overrides, *stated], columns=Columns(**columns), **options
+        )
     else:
         assert model is not None and images is not None
         predictor = main.load(
             model, device=device_name(device) or "auto", precision=precision, crop=crop, img_size=img_size
         )
-    main.predict(predictor, images, columns=Columns(**columns), **options)
+        main.predict(predictor, images, columns=Columns(**columns), **options)
 
 
 @click.command("pseudo-label")

@@ -1,15 +1,19 @@
 """Simulated differences between clinics, at five strengths: another camera, or another mix of grades."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from aptos.data_loader.images import Photograph
 from aptos.data_loader.retina import THRESHOLD, locate
 from aptos.utils.errors import AptosError, suggest
+from aptos.utils.files import atomic_file
+from aptos.utils.progress import in_threads
 
 USUAL_STRENGTHS = (1, 3, 5)
 MIX = "mix"
@@ -94,6 +98,21 @@ class Shift:
             np.random.default_rng([seed, int(photograph.digest, 16)]),
         )
         return CAMERA_SHIFTS[self.name](scene, self.strength).round().clip(0, 255).astype(np.uint8)
+
+    def write(self, files: Sequence[Path], folder: Path, size: int, seed: int) -> list[str]:
+        """Save the `pixels` of each file in `folder`, under a number. Returns those numbers as ids."""
+        ids = [f"{row:07}" for row in range(len(files))]
+
+        def save(row: int) -> None:
+            pixels, is_array = self.pixels(Photograph(files[row]), size, seed), files[row].suffix.lower() == ".npy"
+            with atomic_file(folder / f"{ids[row]}{'.npy' if is_array else '.png'}", durable=False) as file:
+                if is_array:  # its suffix says that it is cropped already
+                    np.save(file, pixels)
+                else:
+                    Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+
+        list(in_threads(save, range(len(files))))
+        return ids
 
 
 def read_shifts(text: str) -> list[Shift]:

@@ -10,17 +10,15 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from aptos.base.columns import Columns, listed_headers
 from aptos.data_loader.grade_words import cell_number
 from aptos.data_loader.headers import HEADER_WITHIN, find_header, positions_of
 from aptos.data_loader.images import SUFFIXES
 from aptos.data_loader.workbooks import is_workbook, open_sheets
-from aptos.utils.errors import AptosError, first_line, pluralize, suggest
-from aptos.utils.files import PathLike, write_text
-from aptos.utils.formulas import guard, is_formula, unguard
-
+from aptos.utils.errors import AptosError, first_line, suggest
+from aptos.utils.files import PathLike
+from aptos.utils.formulas import unguard
 
 MAX_TABLE_BYTES = 100_000_000
 MAX_ROWS = 2_000_000
@@ -268,5 +266,3 @@ def read_table(path: PathLike, columns: Columns = USUAL_COLUMNS, *, may_be_empty
     if not len(table.numbers) and not may_be_empty:
         raise AptosError(f"{path}: has a header but no rows. Check that it is the right file.")
     return table
-
-

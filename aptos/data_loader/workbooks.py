@@ -93,7 +93,9 @@ def _sheet_rows(path: Path, sheet: Any, last_row: int | None) -> SheetRows:
         for number, cells in parser.parse():
             if last_row is not None and number > last_row:
                 return rows
-            texts = {cell["column"]: _shown_text(ReadOnlyCell(sheet, **cell)) for cell in cells if cell["value"] is not None}
+            texts = {
+                cell["column"]: _shown_text(ReadOnlyCell(sheet, **cell)) for cell in cells if cell["value"] is not None
+            }
             if row := {column: text for column, text in texts.items() if text}:
                 rows[number] = row
         if last_row is None and parser.merged_cells:

@@ -1,44 +1,61 @@
 """The ensemble folder: a manifest, and a copy of every member, so that it outlives their runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
 from aptos.base.schema import Positive, StrictModel, validate
-from aptos.inference.predictor import Member
+from aptos.inference.member import Member
+from aptos.inference.predictor import Predictor
 from aptos.model.description import CutPoints
-from aptos.model.model_file import write_model
-from aptos.utils.files import read_json, write_json
+from aptos.utils.errors import AptosError
+from aptos.utils.files import file_hash, read_json, write_json
 
-ENSEMBLE_VERSION = 1
+ENSEMBLE_VERSION = 2  # version 1 has no hashes
 MANIFEST = "ensemble.json"
 ENSEMBLE_FILES = (MANIFEST, "member-*.safetensors", "oof.csv", "metrics.json")
 
 
-class Entry(StrictModel):
+class ManifestEntry(StrictModel):
     file: Annotated[str, Field(pattern=r"^[\w-]+\.safetensors$")]
     """Beside the manifest."""
     weight: Positive
     origin: str
     """Where it was copied from; for the reader only."""
+    sha256: str | None = None
 
 
 class Manifest(StrictModel):
     format_version: int = ENSEMBLE_VERSION
-    members: Annotated[list[Entry], Field(min_length=1)]
+    members: Annotated[list[ManifestEntry], Field(min_length=1)]
     cut_points: CutPoints
 
 
-def read_manifest(folder: Path) -> Manifest:
-    return validate(Manifest, read_json(folder / MANIFEST, ENSEMBLE_VERSION), folder / MANIFEST)
+def is_ensemble(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
 
 
-def write_ensemble(folder: Path, members: Sequence[tuple[str, Member]], cut_points: tuple[float, ...]) -> None:
-    """`members` come with their origins."""
+def read_ensemble(folder: Path, open_member: Callable[[Path], Member]) -> Predictor:
+    manifest = validate(Manifest, read_json(folder / MANIFEST, ENSEMBLE_VERSION), folder / MANIFEST)
+    members = []
+    for entry in manifest.members:
+        members.append(open_member(file := folder / entry.file).with_weight(entry.weight))
+        if entry.sha256 and file_hash(file) != entry.sha256:
+            raise AptosError(f"{file}: is not the file that {MANIFEST} was written with. Restore it from a copy.")
+    if len(manifest.cut_points) != (needed := members[0].description.scale.top):
+        raise AptosError(f"{folder / MANIFEST}: cut_points must hold {needed} scores, one fewer than the grades.")
+    return Predictor(members, manifest.cut_points)
+
+
+def write_ensemble(folder: Path, model: Predictor) -> None:
+    from aptos.model.model_file import write_model
+
     entries = []
-    for number, (origin, member) in enumerate(members):
-        entries.append(Entry(file=f"member-{number}.safetensors", weight=member.weight, origin=origin))
-        write_model(folder / entries[-1].file, member.network.description, member.network.state_dict())
-    write_json(folder / MANIFEST, Manifest(members=entries, cut_points=cut_points).model_dump())
+    for member, weight in zip(model.members, model.weights.tolist(), strict=True):
+        if weight:
+            file = folder / f"member-{len(entries)}.safetensors"
+            write_model(file, member.description, member.network.state_dict())
+            entries.append(ManifestEntry(file=file.name, weight=weight, origin=member.origin, sha256=file_hash(file)))
+    write_json(folder / MANIFEST, Manifest(members=entries, cut_points=model.cut_points).model_dump())

@@ -6,19 +6,20 @@ lesions, where a class activation map of the last features, at a 32nd of the inp
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 import torch
-from torch import Tensor
 
 from aptos.base.preprocessing import CropSpec
-from aptos.inference.predictor import Member
-from aptos.inference.views import VIEW_COUNTS, pooled_scores, view
+from aptos.inference.member import Member
+from aptos.inference.predictor import Predictor
+from aptos.inference.stream import CropBatch, Crops, CropStream
+from aptos.inference.views import VIEW_COUNTS, view
 from aptos.model.network import Grader
-from aptos.utils.devices import DeviceConfig
+from aptos.utils.devices import DeviceConfig, memory_advice
 
 STEPS = 16  # from the smoothed eye to the real one
 MEDIAN, BLUR = 1 / 4, 1 / 40  # in sides of the crop: the window that removes detail, and the sigma that calms a map
@@ -55,32 +56,38 @@ def _contributions(network: Grader, crop: np.ndarray, compute: DeviceConfig) -> 
     return (gradient * (end - start))[0].sum(dim=0).cpu().numpy()
 
 
-def _heat_map(members: list[Member], crops: Mapping[CropSpec, Tensor], score: float, compute: DeviceConfig) -> HeatMap:
+def _heat_map(members: list[Member], crops: Crops, score: float) -> HeatMap:
     """Of members that differ at most in size, and whose mean score is `score`."""
     framing = max((member.framing for member in members), key=lambda framing: framing.img_size)
     size, densities = framing.img_size, []
     for member in members:
-        pixels = _contributions(member.network, crops[member.framing][0].numpy(), compute)
+        pixels = _contributions(member.network, crops[member.framing][0], member.compute)
         densities.append(cv2.resize(pixels * pixels.size, (size, size)))
     density = np.average(densities, axis=0, weights=[member.weight for member in members])
     heat = cv2.GaussianBlur(density, (0, 0), BLUR * size).clip(min=0)
     # In a healthy eye, what raises the score and what lowers it cancel. So all heat together is at most the score.
     heat *= np.clip(score / max(heat.mean(), 1e-6), 0, 1)
-    return HeatMap(framing, crops[framing][0].numpy(), heat / 100)
+    return HeatMap(framing, crops[framing][0], heat / 100)
 
 
-def explain_crops(members: Sequence[Member], crops: Mapping[CropSpec, Tensor], compute: DeviceConfig) -> Explanation:
-    """For one photograph, given as a (1, S, S, 3) uint8 crop for each member's framing. The networks do not change.
+@memory_advice("Use --device cpu.")
+def explain_stream(model: Predictor, stream: CropStream, show: Callable[[str, Explanation], object]) -> None:
+    """Call `show` with the id and the explanation of each photograph that can be graded.
 
     Members that differ only in size share a map. Other crops show other parts of the retina, and get their own.
     """
-    scores = np.array([pooled_scores(one.network, crops[one.framing], _VIEWS, compute).item() for one in members])
-    weights = np.array([member.weight for member in members])
     alike = defaultdict(list)
-    for index, member in enumerate(members):
-        alike[member.framing.crop, member.framing.fit].append(index)
-    maps = [
-        _heat_map([members[i] for i in group], crops, np.average(scores[group], weights=weights[group]), compute)
-        for group in alike.values()
-    ]
-    return Explanation(float(np.average(scores, weights=weights)), maps)
+    for member in model.members:
+        alike[member.network.description.framing.crop, member.framing.fit].append(member)
+
+    def explain(batch: CropBatch) -> None:
+        if batch.rows[0] not in stream.failures:
+            scores = [
+                Predictor(members).score_batch(batch, _VIEWS).item() for members in (model.members, *alike.values())
+            ]
+            maps = [
+                _heat_map(members, batch.crops, own) for members, own in zip(alike.values(), scores[1:], strict=True)
+            ]
+            show(batch.ids[0], Explanation(scores[0], maps))
+
+    model.scores(stream, _VIEWS, batch_size=1, on_batch=explain)

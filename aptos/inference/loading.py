@@ -4,15 +4,20 @@ torch is imported only for a model that needs it.
 """
 
 import logging
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from aptos.base.grades import common_scale
 from aptos.base.preprocessing import CropName
 from aptos.base.run import FoldFolder, Run
-from aptos.inference.exported.predictor import load_exported
-from aptos.inference.predictor import Member, Predictor
-from aptos.model.onnx_file import is_exported
+from aptos.inference.ensemble_folder import is_ensemble, read_ensemble
+from aptos.inference.exported.member import exported_predictor
+from aptos.inference.member import Member
+from aptos.inference.predictor import Predictor
+from aptos.model.onnx_file import is_exported, read_export
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
 
@@ -40,23 +45,51 @@ def model_files(path: Path) -> list[Path]:
     return [run.fold(number).model for number in run.finished_folds]
 
 
-def load_in_torch(path: Path, device: str, precision: str, crop: CropName | None, img_size: int | None) -> Predictor:
-    from aptos.inference.ensemble_folder import MANIFEST, read_manifest
-    from aptos.inference.torch_predictor import TorchPredictor
+class LoadOptions(NamedTuple):
+    """The arguments of `load`."""
+
+    device: str
+    precision: str
+    crop: CropName | None
+    img_size: int | None
+
+
+def _torch_member(options: LoadOptions, file: Path) -> Member:
+    from aptos.inference.torch_member import TorchMember
     from aptos.model.checkpoints import load_model
     from aptos.utils.devices import DeviceConfig
 
-    compute = DeviceConfig.pick(device, precision)
-    if (path / MANIFEST).is_file():
-        manifest = read_manifest(path)
-        total = sum(entry.weight for entry in manifest.members)
-        members = [Member(load_model(path / e.file, crop, img_size), e.weight / total) for e in manifest.members]
-        return TorchPredictor(members, manifest.cut_points, compute)
+    compute = DeviceConfig.pick(options.device, options.precision)
+    return TorchMember(load_model(file, options.crop, options.img_size), compute, file)
+
+
+def _load_exported(path: Path, options: LoadOptions) -> Predictor:
+    if options.device.lower() not in ("auto", "cpu") or options.precision not in ("auto", "fp32"):
+        raise AptosError(
+            f"{path}: an exported model runs on the CPU, as it was exported. Leave out --device and --precision, or "
+            "name the model that it was exported from."
+        )
+    manifest, graph = read_export(path)
+    sizes = {entry.description.framing.img_size for entry in manifest.members}
+    if options.img_size and (others := sizes - {options.img_size}):
+        raise AptosError(f"{path}: takes {max(others)} px, not {options.img_size}. Export it again with --img-size.")
+    return exported_predictor(manifest, graph, path)
+
+
+def _load_ensemble(path: Path, options: LoadOptions) -> Predictor:
+    return read_ensemble(path, partial(_torch_member, options))
+
+
+def _load_networks(path: Path, options: LoadOptions) -> Predictor:
     files = model_files(path)
-    members = [Member(load_model(file, crop, img_size), 1 / len(files)) for file in files]
-    # The folds of a finished run all carry the run's cut points.
-    cut_points = np.median([member.network.description.cut_points for member in members], axis=0).tolist()
-    return TorchPredictor(members, cut_points, compute)
+    members = [_torch_member(options, file).with_weight(1 / len(files)) for file in files]
+    common_scale({member.origin: member.description.scale for member in members})
+    # The folds of a finished run carry the run's cut points, unless each held out a clinic and has its own.
+    return Predictor(members, np.median([member.description.cut_points for member in members], axis=0).tolist())
+
+
+# How to tell each kind of MODEL, and how to open it. Anything else is one or more torch networks.
+MODEL_KINDS = {is_exported: _load_exported, is_ensemble: _load_ensemble}
 
 
 def load(
@@ -73,10 +106,8 @@ def load(
     not record. `img_size` replaces the model's own. `precision` is that of grading without adaptation.
     """
     path = Path(model)
-    if is_exported(path):
-        predictor: Predictor = load_exported(path, device, precision, img_size)
-    else:
-        predictor = load_in_torch(path, device, precision, crop, img_size)
+    open_model = next((opener for recognises, opener in MODEL_KINDS.items() if recognises(path)), _load_networks)
+    predictor = open_model(path, LoadOptions(device, precision, crop, img_size))
     if crop and (own := {framing.crop for framing in predictor.framings} - {crop}):
         logger.warning(f"{path} records its own crop ({', '.join(sorted(own))}), which is used instead of {crop}.")
     return predictor

@@ -8,7 +8,6 @@ import pandas as pd
 
 from aptos.base.grades import to_grades
 from aptos.base.statuses import FLAGS, OK
-from aptos.data_loader.images import PhotographError
 from aptos.inference.stream import CropStream
 from aptos.utils.errors import bullets, pluralize
 
@@ -18,12 +17,10 @@ SUSPICIOUS_RUN = 20  # this many photographs with one and the same grade deserve
 
 
 def score_table(
-    stream: CropStream, scores: np.ndarray, cut_points: Sequence[float], strict: bool, fallback_grade: int
+    stream: CropStream, scores: np.ndarray, cut_points: Sequence[float], fallback_grade: int
 ) -> pd.DataFrame:
     """`id_code`, `score`, `diagnosis` and `status`, from a score for each of the stream's ids."""
-    for row in np.flatnonzero(~np.isfinite(scores)).tolist():
-        stream.failures[row] = PhotographError(stream.ids[row], "not_finite", "the model's output is not finite")
-    if strict:
+    if stream.strict:
         stream.refuse_failures("Mend or remove them, or add --on-error fallback to give them a marked default grade.")
 
     grades = to_grades(scores, cut_points)

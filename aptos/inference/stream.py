@@ -1,7 +1,7 @@
 """Photographs to batches of crops, decoded on every core while the network works on the batch before."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,42 +10,47 @@ from aptos.base.statuses import OK
 from aptos.data_loader.crops import crop_photograph, is_cropped
 from aptos.data_loader.flags import flag
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
-from aptos.utils.errors import ProblemsError, pluralize
+from aptos.utils.errors import ProblemsError, first_line, pluralize
 from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads, progress
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 Images = PathLike | Sequence[PathLike]
+Crops = dict[CropSpec, np.ndarray]  # uint8 RGB: (S, S, 3) of one photograph, or (B, S, S, 3) of a batch
+
+
+@dataclass(frozen=True)
+class CropBatch:
+    stream: "CropStream"
+    rows: list[int]  # indices in the stream's ids
+    crops: Crops
+    outputs: dict[object, np.ndarray] = field(default_factory=dict)  # so that no member scores a batch twice
+
+    @property
+    def ids(self) -> list[str]:
+        return [self.stream.ids[row] for row in self.rows]
+
+    def part(self, rows: slice) -> "CropBatch":
+        return CropBatch(self.stream, self.rows[rows], {framing: one[rows] for framing, one in self.crops.items()})
 
 
 class CropStream:
-    """The photographs of a folder, a file or a list of files: all of them, sorted by id, or just `ids`.
+    """The crops of some photographs, which `read` gives by id, and a record of what went wrong with them.
 
-    Those that cannot be used end up in `failures`, by their index in `ids`. Those that can, but are not what a
-    model is made for, end up in `flags`, by their id.
+    In a `strict` stream, a failure ends the batches. The rest are still read, so that the error names them all.
     """
 
-    def __init__(
-        self, images: Images, ids: Sequence[str] | None, framings: Iterable[CropSpec], cropped: bool | None = None
-    ) -> None:
-        self.folder = ImageFolder(images)
-        self.ids = self.folder.ids if ids is None else list(ids)
-        self.framings, self.cropped = set(framings), cropped
-        self.failures: dict[int, PhotographError] = {}
-        self.flags: dict[str, str] = {}
+    def __init__(self, ids: Sequence[str], read: Callable[[str], Crops], strict: bool = True) -> None:
+        self.ids, self.read, self.strict = list(ids), read, strict
+        self.failures: dict[int, PhotographError] = {}  # by index in `ids`: those that get no score
+        self.flags: dict[str, str] = {}  # by id: the status of those that are not what a model is made for
+        self.stopped = False  # set it, and no further batch is read
 
-    def _crops(self, id_code: str) -> dict[CropSpec, np.ndarray] | PhotographError:
-        """Each photograph is decoded once, however many ways it is cropped."""
-        largest = max(framing.img_size for framing in self.framings)
+    def fail(self, row: int, status: str, reason: str) -> None:
+        self.failures.setdefault(row, PhotographError(self.ids[row], status, reason))
+
+    def _crops(self, id_code: str) -> Crops | PhotographError:
         try:
-            photograph = Photograph(self.folder.find(id_code))
-            if not is_cropped(photograph.path, self.cropped) and (status := flag(photograph, largest)) != OK:
-                self.flags[id_code] = status
-            return {
-                one: crop_photograph(photograph, one, cropped=self.cropped, decode=largest) for one in self.framings
-            }
+            return self.read(id_code)
         except PhotographError as error:
             return PhotographError(str(error), error.status)  # the original's traceback holds the decoded pixels
 
@@ -54,53 +59,85 @@ class CropStream:
         by_id = sorted(range(len(self.ids)), key=self.ids.__getitem__)
         return np.random.default_rng(seed).permutation(by_id).tolist()
 
-    def arrays(
-        self, size: int, label: str, strict: bool, order: Sequence[int] | None = None, smallest: int = 1
-    ) -> Iterator[tuple[list[int], dict[CropSpec, np.ndarray]]]:
-        """Indices in `ids`, and their (B, S, S, 3) uint8 crops. A last batch under `smallest` joins the one before.
-
-        If `strict`, a bad photograph ends the batches; the rest are still read, so that the error names them all.
-        """
+    def batches(
+        self, size: int, order: Sequence[int] | None = None, smallest: int = 1, label: str = "Grading"
+    ) -> Iterator[CropBatch]:
+        """Of the rows in `order`, or all. A last batch of fewer than `smallest` joins the one before."""
         order = range(len(self.ids)) if order is None else order
-        results = in_threads(self._crops, (self.ids[index] for index in order), ahead=size)
-        waiting: list[tuple[int, dict[CropSpec, np.ndarray]]] = []
+        results = in_threads(self._crops, (self.ids[row] for row in order), ahead=size)
+        waiting: list[tuple[int, Crops]] = []
 
-        def take(number: int) -> tuple[list[int], dict[CropSpec, np.ndarray]]:
-            indices, crops = zip(*waiting[:number], strict=True)
+        def take(number: int) -> CropBatch:
+            rows, crops = zip(*waiting[:number], strict=True)
             del waiting[:number]
-            return list(indices), {f: np.stack([one[f] for one in crops]) for f in self.framings}
+            return CropBatch(self, list(rows), {spec: np.stack([one[spec] for one in crops]) for spec in crops[0]})
 
-        for result, index in zip(progress(results, label, len(order), "photo"), order, strict=True):
+        for result, row in zip(progress(results, label, len(order), "photo"), order, strict=True):
+            if self.stopped:
+                return
             if isinstance(result, PhotographError):
-                self.failures[index] = result
+                self.failures[row] = result
             else:
-                waiting.append((index, result))
-            if strict and self.failures:
+                waiting.append((row, result))
+            if self.strict and self.failures:
                 waiting.clear()
             elif len(waiting) == size + smallest:
                 yield take(size)
         if waiting:
             yield take(len(waiting))
 
-    def batches(
-        self, size: int, label: str, strict: bool, order: Sequence[int] | None = None, smallest: int = 1
-    ) -> Iterator[tuple[list[int], dict[CropSpec, "Tensor"]]]:
-        """As `arrays`, in tensors."""
-        import torch  # not at the top, because an exported model does without it
+    def sample(self, number: int, seed: int, size: int) -> Iterator[CropBatch]:
+        """Batches of at most `number` photographs in all, drawn at random."""
+        return self.batches(size, self.shuffled(seed)[:number], smallest=-(-size // 2), label="Examining")
 
-        for indices, crops in self.arrays(size, label, strict, order, smallest):
-            yield indices, {framing: torch.from_numpy(batch) for framing, batch in crops.items()}
-
-    def sample(self, number: int, seed: int, size: int) -> Iterator[dict[CropSpec, "Tensor"]]:
-        """Batches of at most `number` photographs, drawn at random. Bad ones are left out."""
-        order = self.shuffled(seed)[:number]
-        return (crops for _, crops in self.batches(size, "Examining", False, order, smallest=-(-size // 2)))
+    @property
+    def model_failed(self) -> bool:
+        return any(error.status in ("not_finite", "diverged") for error in self.failures.values())
 
     def refuse_failures(self, fix: str = "Mend or remove them.") -> None:
         if self.failures:
             heading = f"{len(self.failures):,} of {pluralize(len(self.ids), 'photograph')} cannot be graded:"
+            if self.model_failed:
+                fix = "If these are ordinary photographs, the model is broken. Use an earlier one, or train it again."
             raise ProblemsError(heading, self.failure_lines, fix)
 
     @property
     def failure_lines(self) -> list[str]:
         return [str(error) for error in sorted(self.failures.values(), key=lambda error: error.status == "missing")]
+
+
+class PhotographStream(CropStream):
+    """The photographs of a folder, a file or a list of files: all of them, sorted by id, or just `ids`.
+
+    In a `forgiving` stream, an unforeseen error of a library also counts as a failure of that one photograph.
+    """
+
+    def __init__(
+        self,
+        images: Images,
+        ids: Sequence[str] | None,
+        framings: Iterable[CropSpec],
+        cropped: bool | None = None,
+        strict: bool = True,
+        forgiving: bool = False,
+    ) -> None:
+        self.folder, self.framings, self.cropped, self.forgiving = (
+            ImageFolder(images),
+            set(framings),
+            cropped,
+            forgiving,
+        )
+        super().__init__(self.folder.ids if ids is None else ids, self.crop, strict)
+
+    def crop(self, id_code: str) -> Crops:
+        """Each photograph is decoded once, however many ways it is cropped."""
+        side = max(framing.img_size for framing in self.framings)
+        try:
+            photograph = Photograph(self.folder.find(id_code))
+            if not is_cropped(photograph.path, self.cropped) and (status := flag(photograph, side)) != OK:
+                self.flags[id_code] = status
+            return {one: crop_photograph(photograph, one, cropped=self.cropped, decode=side) for one in self.framings}
+        except Exception as error:
+            if self.forgiving and not isinstance(error, PhotographError):
+                raise PhotographError(id_code, "unreadable", first_line(error)) from error
+            raise

@@ -1,25 +1,23 @@
 """Joining parts of the package's source into one module.
 
 Starting from the wanted names, it follows each name to the top-level statement that defines it, and copies those
-statements as they are written, comments included. Where two modules use one name for different things, the later
-gets its module's name as a suffix. What cannot be carried over faithfully is refused, not guessed at.
+statements as they are written, comments included. What cannot be carried over faithfully is refused.
 """
 
 import ast
 import builtins
 import re
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from aptos.kaggle.scopes import Use, bound_names, global_uses
-
 PACKAGE = Path(__file__).parents[1]
 _IMPORTS = (ast.Import, ast.ImportFrom)
+_TORCH_CALLS = ("forward", "train")  # methods that are called although our code may never name them
 # A name stands for a definition, (module, name); or for something of a library's, ("", its import statement).
 Target = tuple[str, str]
-Edit = tuple[int, int, str]  # the text that replaces a range of bytes
 
 
 class BundlingError(Exception):
@@ -32,135 +30,176 @@ class Bundle:
     code: str
 
 
+@dataclass(frozen=True)
+class Pruning:
+    """What to leave out, beyond the definitions that nothing uses. Methods that no copied code names go too."""
+
+    tables: Mapping[str, Collection[str]]  # of the dictionaries with these names, only these keys stay
+    modules: Collection[str] = ()  # a function that imports one of these raises an ImportError instead
+
+
 @dataclass
 class _Module:
     name: str
     path: Path
-    source: bytes
+    lines: list[str]
+    docstring: str
     statements: list[ast.stmt] = field(default_factory=list)  # all but imports and the docstring
     definitions: dict[str, list[ast.stmt]] = field(default_factory=dict)
     imported: dict[str, list[Target]] = field(default_factory=dict)  # `import a.b` and `import a.c` both give `a`
     needs: list[str] = field(default_factory=list)  # the modules that Python would run first
-    docstring: str = ""
+    kept: set[ast.stmt] = field(default_factory=set)
+    edits: dict[range, str] = field(default_factory=dict)  # lines, and the text that takes their place
 
-    def __post_init__(self) -> None:
-        self._starts = [0, *(match.end() for match in re.finditer(b"\n", self.source)), len(self.source)]
-
-    def span(self, node: ast.stmt | ast.expr) -> tuple[int, int]:
-        assert node.end_lineno and node.end_col_offset is not None
-        return self._starts[node.lineno - 1] + node.col_offset, self._starts[node.end_lineno - 1] + node.end_col_offset
-
-    def whole_lines(self, statement: ast.stmt) -> tuple[int, int]:
-        """With its decorators, and the comments right above and beside it."""
-        first = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", [])]) - 1
-        while first and self.source.startswith(b"#", self._starts[first - 1]):
+    def span(self, node: ast.stmt | ast.expr, last: ast.expr | None = None) -> range:
+        """Its lines, from 0, with its decorators and the comments right above it."""
+        first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
+        while first and self.lines[first - 1].lstrip().startswith("#"):
             first -= 1
-        return self._starts[first], self._starts[statement.end_lineno or statement.lineno]
+        return range(first, (last or node).end_lineno or 0)
 
     def refuse(self, node: ast.stmt | ast.expr, what: str) -> BundlingError:
         return BundlingError(f"{self.path}, line {node.lineno}: the Kaggle script cannot hold {what}.")
 
 
-def _libraries(node: ast.Import | ast.ImportFrom) -> list[str]:
-    names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
-    return [name.partition(".")[0] for name in names]
+def _imported_modules(node: ast.Import | ast.ImportFrom) -> list[str]:
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
 
 
-def _has_effect(statement: ast.stmt) -> bool:
-    """Whether it does more than define a name, as a line that fills a registry does."""
-    if isinstance(statement, ast.Assign | ast.AnnAssign):
-        return not any(bound_names([statement]))
-    is_text = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-    return not (is_text or isinstance(statement, ast.FunctionDef | ast.ClassDef))
+def _defined_names(statement: ast.stmt) -> list[str]:
+    """None for a statement that does something else, such as filling a registry."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return [statement.name]
+    targets = statement.targets if isinstance(statement, ast.Assign) else [getattr(statement, "target", None)]
+    nodes = (node for target in targets if target and not isinstance(statement, ast.For) for node in ast.walk(target))
+    return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+
+
+def _is_optional_method(node: ast.stmt) -> bool:
+    if not isinstance(node, ast.FunctionDef) or node.name.startswith("__") or node.name in _TORCH_CALLS:
+        return False
+    return not any("validator" in ast.unparse(decorator) for decorator in node.decorator_list)
 
 
 class _Bundler:
-    def __init__(self, package: Path, libraries: Collection[str]) -> None:
-        self.package, self.libraries = package, {*libraries, *sys.stdlib_module_names}
+    def __init__(self, package: Path, libraries: Collection[str], pruning: Pruning | None) -> None:
+        self.package, self.libraries, self.pruning = package, {*libraries, *sys.stdlib_module_names}, pruning
         self.modules: dict[str, _Module] = {}
-        self.kept: dict[str, set[ast.stmt]] = {}
-        self.targets: dict[Target, str] = {}  # all that is used, with the name that it would like
-        self.names: dict[Target, str] = {}
+        self.targets: dict[Target, str] = {}  # all that is used, with its name
+        self.attributes: set[str] = set()  # every `x.name` in the code that is kept
+        self.unused_methods: dict[str, list[tuple[_Module, ast.stmt]]] = defaultdict(list)
 
-    def _is_ours(self, node: ast.AST) -> bool:
-        return isinstance(node, _IMPORTS) and (self.package.name in _libraries(node) or getattr(node, "level", 0) > 0)
+    def _is_ours(self, node: ast.Import | ast.ImportFrom) -> bool:
+        libraries = [name.partition(".")[0] for name in _imported_modules(node)]
+        return self.package.name in libraries or getattr(node, "level", 0) > 0
 
-    def _note_import(self, module: _Module, node: ast.Import | ast.ImportFrom) -> None:
-        if self._is_ours(node) and (isinstance(node, ast.Import) or node.level):
-            raise module.refuse(node, f"this import. Write `from {self.package.name}.module import name`")
+    def _bindings(self, module: _Module, node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, Target]]:
         for alias in node.names:
-            if isinstance(node, ast.Import):
-                target = ("", f"import {alias.name}")
-            elif self._is_ours(node):
-                target = (str(node.module), alias.name)
+            name = alias.asname or alias.name.partition(".")[0]
+            if not self._is_ours(node):
+                start = "import" if isinstance(node, ast.Import) else f"from {node.module} import"
+                yield name, ("", f"{start} {ast.unparse(alias)}")
+            elif isinstance(node, ast.Import) or node.level or name != alias.name:
+                raise module.refuse(node, f"this import. Write `from {self.package.name}.module import name`")
             else:
-                target = ("", f"from {node.module} import {alias.name}")
-            module.imported.setdefault(next(bound_names([alias])), []).append(target)
+                yield name, (str(node.module), name)
 
     def module(self, name: str) -> _Module:
         if name not in self.modules:
             path = self.package.parent.joinpath(*name.split("."))
             path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
-            module = self.modules[name] = _Module(name, path, path.read_text("utf-8").encode())
-            tree = ast.parse(module.source)
-            module.docstring = ast.get_docstring(tree) or ""
+            tree = ast.parse(source := path.read_text("utf-8"))
+            module = self.modules[name] = _Module(name, path, source.split("\n"), ast.get_docstring(tree) or "")
             for statement in tree.body[bool(module.docstring) :]:
                 if isinstance(statement, _IMPORTS):
-                    self._note_import(module, statement)
-                    module.needs += [str(getattr(statement, "module", ""))] if self._is_ours(statement) else []
+                    for bound, target in self._bindings(module, statement):
+                        module.imported.setdefault(bound, []).append(target)
+                    module.needs += _imported_modules(statement) if self._is_ours(statement) else []
                 elif not (isinstance(statement, ast.If) and ast.unparse(statement.test) == "TYPE_CHECKING"):
                     module.statements.append(statement)
-                    for bound in dict.fromkeys(bound_names([statement])):
+                    for bound in _defined_names(statement):
                         module.definitions.setdefault(bound, []).append(statement)
         return self.modules[name]
 
-    def resolve(self, module: _Module, name: str) -> list[Target]:
-        """What a name at the top of a module stands for; nothing if it is a built-in."""
-        if name in module.definitions:
-            return [(module.name, name)]
-        found: list[Target] = []
-        for origin, original in module.imported.get(name, []):
-            there = self.resolve(self.module(origin), original) if origin else [(origin, original)]
-            if not there:
-                raise BundlingError(f"{module.path}: {origin} defines no {original}. Import names, not modules.")
-            found += there
-        return found
-
-    def _inner_imports(self, statement: ast.stmt) -> Iterator[ast.Import | ast.ImportFrom]:
-        return (node for node in ast.walk(statement) if isinstance(node, _IMPORTS))
-
-    def _inner_targets(self, module: _Module, node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, Target]]:
-        """What an import of ours inside a function binds."""
-        alone = _Module(module.name, module.path, module.source)
-        self._note_import(alone, node)
-        return ((name, self.resolve(alone, name)[0]) for name in alone.imported)
-
     def want(self, target: Target, name: str) -> None:
-        if target not in self.targets:
-            origin, original = target
-            self.targets[target] = original if origin else name
-            if origin:
-                module = self.module(origin)
-                for statement in (*module.definitions[original], *filter(_has_effect, module.statements)):
-                    self._keep(module, statement)
-            elif (library := original.split()[1].partition(".")[0]) not in self.libraries:
-                raise BundlingError(f"The Kaggle script would need `{original}`, and Kaggle has no {library}.")
+        origin, statement = target
+        if not origin:
+            self.targets[target] = name
+            if (library := statement.split()[1].partition(".")[0]) not in self.libraries:
+                raise BundlingError(f"The Kaggle script would need `{statement}`, and Kaggle has no {library}.")
+        elif name in (module := self.module(origin)).definitions:
+            self.targets[target] = name
+            for one in module.statements:
+                if one not in module.kept and (one in module.definitions[name] or not _defined_names(one)):
+                    self._keep(module, one)
+        elif name in module.imported:
+            for source in module.imported[name]:
+                self.want(source, name)
+        else:
+            raise BundlingError(f"{module.path} defines no {name}. Import names, not modules.")
 
     def _keep(self, module: _Module, statement: ast.stmt) -> None:
-        if statement in self.kept.setdefault(module.name, set()):
-            return
-        self.kept[module.name].add(statement)
-        for node in ast.walk(statement):
+        module.kept.add(statement)
+        names, value = _defined_names(statement), getattr(statement, "value", None)
+        self.targets.update({(module.name, name): name for name in names})
+        parts: list[ast.AST] = [statement]
+        if self.pruning and isinstance(statement, ast.ClassDef):
+            unused = [one for one in statement.body[1:] if _is_optional_method(one)]
+            unused = [one for one in unused if _defined_names(one)[0] not in self.attributes]
+            for method in unused:
+                self.unused_methods[_defined_names(method)[0]].append((module, method))
+            parts = [child for child in ast.iter_child_nodes(statement) if child not in unused]
+        elif self.pruning and isinstance(value, ast.Dict) and names and names[0] in self.pruning.tables:
+            parts = [child for child in ast.iter_child_nodes(statement) if child is not value]
+            for key, entry in zip(value.keys, value.values, strict=True):
+                assert isinstance(key, ast.Constant)
+                if key.value in self.pruning.tables[names[0]] or key.lineno == statement.lineno:
+                    parts.append(entry)
+                else:
+                    module.edits[module.span(key, entry)] = ""
+        for part in parts:
+            self._follow(module, part)
+
+    def _follow(self, module: _Module, code: ast.AST) -> None:
+        """Keep all that `code` uses."""
+        for node in ast.walk(code):
             if isinstance(node, ast.Global) or (isinstance(node, ast.Name) and node.id == "__file__"):
                 raise module.refuse(node, "`global` or `__file__`")
-        for name in bound_names([statement]):
-            self.want((module.name, name), name)
-        for use in global_uses(statement):
-            for target in self.resolve(module, use.node.id):
-                self.want(target, use.node.id)
-        for node in filter(self._is_ours, self._inner_imports(statement)):
-            for name, target in self._inner_targets(module, node):
-                self.want(target, name)
+            if isinstance(node, ast.Name) and (node.id in module.definitions or node.id in module.imported):
+                self.want((module.name, node.id), node.id)
+            elif isinstance(node, ast.Attribute):
+                self.attributes.add(node.attr)
+                for owner, method in self.unused_methods.pop(node.attr, []):
+                    self._follow(owner, method)
+            elif isinstance(node, _IMPORTS):
+                self._follow_inner_import(module, node)
+
+    def _follow_inner_import(self, module: _Module, node: ast.Import | ast.ImportFrom) -> None:
+        name, indent = _imported_modules(node)[0], " " * node.col_offset
+        if self.pruning and name in self.pruning.modules:
+            module.edits[module.span(node)] = f'{indent}raise ImportError("This script was made without {name}")'
+        elif self._is_ours(node):
+            for bound, target in self._bindings(module, node):
+                self.want(target, bound)
+            module.edits[module.span(node)] = f"{indent}pass  # {name} is part of this script"
+        elif (library := name.partition(".")[0]) not in self.libraries:
+            module.edits[module.span(node)] = f'{indent}raise ImportError("Kaggle has no {library}")'
+
+    def _meaning(self, target: Target) -> object:
+        """Equal for two targets that may share a name: `import a.b` and `import a.c`, or two modules' `logger`."""
+        origin, name = target
+        if not origin:
+            return name.partition(".")[0] if name.startswith("import ") and " as " not in name else name
+        text = "\n".join(map(ast.unparse, self.modules[origin].definitions[name]))
+        return text if re.fullmatch(r"\w+ = (logging\.getLogger\(__name__\)|TypeVar\(.*\))", text) else target
+
+    def refuse_clashes(self, reserved: Collection[str]) -> None:
+        taken: dict[str, object] = dict.fromkeys([*vars(builtins), *reserved], "a reserved name")
+        meanings = [(name, self._meaning(target)) for target, name in self.targets.items()]
+        if clashes := [
+            f"{name} is {taken[name]} and {own}" for name, own in meanings if taken.setdefault(name, own) != own
+        ]:
+            raise BundlingError(f"The Kaggle script has one namespace. Rename one of each: {'; '.join(clashes)}.")
 
     def ordered(self, roots: Sequence[str]) -> list[_Module]:
         """The modules that are used, each after those that it imports."""
@@ -173,92 +212,52 @@ class _Bundler:
                     visit(needed)
                 order.append(self.modules[name])
 
-        for name in (*roots, *self.kept):
+        for name in (*roots, *sorted(name for name, module in self.modules.items() if module.kept)):
             visit(name)
-        return [module for module in order if module.name in self.kept]
-
-    def _meaning(self, target: Target) -> object:
-        """Equal for two targets that may share a name: `import a.b` and `import a.c`, or two modules' `logger`."""
-        origin, original = target
-        if not origin:
-            whole = original.startswith("import ") and original.split()[1].partition(".")[0]
-            return whole if whole == self.targets[target] else original
-        statements = self.modules[origin].definitions[original]
-        text = "\n".join(map(ast.unparse, statements))
-        return text if re.fullmatch(r"\w+ = (logging\.getLogger\(__name__\)|TypeVar\('\w+'\))", text) else target
-
-    def choose_names(self, first: Sequence[Target], reserved: Collection[str]) -> None:
-        taken: dict[str, object] = dict.fromkeys([*vars(builtins), *reserved])
-        for target in sorted(self.targets, key=lambda target: (target not in first, bool(target[0]))):
-            name, meaning = self.targets[target], self._meaning(target)
-            suffix = (target[0] or target[1].split()[1]).rpartition(".")[2]
-            while taken.setdefault(name, meaning) != meaning:
-                name += f"_{suffix.upper() if name.isupper() else suffix}"
-            self.names[target] = name
-
-    def _renaming(self, module: _Module, use: Use) -> Iterator[Edit]:
-        old = use.node.id
-        new = next((self.names[target] for target in self.resolve(module, old)), old)
-        if new != old:
-            start, end = module.span(use.node)
-            if new in use.hidden or module.source[start:end] != old.encode():
-                raise module.refuse(use.node, f"`{old}`, which must become `{new}` there. Rename one of them")
-            yield start, end, new
-
-    def _edits(self, module: _Module, statement: ast.stmt) -> Iterator[Edit]:
-        for use in global_uses(statement):
-            yield from self._renaming(module, use)
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            start = module.source.index(b" " + statement.name.encode(), module.span(statement)[0]) + 1
-            yield start, start + len(statement.name), self.names[module.name, statement.name]
-        for node in self._inner_imports(statement):
-            if self._is_ours(node):
-                pairs = [(name, self.names[target]) for name, target in self._inner_targets(module, node)]
-                yield *module.span(node), "; ".join(f"{a} = {b}" for a, b in pairs if a != b) or "pass"
-            elif absent := [library for library in _libraries(node) if library not in self.libraries]:
-                yield *module.span(node), f'raise ImportError("Kaggle has no {absent[0]}")'
+        return [module for module in order if module.kept]
 
     def section(self, module: _Module, written: set[object]) -> str:
         """The statements that are used, under the module's path and docstring."""
-        heading = [module.path.relative_to(self.package.parent).as_posix(), *module.docstring.splitlines()]
-        text, spaced = "\n".join(f"# {line}".rstrip() for line in ["=" * 100, *heading, "=" * 100]) + "\n", True
-        for statement in filter(self.kept[module.name].__contains__, module.statements):
-            meanings = {self._meaning((module.name, name)) for name in bound_names([statement])}
-            if shared := {meaning for meaning in meanings if isinstance(meaning, str)}:
-                if shared <= written:
-                    continue
-                written |= shared
-            first, last = module.whole_lines(statement)
-            source = module.source[:last]
-            for start, end, new in sorted(self._edits(module, statement), reverse=True):
-                source = source[:start] + new.encode() + source[end:]
-            block = isinstance(statement, ast.FunctionDef | ast.ClassDef)
-            text += ("\n\n" if block or spaced else "") + source[first:].decode()
-            spaced = block
-        return text
+        lines: list[str | None] = list(module.lines)
+        for span, replacement in module.edits.items():
+            lines[span.start : span.stop] = [replacement or None] + [None] * (len(span) - 1)
+        for span in (
+            owner.span(one) for methods in self.unused_methods.values() for owner, one in methods if owner is module
+        ):
+            start = span.start - (lines[span.start - 1] == "")
+            lines[start : span.stop] = [None] * (span.stop - start)
 
-    def import_lines(self) -> list[str]:
-        lines = []
-        for (origin, statement), name in self.names.items():
-            if not origin:
-                natural = statement.split()[-1].partition(".")[0]
-                lines.append(statement if name == natural else f"{statement} as {name}")
-        return sorted(lines)
+        path = module.path.relative_to(self.package.parent).as_posix()
+        text = "".join(f"# {line}".rstrip() + "\n" for line in [f"==== {path} ====", *module.docstring.splitlines()])
+        spaced = False
+        for statement in filter(module.kept.__contains__, module.statements):
+            meanings = {self._meaning((module.name, name)) for name in _defined_names(statement)}
+            if not meanings or not meanings <= written:
+                written |= meanings
+                span, block = module.span(statement), isinstance(statement, ast.FunctionDef | ast.ClassDef)
+                text += "\n\n" if block or spaced else ""
+                text += "".join(f"{line}\n" for line in lines[span.start : span.stop] if line is not None)
+                spaced = block
+        return text
 
 
 def bundle(
-    wanted: Sequence[str], libraries: Collection[str], reserved: Collection[str] = (), package: Path = PACKAGE
+    wanted: Sequence[str],
+    libraries: Collection[str],
+    reserved: Collection[str] = (),
+    pruning: Pruning | None = None,
+    package: Path = PACKAGE,
 ) -> Bundle:
     """The source of the `wanted` definitions, such as `aptos.inference.loading.load`, and of all that they use.
 
-    They keep their names, and nothing gets a `reserved` one. Only the standard library and `libraries` are imported:
-    inside a function, the import of another becomes an error that is raised if it is ever reached.
+    No two may have one name, or a `reserved` one. Only the standard library and `libraries` are imported: inside a
+    function, the import of another becomes an error that is raised if it is ever reached.
     """
-    bundler = _Bundler(package, libraries)
+    bundler = _Bundler(package, libraries, pruning)
     roots = [(name.rpartition(".")[0], name.rpartition(".")[2]) for name in wanted]
     for root in roots:
         bundler.want(root, root[1])
-    bundler.choose_names(roots, reserved)
+    bundler.refuse_clashes(reserved)
     written: set[object] = set()
     sections = [bundler.section(module, written) for module in bundler.ordered([origin for origin, _ in roots])]
-    return Bundle(bundler.import_lines(), "\n\n".join(sections))
+    return Bundle(sorted(statement for origin, statement in bundler.targets if not origin), "\n\n".join(sections))

@@ -11,12 +11,12 @@ from aptos.base.adaptation import read_adaptation
 from aptos.base.preprocessing import CropName
 from aptos.base.schema import validate
 from aptos.inference.ensemble_folder import write_ensemble
-from aptos.inference.grading import Member
 from aptos.inference.loading import load
+from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
+from aptos.inference.torch_member import TorchMember
 from aptos.kaggle.folder import CONTENTS, JOURNAL, KERNEL_FOLDER_FILES, SCRIPT, Contents, KernelFolder
 from aptos.kaggle.kernel.budget import GRACE
-from aptos.kaggle.kernel.inputs import file_hash
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.kaggle.metadata import (
     APTOS,
@@ -32,26 +32,23 @@ from aptos.kaggle.metadata import (
 from aptos.kaggle.script import script_text
 from aptos.kaggle.self_test import run_self_test
 from aptos.kaggle.upload import known_owner
-from aptos.model.backbones import rename_for, timm_name
-from aptos.model.model_file import build_model
+from aptos.model.pretrained import as_timm
+from aptos.utils.devices import DeviceConfig
 from aptos.utils.errors import AptosError, pluralize
-from aptos.utils.files import PathLike, atomic_folder, check_replaceable, write_json, write_text
+from aptos.utils.files import PathLike, atomic_folder, check_replaceable, file_hash, write_json, write_text
 from aptos.utils.locks import only_process
 
 logger = logging.getLogger(__name__)
 
 APTOS_HOURS = 9
-_BACKBONE = "backbone.net."
 _WHAT = "a flattened model"
 
 
-def _for_kaggle(member: Member) -> Member:
-    """On timm, since Kaggle has no efficientnet-pytorch; and without the marks of the training photographs."""
-    before, weights = member.network.description, member.network.state_dict()
-    after = before.model_copy(update={"backbone": timm_name(before.backbone), "trained_on": None})
-    trunk = {key.removeprefix(_BACKBONE): weights.pop(key) for key in list(weights) if key.startswith(_BACKBONE)}
-    weights |= {_BACKBONE + key: tensor for key, tensor in rename_for(after.backbone, trunk).items()}
-    return Member(build_model(after, weights, before.name), member.weight)
+def _for_kaggle(member: Member, weight: float) -> Member:
+    """On timm, since Kaggle has no efficientnet-pytorch; and without the hashes of the training photographs."""
+    network = as_timm(member.network)
+    network.description = network.description.model_copy(update={"trained_on": None})
+    return TorchMember(network, DeviceConfig.pick("cpu"), member.description.name, weight)
 
 
 def _checked_settings(options: dict[str, Any]) -> KernelSettings:
@@ -82,7 +79,7 @@ def _checked_settings(options: dict[str, Any]) -> KernelSettings:
 
 def _warn_of_idle_members(model: Predictor, settings: KernelSettings) -> None:
     """Now, since nobody sees the log of the run that is scored."""
-    without = sum(member.network.description.profile is None for member in model.members)
+    without = sum(member.description.profile is None for member in model.members)
     if without and settings.adapt and settings.adapt["method"] == "auto":
         logger.warning(
             f"Warning: --adapt auto will leave {without} of {pluralize(len(model.members), 'network')} unadapted. "
@@ -95,16 +92,16 @@ def _write(
     folder: KernelFolder, model: Predictor, settings: KernelSettings, owner: str, name: str, gpu: bool
 ) -> KernelSettings:
     """Returns the settings as the script has them."""
-    members = [(member.network.description.name, _for_kaggle(member)) for member in model.members]
-    write_ensemble(folder.dataset, members, model.cut_points)
+    members = list(map(_for_kaggle, model.members, model.weights.tolist()))
+    write_ensemble(folder.dataset, Predictor(members, model.cut_points))
     hashes = {path.name: file_hash(path) for path in sorted(folder.dataset.iterdir())}
     settings = settings.model_copy(update={"dataset": name + WEIGHTS_SUFFIX, "hashes": hashes})
-    write_text(folder.script, script_text(settings))
+    write_text(folder.script, script_text(settings, [member.description for member in members]))
     write_dataset_metadata(folder.dataset, owner, settings.dataset, f"Weights for the kernel {name}")
     write_kernel_metadata(
         folder.kernel, owner, name, script=SCRIPT, dataset=settings.dataset, competition=settings.competition, gpu=gpu
     )
-    backbones = Counter(member.network.description.backbone for member in model.members)
+    backbones = Counter(member.description.backbone for member in model.members)
     parts = [name, *(f"{number} x {backbone}" for backbone, number in backbones.items()), settings.method]
     header = (settings.id_column, settings.grade_column)
     contents = Contents(summary=", ".join(parts), header=header, scale=model.scale, hours=settings.hours, hashes=hashes)
@@ -139,6 +136,7 @@ def flatten(
         raise AptosError(f"{model} lies inside {out}, which would be replaced. Name another folder to write.")
     owner = known_owner(owner) or NO_OWNER
     predictor = load(model, device=device, crop=crop, img_size=img_size)
+    predictor.check_grade(settings.fallback_grade, "--fallback-grade")
     _warn_of_idle_members(predictor, settings)
 
     lock = only_process(target.path, "upload or submission") if target.exists else nullcontext()

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from aptos.base.grades import DEFAULT_SCALE, GradeScale
 from aptos.base.schema import StrictModel, validate
-from aptos.kaggle.kernel.inputs import file_hash, hash_problems
+from aptos.kaggle.kernel.inputs import hash_problems
 from aptos.kaggle.metadata import DATASET_METADATA, KERNEL_METADATA, read_metadata
 from aptos.utils.errors import AptosError, ProblemsError
-from aptos.utils.files import read_json, write_json
+from aptos.utils.files import file_hash, read_json, write_json
 from aptos.utils.locks import LOCK
 
 CONTENTS_VERSION = 2

@@ -1,13 +1,16 @@
 """The text of the kernel's script: a few settings, and the package's own source."""
 
 import sys
-from functools import cache
+from collections.abc import Sequence
 from itertools import groupby
 from pprint import pformat
 from textwrap import fill
 
-from aptos.kaggle.bundler import Bundle, bundle
+from aptos.kaggle.bundler import Pruning, bundle
+from aptos.kaggle.kernel.adapting_run import AdaptingRun
+from aptos.kaggle.kernel.run import run_kernel
 from aptos.kaggle.kernel.settings import KernelSettings
+from aptos.model.description import ModelDescription
 from aptos.utils.errors import AptosError
 from aptos.utils.version import __version__
 
@@ -18,13 +21,14 @@ KAGGLE_LIBRARIES = (
     *("cv2", "numpy", "pandas", "PIL", "pydantic", "safetensors", "scipy", "sklearn", "timm", "torch", "torchvision"),
     *("tqdm", "yaml", "joblib", "pydantic_core"),
 )
-ENTRY = "aptos.kaggle.kernel.run.run_kernel"
 
 _TEMPLATE = '''\
 """Grades a competition's retina photographs, and writes submission.csv. Research software, not a medical device.
 
-`aptos flatten` (version {version}) wrote this file from the package's source. Each part stands under the name of the
-file that it came from. Start reading at `run_kernel`, near the end.
+`aptos flatten` (version {version}) wrote this file from the package's source. It holds only what this model and
+these options need, and each part stands under the name of the file that it came from.
+
+SETTINGS is just below the imports. The work starts in `run_kernel`, near the end, and `Predictor` does the grading.
 """
 
 {imports}
@@ -36,7 +40,7 @@ SETTINGS = {settings}
 {code}
 
 if __name__ == "__main__":
-    run_kernel(SETTINGS)
+    run_kernel({arguments})
 '''
 
 
@@ -62,15 +66,27 @@ def _literal(settings: KernelSettings) -> str:
     return "\n".join(["{", *lines, "}"])
 
 
-@cache
-def _source() -> Bundle:
-    return bundle([ENTRY], KAGGLE_LIBRARIES, reserved=["SETTINGS"])
+def _pruning(settings: KernelSettings, members: Sequence[ModelDescription]) -> Pruning:
+    methods = [settings.adapt["method"]] if settings.adapt else []
+    tables = {
+        "CROPS": [member.framing.crop for member in members],
+        "HEADS": ["regression", *(member.head for member in members)],  # an adapted member's is the first
+        "POOLINGS": [member.pooling for member in members],
+        **dict.fromkeys(("METHODS", "METHOD_SETTINGS"), methods),
+    }
+    return Pruning(tables, modules=["aptos.data_loader.dicom"])
 
 
-def script_text(settings: KernelSettings) -> str:
-    source = _source()
+def script_text(settings: KernelSettings, members: Sequence[ModelDescription]) -> str:
+    entries = [run_kernel, *([AdaptingRun] if settings.adapt else [])]
+    wanted = [f"{entry.__module__}.{entry.__name__}" for entry in reversed(entries)]
+    source = bundle(wanted, KAGGLE_LIBRARIES, ["SETTINGS"], _pruning(settings, members))
     text = _TEMPLATE.format(
-        version=__version__, imports=_import_block(source.imports), settings=_literal(settings), code=source.code
+        version=__version__,
+        imports=_import_block(source.imports),
+        settings=_literal(settings),
+        code=source.code,
+        arguments=", ".join(["SETTINGS", *(entry.__name__ for entry in entries[1:])]),
     )
     if (size := len(text.encode())) >= MAX_BYTES:
         raise AptosError(f"The script would have {size:,} bytes, and Kaggle takes less than 1 MB. Shorten the options.")

@@ -92,7 +92,7 @@ def run_self_test(
     with tempfile.TemporaryDirectory(prefix="aptos-") as temporary:
         root, working = Path(temporary, "input"), Path(temporary, "working")
         data = root / "competitions" / settings.competition
-        adaptation = settings.adaptation(data)
+        adaptation = settings.adaptation_in(data)
         number = FEWEST if isinstance(adaptation, AutoSettings) else PHOTOGRAPHS  # on fewer, auto does nothing
         ids = _mount_photographs(data / settings.images_folder, images, number)
         write_table(data / settings.ids_file, pd.DataFrame({settings.id_column: ids}), warn=False)
@@ -111,7 +111,11 @@ def run_self_test(
         shutil.copytree(folder.dataset, root / "datasets/owner" / settings.dataset)
         script = shutil.copy(folder.script, temporary)
         working.mkdir()
-        variables = {INPUT_VARIABLE: str(root), DEVICES_VARIABLE: str(model.compute.device), HOURS_VARIABLE: "1000"}
+        variables = {
+            INPUT_VARIABLE: str(root),
+            DEVICES_VARIABLE: str(model.members[0].compute.device),
+            HOURS_VARIABLE: "1000",
+        }
         run = subprocess.run(
             [sys.executable, "-P", "-c", _WITHOUT_PACKAGE_OR_NETWORK, script],
             cwd=working,

@@ -5,64 +5,93 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from PIL import Image
 
-from aptos.base.adaptation import EataSettings
+from aptos.base.adaptation import METHOD_SETTINGS, Adaptation, EataSettings, read_adaptation
 from aptos.base.columns import Columns
+from aptos.base.config_files import with_overrides
 from aptos.base.grades import to_grades
 from aptos.base.outputs import check_tables
 from aptos.data_loader.folds import name_groups
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.labels import read_labels
 from aptos.data_loader.shifts import CAMERA_SHIFTS, Shift, read_shifts
-from aptos.inference.adaptation import METHODS, model_info
-from aptos.inference.adaptation.summary import summarize_adaptation
-from aptos.inference.contenders import BASELINE, USUAL, Contender, read_contender
-from aptos.inference.grading import AdaptationError, Grading
+from aptos.inference.adaptation.member import AdaptationError, MemberAdapter, build_method
 from aptos.inference.predictor import Predictor
-from aptos.inference.stream import CropStream, Images
-from aptos.model.description import decode_hashes, short_hash
+from aptos.inference.stream import Images, PhotographStream
+from aptos.inference.views import VIEW_COUNTS, view_count
 from aptos.model.metrics import or_none, paired_difference, qwk
+from aptos.model.provenance import was_trained_on
 from aptos.reporting.comparison import comparison_plot, comparison_text
 from aptos.utils.csv_files import write_table
-from aptos.utils.devices import memory_advice
-from aptos.utils.errors import AptosError, pluralize
+from aptos.utils.errors import AptosError, pluralize, suggest
 from aptos.utils.files import PathLike, atomic_file, check_writable
 from aptos.utils.progress import in_threads
 
 logger = logging.getLogger(__name__)
 
+BASELINE = "rot90"
+USUAL_METHODS = (
+    *("none", "rot90", "dihedral", "vote", "vote,weighted=true", "memo,lr=0", "memo", "memo+come"),
+    *("bn", "bn,bn_layers=6", "tent,lr=0", "tent", "tent+come", "eata", "eata+come", "sar", "sar+come", "auto"),
+)
 
-def _workable(model: Predictor, names: Sequence[str], seed: int, asked: bool) -> list[Contender]:
+
+@dataclass(frozen=True)
+class MethodSpec:
+    """A way to predict, written as one word: `dihedral`, `tent+come` or `memo,loss=cut,lr=0.005`."""
+
+    name: str
+    views: int
+    adaptation: Adaptation | None = None
+
+
+def read_method(text: str, seed: int) -> MethodSpec:
+    """Settings are those of `--adapt-set`, and `tta`."""
+    first, *settings = (part.strip() for part in text.split(","))
+    first = first.lower()
+    method, name = first.removesuffix("+come"), ",".join([first, *settings])
+    if method not in (names := [*VIEW_COUNTS, *METHOD_SETTINGS]):
+        raise AptosError(f"--method cannot be {method!r}. {suggest(method, names)}")
+    if method in VIEW_COUNTS:
+        if name != method:
+            raise AptosError(f"--method {text}: {method} has no settings and no loss. Write it alone.")
+        return MethodSpec(name, view_count(method))
+    values = with_overrides({"method": method, "seed": seed}, settings, "--method")
+    views = view_count(str(values.pop("tta", BASELINE)))
+    return MethodSpec(name, views, read_adaptation(values, come=first != method))
+
+
+def _workable(model: Predictor, names: Sequence[str], seed: int, asked: bool) -> list[MethodSpec]:
     """The baseline comes first. A method that cannot work is an error if it was `asked` for by name."""
-    contenders = {BASELINE: read_contender(BASELINE, seed)}
-    for contender in (read_contender(name, seed) for name in names):
+    specs = {BASELINE: read_method(BASELINE, seed)}
+    for spec in (read_method(name, seed) for name in names):
         try:
-            if isinstance(eata := contender.adaptation, EataSettings) and eata.fisher_images:
+            if isinstance(eata := spec.adaptation, EataSettings) and eata.fisher_images:
                 ImageFolder(eata.fisher_images)
-            for member in model.members if contender.adaptation else []:
-                assert contender.adaptation is not None
-                METHODS[contender.adaptation.method](model_info(member.network), contender.adaptation)
+            for member in model.members if spec.adaptation else []:
+                assert spec.adaptation is not None
+                build_method(member, spec.adaptation)
         except AptosError as error:
             if asked:
                 raise
-            logger.warning(f"Left out {contender.name}: {error}")
+            logger.warning(f"Left out {spec.name}: {error}")
         else:
-            contenders.setdefault(contender.name, contender)
-    return list(contenders.values())
+            specs.setdefault(spec.name, spec)
+    return list(specs.values())
 
 
-def _check_photographs(model: Predictor, stream: CropStream) -> None:
-    for _ in stream.batches(model.batch_size, "Checking", strict=True):
+def _check_photographs(model: Predictor, stream: PhotographStream) -> None:
+    for _ in stream.batches(model.batch_size, label="Checking"):
         pass
     stream.refuse_failures()
-    trained_on = set().union(*(decode_hashes(member.network.description.trained_on) for member in model.members))
-    digests = in_threads(lambda name: Photograph(stream.folder.find(name)).digest, stream.ids)
-    if seen := sum(short_hash(digest) in trained_on for digest in digests):
+    digests = pd.DataFrame({"digest": in_threads(lambda name: Photograph(stream.folder.find(name)).digest, stream.ids)})
+    if seen := was_trained_on([member.description for member in model.members], digests).sum():
         logger.warning(
             f"Warning: the model was trained on {seen:,} of these {len(stream.ids):,} photographs, so the figures "
             "flatter it. Use photographs that it has not seen, such as one fold's with that fold's model."
@@ -70,65 +99,49 @@ def _check_photographs(model: Predictor, stream: CropStream) -> None:
 
 
 @contextmanager
-def _shifted(model: Predictor, stream: CropStream, shift: Shift, seed: int) -> Iterator[CropStream]:
-    if shift.name not in CAMERA_SHIFTS:
-        yield stream
-        return
-    size = max(member.framing.img_size for member in model.members)
-    names = {id_code: f"{row:07}" for row, id_code in enumerate(stream.ids)}  # an id never becomes a path
+def _shifted(
+    model: Predictor, stream: PhotographStream, shift: Shift, seed: int
+) -> Iterator[Callable[[], PhotographStream]]:
+    """Gives a function that opens a new stream of the shifted photographs. A shift may make some ungradable."""
+    files, size = list(map(stream.folder.find, stream.ids)), max(framing.img_size for framing in model.framings)
     with tempfile.TemporaryDirectory(prefix="aptos-") as folder:
-
-        def write(id_code: str) -> None:
-            source = stream.folder.find(id_code)
-            pixels = shift.pixels(Photograph(source), size, seed)
-            suffix = ".npy" if source.suffix.lower() == ".npy" else ".png"  # the first says that it is cropped already
-            with atomic_file(Path(folder, names[id_code] + suffix), durable=False) as file:
-                if suffix == ".npy":
-                    np.save(file, pixels)
-                else:
-                    Image.fromarray(pixels).save(file, "PNG", compress_level=1)
-
-        list(in_threads(write, stream.ids))
-        yield model.stream(folder, list(names.values()), stream.cropped)
+        if shift.name in CAMERA_SHIFTS:
+            yield partial(model.stream, folder, shift.write(files, Path(folder), size, seed), stream.cropped, False)
+        else:
+            yield partial(model.stream, files, stream.ids, stream.cropped, False)
 
 
-def _scores(model: Predictor, stream: CropStream, contender: Contender) -> tuple[np.ndarray, list, float]:
-    """Also the methods that gave them, and the seconds per photograph, decoding included."""
-    started, scores = time.perf_counter(), np.zeros(len(stream.ids))
-    grading = Grading(stream, model.cut_points, contender.views, contender.adaptation)
-    with memory_advice("Use --device cpu, or a lower batch_size."):
-        scorers = [grading.scorer(member, model.compute) for member in model.members]
-        for rows, crops in grading.batches(model.batch_size, strict=False):
-            names = [stream.ids[row] for row in rows]
-            for scorer in scorers:
-                views = grading.views
-                one = scorer.adapted(crops, names, views) if scorer.method else scorer.plain(crops, views)
-                scores[rows] += scorer.member.weight * one
-    methods = [scorer.method for scorer in scorers if scorer.method]
-    return scores, methods, (time.perf_counter() - started) / len(scores)
-
-
-def _rows(model: Predictor, stream: CropStream, truth: pd.DataFrame, contenders: list[Contender]) -> Iterator[dict]:
+def _rows(
+    model: Predictor, open_stream: Callable[[], PhotographStream], truth: pd.DataFrame, specs: list[MethodSpec]
+) -> Iterator[dict]:
     groups, true = name_groups(truth["id_code"].tolist(), [truth["patient"]]), truth["diagnosis"].to_numpy()
-    for contender in contenders:
+    for spec in specs:
+        stream, started = open_stream(), time.perf_counter()
+        adapter = spec.adaptation and MemberAdapter(spec.adaptation, stream, spec.views, model.cut_points)
         try:
-            scores, methods, seconds = _scores(model, stream, contender)
+            members = list(map(adapter.adapt, model.members)) if adapter else model.members
+            scores = Predictor(members).scores(stream, spec.views)
         except AdaptationError as error:
-            logger.warning(f"Left out {contender.name}: {error}")
+            logger.warning(f"Left out {spec.name}: {error}")
             continue
-        broken = int((~np.isfinite(scores)).sum())
-        scores = np.nan_to_num(scores, posinf=0, neginf=0)
-        if contender.name == BASELINE:
-            baseline = scores
-        grades = to_grades(scores, model.cut_points)
-        paired = paired_difference(true, to_grades(baseline, model.cut_points), grades, groups)
-        lost = broken + len(stream.failures)
-        notes = [f"{pluralize(lost, 'photograph')} got no score, and count as grade 0."] if lost else []
-        if methods:
-            summary = summarize_adaptation(methods, baseline, scores, model.cut_points)
+        seconds, grades = (
+            (time.perf_counter() - started) / len(scores),
+            to_grades(np.nan_to_num(scores), model.cut_points),
+        )
+        if spec.name == BASELINE:
+            if stream.model_failed:
+                stream.refuse_failures()
+            baseline, baseline_grades = scores, grades
+        paired = paired_difference(true, baseline_grades, grades, groups)
+        notes = []
+        if stream.failures:
+            lost = pluralize(len(stream.failures), "photograph")
+            notes.append(f"{lost} got no score, and count as grade 0 (first: {stream.failure_lines[0]}).")
+        if adapter:
+            summary = adapter.summary(baseline, scores)
             notes += summary["notes"] + [f"Warning: {warning}" for warning in summary["warnings"]]
         yield {
-            "method": contender.name,
+            "method": spec.name,
             "n": len(true),
             "qwk": or_none(qwk(true, grades)),
             "gain": paired["difference"],
@@ -165,7 +178,7 @@ def compare(
         if plot.exists() and not Path(out).exists():
             raise AptosError(f"The plot would replace {plot}, which no comparison wrote. Give -o another name.")
     sets = list(dict.fromkeys(shift for text in shifts or ["none"] for shift in read_shifts(text)))
-    contenders = _workable(model, methods or USUAL, seed, asked=bool(methods))
+    specs = _workable(model, methods or USUAL_METHODS, seed, asked=bool(methods))
     truth = read_labels(labels, columns or Columns(), model.scale).rows.sort_values("id_code")
     if truth["pseudo"].any():
         raise AptosError(f"{labels}: holds pseudo-labels, which are a model's opinion. Compare on true grades.")
@@ -178,8 +191,8 @@ def compare(
         if chosen.empty:
             raise AptosError(f"--shift {shift} leaves no photograph of {labels}. Choose a lower strength.")
         first = len(rows)
-        with _shifted(model, model.stream(images, chosen["id_code"].tolist(), cropped), shift, seed) as stream:
-            for row in _rows(model, stream, chosen, contenders):
+        with _shifted(model, model.stream(images, chosen["id_code"].tolist(), cropped), shift, seed) as open_stream:
+            for row in _rows(model, open_stream, chosen, specs):
                 rows.append({"shift": shift.name, "strength": shift.strength, **row})
                 table = pd.DataFrame(rows)
                 if out:

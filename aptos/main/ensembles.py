@@ -18,7 +18,8 @@ from aptos.base.schema import NonNegative, StrictModel, validate
 from aptos.data_loader.folds import name_groups
 from aptos.inference.ensemble_folder import ENSEMBLE_FILES, write_ensemble
 from aptos.inference.loading import load
-from aptos.inference.predictor import Member
+from aptos.inference.member import Member
+from aptos.inference.predictor import Predictor
 from aptos.main.results import write_results
 from aptos.model.cut_points import PARTS, choose_cut_points, cross_parts
 from aptos.model.description import CutPoints
@@ -60,15 +61,14 @@ def read_ensemble_config(path: PathLike, overrides: Overrides = ()) -> EnsembleC
     return config
 
 
-def _members(groups: Sequence[Group]) -> list[tuple[str, Member]]:
-    total = sum(group.weight for group in groups)
-    return [
-        (str(model), Member(member.network, member.weight * group.weight / total / len(group.models)))
-        for group in groups
-        if group.weight
-        for model in group.models
-        for member in load(model, device="cpu", crop=group.crop, img_size=group.img_size).members
-    ]
+def _members(groups: Sequence[Group]) -> list[Member]:
+    members, largest = [], max(group.weight for group in groups)
+    for group in (group for group in groups if group.weight):
+        for path in group.models:
+            model = load(path, device="cpu", crop=group.crop, img_size=group.img_size)
+            shares = model.weights * (group.weight / largest / len(group.models))
+            members += [member.with_weight(share) for member, share in zip(model.members, shares.tolist(), strict=True)]
+    return members
 
 
 def ensemble_from_config(
@@ -78,14 +78,14 @@ def ensemble_from_config(
     settings = read_ensemble_config(config, overrides)
     check_replaceable(Path(out), ENSEMBLE_FILES, "an ensemble", overwrite)
     members = _members(settings.groups)
-    scale = common_scale({origin: member.network.description.scale for origin, member in members})
+    scale = common_scale({member.origin: member.description.scale for member in members})
     cut_points = settings.cut_points or scale.rounding
     if len(cut_points) != scale.top:
         raise AptosError(
             f"{config}: cut_points has {len(cut_points)} scores, but {scale.size} grades need {scale.top}."
         )
     with atomic_folder(out, overwrite) as folder:
-        write_ensemble(folder, members, cut_points)
+        write_ensemble(folder, Predictor(members, cut_points))
     logger.info(f"Wrote an ensemble of {pluralize(len(members), 'network')} to {out}.")
     return Path(out)
 
@@ -147,5 +147,5 @@ def ensemble_from_runs(runs: Sequence[PathLike], out: PathLike, *, overwrite: bo
     data = f"{pluralize(len(rows), 'out-of-fold photograph')}, each scored with weights that were fitted on others"
     members = _members([Group(models=[Path(run)], weight=weight) for run, weight in zip(runs, weights, strict=True)])
     with atomic_folder(out, overwrite) as folder:
-        write_ensemble(folder, members, cuts.cut_points)
+        write_ensemble(folder, Predictor(members, cuts.cut_points))
         return write_results(folder, rows.assign(score=held_out), cuts, scale, data, notes, **comparison)

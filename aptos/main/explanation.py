@@ -1,7 +1,6 @@
 """`explain`: a picture for each photograph, with the places that raise its score."""
 
 import logging
-import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +12,11 @@ from aptos.base.grades import to_grades
 from aptos.base.outputs import check_outputs
 from aptos.data_loader.images import PhotographError, without_suffix
 from aptos.data_loader.labels import read_ids
-from aptos.inference.heat_maps import explain_crops
+from aptos.inference.heat_maps import Explanation, explain_stream
 from aptos.inference.predictor import Predictor
-from aptos.inference.stream import CropStream, Images
+from aptos.inference.stream import Images, PhotographStream
 from aptos.reporting.contact_sheet import save_figure
 from aptos.reporting.heat_pictures import heat_figure
-from aptos.utils.devices import memory_advice
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike
 
@@ -27,7 +25,7 @@ logger = logging.getLogger(__name__)
 SUFFIX = ".heat.png"
 
 
-def _picture_paths(stream: CropStream, images: Images, out: Path) -> dict[str, Path]:
+def _picture_paths(stream: PhotographStream, images: Images, out: Path) -> dict[str, Path]:
     """By id. A picture is named after the file that was found, not the id, so it cannot land outside `out`."""
     for root in [images] if isinstance(images, str | os.PathLike) else images:
         if out.resolve().is_relative_to(Path(root).resolve()):
@@ -49,17 +47,15 @@ def explain(
     Returns `id_code`, `score`, `diagnosis` and `picture`. Photographs that cannot be graded are an error, once
     the others have been drawn.
     """
-    stream = model.stream(images, read_ids(ids, columns or Columns()) if ids else None)
+    stream = model.stream(images, read_ids(ids, columns or Columns()) if ids else None, strict=False)
     pictures, rows = _picture_paths(stream, images, Path(out)), []
-    with memory_advice("Use --device cpu."):
-        for (index,), crops in stream.batches(1, "Explaining", strict=False):
-            id_code, found = stream.ids[index], explain_crops(model.members, crops, model.compute)
-            if not math.isfinite(found.score):
-                stream.failures[index] = PhotographError(id_code, "not_finite", "the model's output is not finite")
-                continue
-            grade = int(to_grades(found.score, model.cut_points))
-            save_figure(heat_figure(id_code, found.score, grade, model.scale, found.maps), pictures[id_code])
-            rows.append((id_code, found.score, grade, pictures[id_code]))
+
+    def draw(id_code: str, found: Explanation) -> None:
+        grade = int(to_grades(found.score, model.cut_points))
+        save_figure(heat_figure(id_code, found.score, grade, model.scale, found.maps), pictures[id_code])
+        rows.append((id_code, found.score, grade, pictures[id_code]))
+
+    explain_stream(model, stream, draw)
     logger.info(f"Wrote {pluralize(len(rows), 'picture')} to {out}.")
     stream.refuse_failures()
     return pd.DataFrame(rows, columns=["id_code", "score", "diagnosis", "picture"])

@@ -1,6 +1,5 @@
 """A fold's starting weights: ImageNet's, random ones, or those of an earlier model."""
 
-import hashlib
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,17 +12,19 @@ from aptos.base.config_files import ConfigLike
 from aptos.base.preprocessing import NORMALIZATION_2019, Normalization
 from aptos.base.run import Run
 from aptos.data_loader.images import without_suffix
-from aptos.inference.ensemble_folder import MANIFEST
+from aptos.inference.ensemble_folder import is_ensemble
 from aptos.inference.loading import model_files
 from aptos.model.backbones import default_normalization
 from aptos.model.checkpoints import load_model
-from aptos.model.description import ModelDescription, decode_hashes, encode_hashes, short_hash
+from aptos.model.description import ModelDescription
 from aptos.model.legacy_checkpoint import is_legacy_checkpoint
 from aptos.model.network import Grader
 from aptos.model.onnx_file import is_exported, needs_weights
 from aptos.model.pretrained import pretrained_network, take_weights
+from aptos.model.provenance import was_trained_on, with_training_rows
 from aptos.trainer.early_stages import check_stages
 from aptos.utils.errors import AptosError
+from aptos.utils.files import file_hash
 from aptos.utils.seeds import Stream, generator, seed_torch
 from aptos.utils.tensor_files import is_safetensors, read_torch
 
@@ -46,7 +47,7 @@ def config_of(start: Path) -> ConfigLike:
 
 def start_file(start: Path, fold: int) -> Path:
     """Fold K starts from fold K, which held out the same photographs. A single model serves every fold."""
-    if (start / MANIFEST).is_file():
+    if is_ensemble(start):
         raise AptosError(f"{start}: an ensemble cannot be fine-tuned. Name one of its member files.")
     files, own = model_files(start), Run(start).fold(fold).model
     if len(files) > 1 and own not in files:
@@ -59,26 +60,12 @@ def start_file(start: Path, fold: int) -> Path:
 def start_digest(config: Config, start: Path | None, fold: int) -> str:
     """Tells whether the starting weights are still the ones that the run was begun with."""
     path = start_file(start, fold) if start else config.arch.args.pretrained
-    if not isinstance(path, Path) or not path.is_file():
-        return ""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def name_hash(id_code: str, grade: int) -> int:
-    """Recognises a photograph that was re-encoded. The grade makes it rarer that two clinics' ids coincide."""
-    return short_hash(f"{without_suffix(id_code)}/{grade}")
-
-
-def _marks(rows: pd.DataFrame) -> list[set[int]]:
-    columns = zip(rows["digest"], rows["id_code"], rows["diagnosis"], strict=True)
-    return [{short_hash(digest), name_hash(id_code, grade)} for digest, id_code, grade in columns]
+    return file_hash(path) if isinstance(path, Path) and path.is_file() else ""
 
 
 def seen_before(description: ModelDescription, rows: pd.DataFrame, held_out: pd.DataFrame) -> pd.Series:
     """For each held-out row, whether the weights were trained on it, or on another photograph of its group."""
-    marks = decode_hashes(description.trained_on)
-    seen = [bool(own & marks) for own in _marks(rows)]
+    seen = was_trained_on([description], rows.assign(stem=rows["id_code"].map(without_suffix)))
     return held_out["group"].isin(rows.loc[seen, "group"])
 
 
@@ -100,9 +87,8 @@ class InitialWeights:
 
     def for_training(self, rows: pd.DataFrame, mix: np.ndarray) -> Grader:
         """The network at step 0. `mix` is how often each grade of `rows` will be drawn."""
-        description = self.network.description
-        marks = decode_hashes(description.trained_on).union(*_marks(rows))
-        self.network.description = description.model_copy(update={"trained_on": encode_hashes(marks)})
+        rows = rows.assign(stem=rows["id_code"].map(without_suffix))
+        self.network.description = with_training_rows(self.network.description, rows)
         if not self.has_head:
             self.network.start_head(mix)
         return self.network

@@ -5,23 +5,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides
 from aptos.base.grades import to_grades
 from aptos.base.outputs import check_tables
+from aptos.data_loader.images import without_suffix
 from aptos.data_loader.labels import read_labels
 from aptos.inference.loading import load
 from aptos.inference.predictor import Predictor
-from aptos.inference.views import view_outputs
+from aptos.inference.stream import CropBatch
 from aptos.main.configs import load_config
-from aptos.main.fine_tuning import name_hash
-from aptos.model.description import decode_hashes
+from aptos.main.prediction import predict
 from aptos.model.metrics import summarize
+from aptos.model.provenance import was_trained_on
 from aptos.utils.csv_files import write_table
-from aptos.utils.devices import memory_advice
-from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
 
 CLAMP = 0.4  # as in 2019, the score of a pass lies at most this far outside the scale
@@ -33,28 +31,40 @@ def load_with_config(config: ConfigLike, model: PathLike, overrides: Overrides =
     return settings, load(model, device=settings.device, crop=settings.data.crop, img_size=settings.testing.img_size)
 
 
-@memory_advice("Use -d cpu.")
+def predict_test_set(
+    config: ConfigLike,
+    model: PathLike,
+    *,
+    overrides: Overrides = (),
+    ids: PathLike | None = None,
+    tta: str | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """`aptos predict -c -m`: grade `test.csv` in `testing.data_dir`. Without `tta`, `testing.passes` sets the views."""
+    settings, predictor = load_with_config(config, model, overrides)
+    folder, views = settings.testing.data_dir, tta or settings.testing.passes
+    return predict(predictor, folder / "test_images", ids=ids or folder / "test.csv", tta=views, **options)
+
+
 def _pass_scores(predictor: Predictor, images: Path, ids: list[str], passes: int) -> np.ndarray:
     """(photographs, passes). In 2019 a pass was a random flip and crop; here it is the next fixed view."""
     stream, scores = predictor.stream(images, ids), np.zeros((len(ids), passes))
-    for rows, crops in stream.batches(predictor.batch_size, "Grading", strict=True):
-        for member in predictor.members:
-            outputs = view_outputs(member.network, crops[member.framing], passes, predictor.compute)
-            scores[rows] += member.weight * torch.stack([member.network.score(one) for one in outputs], 1).cpu().numpy()
+
+    def keep(batch: CropBatch) -> None:
+        scores[batch.rows] = predictor.score_batch(batch, passes, each_view=True)
+
+    predictor.scores(stream, passes, on_batch=keep)
     stream.refuse_failures()
-    if not np.isfinite(scores).all():
-        raise AptosError("The model's output is not finite. Use an earlier checkpoint.")
     return scores
 
 
 def _training_note(predictor: Predictor, rows: pd.DataFrame) -> list[str]:
-    packed = [member.network.description.trained_on for member in predictor.members]
-    if None in packed:
+    descriptions = [member.description for member in predictor.members]
+    if any(description.trained_on is None for description in descriptions):
         return [
             "These are the training photographs. The model may have learned from most, so this is no held-out score."
         ]
-    marks = set().union(*map(decode_hashes, packed))
-    seen = sum(name_hash(*row) in marks for row in zip(rows["id_code"], rows["diagnosis"], strict=True))
+    seen = was_trained_on(descriptions, rows.assign(stem=rows["id_code"].map(without_suffix))).sum()
     return [f"The model was trained on {seen:,} of these photographs, so this is no held-out score."] if seen else []
 
 

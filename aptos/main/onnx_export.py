@@ -2,23 +2,19 @@
 
 import logging
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from aptos.base.grades import to_grades
-from aptos.base.preprocessing import CropName, CropSpec
+from aptos.base.preprocessing import CropName
 from aptos.data_loader.synthetic import generate_photographs
-from aptos.inference.exported.predictor import ExportedPredictor
+from aptos.inference.exported.member import channels_first, exported_predictor
 from aptos.inference.exported.quantising import quantise
-from aptos.inference.exported.runtime import as_images
 from aptos.inference.exported.writing import describe, manifest_of, trace
 from aptos.inference.loading import load
 from aptos.inference.predictor import Predictor
-from aptos.inference.stream import Images
-from aptos.inference.views import pooled_scores
+from aptos.inference.stream import CropBatch, Images
 from aptos.model.onnx_file import ExportManifest, is_exported, require_onnx
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, atomic_file, check_writable
@@ -26,71 +22,53 @@ from aptos.utils.files import PathLike, atomic_file, check_writable
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-3  # of a score
-SANE = (-4, 8)  # a score beyond these comes of activations so large that no two runtimes agree on it
 INT8_TOLERANCE = 0.25  # of the mean change of the scores
 BATCH_SIZES = (1, 7)
 INT8_PHOTOGRAPHS = 128  # half to measure ranges on, and half to check
-Crops = Mapping[CropSpec, np.ndarray]  # (B, S, S, 3) uint8 each
 
 
-def _generated(model: Predictor, number: int) -> Crops:
+def _one_view(model: Predictor, images: Images, ids: list[str] | None = None) -> np.ndarray:
+    stream = model.stream(images, ids)
+    scores = model.scores(stream, 1)
+    stream.refuse_failures()
+    return scores
+
+
+def _check(model: Predictor, exported: Predictor, where: object) -> float:
+    """The largest difference from torch in any member's score, on generated photographs."""
+    differences = []
     with tempfile.TemporaryDirectory(prefix="aptos-") as folder:
-        generate_photographs(Path(folder), number, seed=0)
-        [(_, crops)] = model.stream(folder).arrays(number, "Checking", strict=True)
-    return crops
-
-
-def _in_torch(model: Predictor, crops: Crops) -> np.ndarray:
-    """(members, B) scores, of the networks as they were trained."""
-    each = [
-        [pooled_scores(one.network, part, 1, model.compute) for part in torch.from_numpy(crops[one.framing]).split(7)]
-        for one in model.members
-    ]
-    return np.stack([torch.cat(parts).numpy() for parts in each])
-
-
-def _in_onnx(exported: ExportedPredictor, crops: Crops, batch_size: int) -> np.ndarray:
-    """Likewise."""
-    starts = range(0, len(crops[exported.framings[0]]), batch_size)
-    return np.hstack(
-        [[one.pooled_scores(crops[one.framing][at : at + batch_size], 1) for one in exported.sessions] for at in starts]
-    )
-
-
-def _check(model: Predictor, exported: ExportedPredictor, where: object) -> float:
-    """The largest difference from torch in any member's score."""
-    crops = _generated(model, max(BATCH_SIZES))
-    expected = _in_torch(model, crops)
-    if not np.isfinite(expected).all():
-        raise AptosError(f"{where}: the model's output is not finite. Export an earlier checkpoint.")
-    found = np.stack([_in_onnx(exported, crops, size) for size in BATCH_SIZES])
-    differences = np.abs(found.clip(*SANE) - expected.clip(*SANE))
-    if not (differences <= TOLERANCE).all():
+        generate_photographs(Path(folder), max(BATCH_SIZES), seed=0)
+        for original, member in zip(model.members, exported.members, strict=True):
+            expected = _one_view(Predictor([original]), folder)
+            for size in BATCH_SIZES:
+                member.batch_size = size
+                alone = Predictor([member])
+                differences.append(np.abs(alone.scores(alone.stream(folder), 1) - expected))
+    if not (largest := float(np.max(differences))) <= TOLERANCE:
         raise AptosError(
-            f"{where}: in ONNX Runtime its scores differ from torch's by up to {differences.max():.2g}, so nothing "
+            f"{where}: in ONNX Runtime its scores differ from torch's by up to {largest:.2g}, so nothing "
             "was written. Predict with the model itself."
         )
-    return float(differences.max())
+    return largest
 
 
-def _halves(model: Predictor, images: Images) -> tuple[Crops, Crops]:
+def _halves(model: Predictor, images: Images) -> tuple[list[CropBatch], list[str]]:
+    """Photographs to measure the activations' ranges on, one to a batch, and the ids of others to check with."""
     stream = model.stream(images)
-    batches = stream.arrays(INT8_PHOTOGRAPHS, "Reading", True, stream.shuffled(0)[:INT8_PHOTOGRAPHS])
-    found = [crops for _, crops in batches]
+    batches = list(stream.batches(1, stream.shuffled(0)[:INT8_PHOTOGRAPHS], label="Reading"))
     stream.refuse_failures()
     if len(stream.ids) < 16:
         raise AptosError(f"{images}: has {pluralize(len(stream.ids), 'photograph')}, and --int8 needs 16. Name more.")
-    return {f: crops[::2] for f, crops in found[0].items()}, {f: crops[1::2] for f, crops in found[0].items()}
+    return batches[::2], [batch.ids[0] for batch in batches[1::2]]
 
 
-def _inputs(manifest: ExportManifest, crops: Crops) -> list[dict[str, np.ndarray]]:
-    framings = {entry.input: entry.description.framing for entry in manifest.members}
-    number = len(next(iter(crops.values())))
-    return [{name: as_images(crops[f][at : at + 1]) for name, f in framings.items()} for at in range(number)]
+def _inputs(manifest: ExportManifest, batch: CropBatch) -> dict[str, np.ndarray]:
+    return {entry.input: channels_first(batch.crops[entry.description.framing]) for entry in manifest.members}
 
 
-def _check_int8(model: Predictor, exported: ExportedPredictor, crops: Crops, where: object) -> str:
-    before, after = (np.dot(exported.weights, each) for each in (_in_torch(model, crops), _in_onnx(exported, crops, 1)))
+def _check_int8(model: Predictor, exported: Predictor, images: Images, ids: list[str], where: object) -> str:
+    before, after = _one_view(model, images, ids), exported.scores(exported.stream(images, ids), 1)
     changed = (to_grades(before, model.cut_points) != to_grades(after, model.cut_points)).sum()
     change = np.abs(after - before).mean()
     cost = f"int8 moves the scores of {len(before)} other photographs by {change:.3f} on average"
@@ -118,13 +96,13 @@ def export(
     source = load(model, device="cpu", crop=crop, img_size=img_size)
     halves = None if int8 is None else _halves(source, int8)
 
-    manifest = manifest_of(source.members, source.cut_points)
-    graph = trace(source.members, manifest, model)
-    difference = _check(source, ExportedPredictor(manifest, graph, model), model)
+    manifest = manifest_of(source)
+    graph = trace(source, manifest, model)
+    difference = _check(source, exported_predictor(manifest, graph, model), model)
     outcome = f"Its scores are within {difference:.0e} of torch's, in batches of 1 and 7."
-    if halves:
-        graph = quantise(graph, _inputs(manifest, halves[0]))
-        outcome = _check_int8(source, ExportedPredictor(manifest, graph, model), halves[1], model)
+    if int8 and halves:
+        graph = quantise(graph, (_inputs(manifest, batch) for batch in halves[0]))
+        outcome = _check_int8(source, exported_predictor(manifest, graph, model), int8, halves[1], model)
     describe(graph, manifest)
     with atomic_file(out) as file:
         size = file.write(graph.SerializeToString())

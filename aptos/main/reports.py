@@ -1,25 +1,22 @@
 """`report`: one page about a run or a fitted ensemble."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 
 from aptos.base.run import Run, read_frame
-from aptos.data_loader.crops import crop_photograph
-from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
+from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
 from aptos.inference.ensemble_folder import MANIFEST
-from aptos.inference.heat_maps import HeatMap, explain_crops
+from aptos.inference.heat_maps import HeatMap, explain_stream
 from aptos.inference.loading import load
-from aptos.inference.predictor import Member
-from aptos.main.fine_tuning import name_hash
-from aptos.model.description import decode_hashes
+from aptos.inference.predictor import Predictor
+from aptos.model.provenance import was_trained_on
 from aptos.reporting.run_report import Mistake, render_run
-from aptos.utils.devices import DeviceConfig, memory_advice
+from aptos.utils.devices import DeviceConfig
 from aptos.utils.errors import AptosError, bullets, pluralize
 from aptos.utils.files import PathLike, check_writable, write_text
 from aptos.utils.progress import progress
@@ -30,20 +27,18 @@ logger = logging.getLogger(__name__)
 Mapper = Callable[[Any], list[HeatMap]]
 
 
-def _heat_maps(
-    photograph: Photograph, cropped: bool | None, members: Sequence[Member], compute: DeviceConfig
-) -> list[HeatMap]:
-    framings = {member.framing for member in members}
-    crops = {one: torch.from_numpy(crop_photograph(photograph, one, cropped=cropped))[None] for one in framings}
-    with memory_advice("Use --device cpu."):
-        return explain_crops(members, crops, compute).maps
+def _heat_maps(model: Predictor, path: Path, cropped: bool | None = None) -> list[HeatMap]:
+    stream, maps = model.stream(path, cropped=cropped), list[HeatMap]()
+    explain_stream(model, stream, lambda _, found: maps.extend(found.maps))
+    if stream.failures:
+        raise stream.failures[0]
+    return maps
 
 
-def _unchanged(path: Path, digest: str) -> Photograph:
-    photograph = Photograph(path)
-    if photograph.digest != digest:
+def _unchanged(path: Path, digest: str) -> Path:
+    if Photograph(path).digest != digest:
         raise PhotographError(path, "changed", "has changed since the run was trained")
-    return photograph
+    return path
 
 
 def _run_mapper(run: Run, moved: ImageFolder | None, device: str) -> Mapper:
@@ -55,14 +50,14 @@ def _run_mapper(run: Run, moved: ImageFolder | None, device: str) -> Mapper:
     def maps(row: Any) -> list[HeatMap]:
         path, digest = Path(recorded["path"][row.id_code]), recorded["digest"][row.id_code]
         try:
-            photograph = _unchanged(path, digest)
+            file = _unchanged(path, digest)
         except PhotographError:
             if moved is None:
                 raise
-            photograph = _unchanged(moved.find(path.name), digest)
+            file = _unchanged(moved.find(path.name), digest)
         model = fold_model(row.fold)
         cropped = next((source["cropped"] for source in sources if path.is_relative_to(source["images"])), None)
-        return _heat_maps(photograph, cropped, model.members, model.compute)
+        return _heat_maps(model, file, cropped)
 
     return maps
 
@@ -70,15 +65,15 @@ def _run_mapper(run: Run, moved: ImageFolder | None, device: str) -> Mapper:
 def _ensemble_mapper(folder: Path, images: ImageFolder | None, device: str) -> Mapper:
     """The photograph with that id, through the members that were not trained on it."""
     model = load(folder, device=device)
-    trained_on = [(member, decode_hashes(member.network.description.trained_on)) for member in model.members]
 
     def maps(row: Any) -> list[HeatMap]:
         if images is None:
             raise AptosError("An ensemble does not record where its photographs are.")
-        members = [member for member, marks in trained_on if name_hash(row.id_code, row.target) not in marks]
+        photograph = pd.DataFrame({"stem": [without_suffix(row.id_code)], "diagnosis": row.target})
+        members = [member for member in model.members if not was_trained_on([member.description], photograph)[0]]
         if not members:
             raise AptosError(f"{row.id_code}: every member started from weights that were trained on it.")
-        return _heat_maps(Photograph(images.find(row.id_code)), None, members, model.compute)
+        return _heat_maps(Predictor(members), images.find(row.id_code))
 
     return maps
 

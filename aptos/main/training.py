@@ -16,22 +16,19 @@ import torch
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, absolute_paths
 from aptos.base.run import Run, RunRecord
-from aptos.data_loader.batches import CropDataset, TrainingBatches
+from aptos.data_loader.batches import TrainingBatches
 from aptos.data_loader.folds import split
 from aptos.data_loader.sources import prepare_rows
-from aptos.inference.adaptation.profile import PER_GRADE, measure_profile
-from aptos.inference.views import pooled_scores, view_count
 from aptos.main.configs import load_config
 from aptos.main.fine_tuning import InitialWeights, config_of, load_initial_weights, seen_before, start_digest
+from aptos.main.fold_scoring import finish_fold
 from aptos.main.results import finish_run
 from aptos.main.run_setup import check_destination, check_same_config, check_same_data, create_run
-from aptos.model.checkpoints import load_model, read_model
-from aptos.model.model_file import write_model
+from aptos.model.checkpoints import read_model
 from aptos.model.network import Grader
 from aptos.model.schedules import Table
 from aptos.trainer.recipe import Recipe
 from aptos.trainer.trainer import Trainer
-from aptos.utils.csv_files import write_table
 from aptos.utils.devices import DeviceConfig, memory_advice
 from aptos.utils.distributed import ProcessGroup, init_process_group
 from aptos.utils.errors import AptosError, pluralize
@@ -39,7 +36,6 @@ from aptos.utils.files import PathLike, remove_partials
 from aptos.utils.locks import only_process
 from aptos.utils.logs import log_to
 from aptos.utils.processes import run_in_processes
-from aptos.utils.progress import progress
 from aptos.utils.signals import Interrupted
 
 logger = logging.getLogger(__name__)
@@ -117,7 +113,9 @@ class _Job:
             trainer.restore()
         with memory_advice(self.advice):
             trainer.fit()
-            self.world.on_rank_zero(lambda: self.finish_fold(fold))
+            self.world.on_rank_zero(
+                lambda: finish_fold(self.run.fold(fold), fold, self.rows, self.config, self.compute.device)
+            )
 
     def train_apart(self, fold: int) -> None:
         """In a new process, which has yet to set its device up."""
@@ -133,29 +131,6 @@ class _Job:
         else:
             for fold in folds:
                 self.train_fold(fold, starts.pop(fold, None))
-
-    def finish_fold(self, fold: int) -> None:
-        """Score the held-out photographs as `predict` would, with the epoch that is kept, and write the model."""
-        folder, (training, held_out) = self.run.fold(fold), split(self.rows, fold)
-        compute = DeviceConfig(self.compute.device, torch.float32)
-        network = compute.place(load_model(folder.best if self.config.training.keep == "best" else folder.last))
-        size, views = compute.pass_size(self.config.data.img_size), view_count(self.config.training.tta)
-        if len(held_out):
-            batches = progress(
-                CropDataset(held_out, self.config.data).in_order(size),
-                "Scoring",
-                -(-len(held_out) // size),
-                "batch",
-            )
-            folded = network.for_prediction()
-            scores = torch.cat([pooled_scores(folded, batch.crops, views, compute) for batch in batches]).numpy()
-            seen = seen_before(network.description, self.rows, held_out)
-            write_table(folder.scores, held_out[["id_code"]].assign(score=scores, seen=seen), warn=False)
-        sample = CropDataset(
-            training.sample(frac=1, random_state=0).groupby("diagnosis").head(PER_GRADE), self.config.data
-        )
-        profile = measure_profile(network, (compute.images(batch.crops) for batch in sample.in_order(size)))
-        write_model(folder.model, network.description.model_copy(update={"profile": profile}), network.state_dict())
 
     def complete(self, starts: dict[int, InitialWeights], jobs: int) -> Run:
         """Train the folds that are not finished. `starts` has networks that were already loaded."""

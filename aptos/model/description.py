@@ -1,13 +1,10 @@
 """What a model file says about itself, so that predicting needs no config."""
 
 import base64
-import hashlib
-from collections.abc import Iterable
 from contextlib import suppress
 from itertools import pairwise
 from typing import Annotated, Self
 
-import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
 from aptos.base.config import HeadName, PoolingName
@@ -81,16 +78,3 @@ class ModelDescription(StrictModel):
         if self.profile and len(self.profile.counts) != self.scale.size:
             raise ValueError(f"profile.counts must hold {self.scale.size} numbers, one for each grade")
         return self
-
-
-def short_hash(text: str) -> int:
-    """Eight bytes that stand for a photograph's content or id."""
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
-
-
-def encode_hashes(hashes: Iterable[int]) -> str:
-    return base64.b64encode(np.array(sorted(set(hashes)), ">u8").tobytes()).decode()
-
-
-def decode_hashes(packed: str | None) -> set[int]:
-    return set(np.frombuffer(base64.b64decode(packed or ""), ">u8").tolist())

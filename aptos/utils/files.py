@@ -1,6 +1,7 @@
 """Writing that never leaves half a file: write under another name, then rename."""
 
 import errno
+import hashlib
 import itertools
 import json
 import os
@@ -128,6 +129,11 @@ def remove_partials(folder: Path) -> None:
     for path in folder.rglob(f".*{PARTIAL}"):
         with suppress(OSError):
             path.unlink()
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -22,6 +22,7 @@ from aptos.inference.adaptation.sar import Sar
 from aptos.inference.adaptation.tent import Tent
 from aptos.inference.adaptation.vote import Vote
 from aptos.inference.views import view_count
+from aptos.model.description import ModelDescription
 from aptos.model.network import Grader
 from aptos.utils.errors import AptosError
 
@@ -39,13 +40,17 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
+def described_model(model: nn.Module, description: ModelDescription, **known: Any) -> ModelInfo:
+    background = CROPS[description.framing.crop].background / 255
+    known = {"head": description.head, "cut_points": description.cut_points, "background": background, **known}
+    return ModelInfo(model, **known, img_size=description.framing.img_size)
+
+
 def model_info(model: nn.Module, **known: Any) -> ModelInfo:
     """A grader says what it is. Any other model is taken to give class logits."""
-    if isinstance(model, Grader):
-        about = model.description
-        background = CROPS[about.framing.crop].background / 255
-        known = {"head": about.head, "cut_points": about.cut_points, "background": background, **known}
-    return ModelInfo(model, **known)
+    return (
+        described_model(model, model.description, **known) if isinstance(model, Grader) else ModelInfo(model, **known)
+    )
 
 
 def adapt(model: nn.Module, method: str, *, tta: str | int = "none", **settings: Any) -> Method:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from aptos.base.adaptation import AutoSettings
 from aptos.base.grades import GradeScale
-from aptos.inference.adaptation.method import Method
+from aptos.inference.adaptation.method import DrawCrops, Method, ToImages
 from aptos.inference.adaptation.norms import batch_norms, stored_statistics, watching
 from aptos.inference.adaptation.profile import Reference, channel_statistics, early_norms, observe
 from aptos.model.network import Grader
@@ -49,7 +49,12 @@ def _renormalised(network: Grader, batches: Iterable[Tensor]) -> Grader:
 
 
 class Auto(Method[AutoSettings]):
-    reason = ""
+    reason = ""  # for what it has decided
+    idle = False  # it has decided to change nothing
+
+    def prepare(self, draw: DrawCrops, to_images: ToImages) -> nn.Module:
+        self.decide(list(draw(self.settings.sample, 32)), to_images)
+        return self.subject.model if self.idle else self.model
 
     @torch.no_grad()
     def decide(self, batches: Sequence[Tensor], as_images: Callable[[Tensor], Tensor] = torch.clone) -> None:

@@ -8,13 +8,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aptos.base.adaptation import EataSettings
-from aptos.inference.adaptation.method import ParameterUpdater, with_autograd
+from aptos.inference.adaptation.method import DrawCrops, ParameterUpdater, ToImages, with_autograd
 from aptos.inference.adaptation.online import OnlineMethod, entropy_margin
+
+FISHER_PHOTOGRAPHS = 2000
 
 
 class Eata(OnlineMethod[EataSettings]):
     recent: Tensor | None = None  # moving average of the kept images' probabilities
     fisher: list[Tensor] | None = None  # how much each parameter matters to the training images
+
+    def prepare(self, draw: DrawCrops, to_images: ToImages) -> None:
+        super().prepare(draw, to_images)
+        if self.settings.fisher_images and self.settings.beta:
+            crops = draw(FISHER_PHOTOGRAPHS, self.settings.batch_size, self.settings.fisher_images)
+            self.measure_fisher(map(to_images, crops))
 
     @with_autograd()
     def measure_fisher(self, batches: Iterable[Tensor]) -> None:

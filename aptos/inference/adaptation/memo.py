@@ -11,7 +11,7 @@ from aptos.inference.adaptation.losses import marginal_entropy, view_weights
 from aptos.inference.adaptation.method import ModelInfo, ParameterUpdater, with_autograd
 from aptos.inference.adaptation.norms import watching
 from aptos.inference.adaptation.pooling import pool_views
-from aptos.inference.adaptation.vote import Draw, OneByOne
+from aptos.inference.adaptation.vote import DrawViews, OneByOne
 from aptos.utils.errors import AptosError
 
 
@@ -29,7 +29,7 @@ class Memo(OneByOne[MemoSettings]):
         if settings.apoz and not self.last_layer:
             raise AptosError("apoz prunes the input of the last linear layer, and this network has none. Turn it off.")
 
-    def answer_one(self, image: Tensor, draw: Draw) -> Tensor:
+    def answer_one(self, image: Tensor, draw: DrawViews) -> Tensor:
         try:
             for _ in range(self.settings.steps):
                 self.updater.step(self.updater.gradients(self.loss(draw())))
@@ -44,7 +44,7 @@ class Memo(OneByOne[MemoSettings]):
         settings, logits = self.settings, self.head.logits(self.forward(views))
         return marginal_entropy(logits, view_weights(logits, settings.loss, settings.cut, settings.come), settings.come)
 
-    def _predict(self, image: Tensor, draw: Draw) -> Tensor:
+    def _predict(self, image: Tensor, draw: DrawViews) -> Tensor:
         if self.settings.prediction == "single":
             return self.head.answer(self.forward(image[None]))
         weighted = self.settings.prediction == "marginal_weighted"

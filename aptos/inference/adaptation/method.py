@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -17,7 +17,10 @@ from aptos.inference.adaptation.logits import head_adapter_for
 from aptos.inference.adaptation.norms import set_statistics
 from aptos.inference.views import view
 
-S = TypeVar("S", bound=Adaptation)
+Settings = TypeVar("Settings", bound=Adaptation)
+# `draw(number, batch_size, folder=None)` gives batches of random crops, of the photographs to grade or of a folder.
+DrawCrops = Callable[..., Iterable[Tensor]]
+ToImages = Callable[[Tensor], Tensor]  # from such a batch to the network's input
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class ModelInfo:
     tta: int = 1  # dihedral views that a method averages, unless it draws its own
     background: float = 0  # of its images, in 0..1
     layout: torch.memory_format = torch.contiguous_format
+    img_size: int | None = None  # of a grader
 
 
 @contextmanager
@@ -39,13 +43,11 @@ def with_autograd() -> Iterator[None]:
         yield
 
 
-class Method(ABC, Generic[S]):
+class Method(ABC, Generic[Settings]):
     """Called on (B, 3, H, W) images, it gives a grader's (B,) scores or a classifier's (B, K) probabilities."""
 
-    idle = False  # it answers as plain test-time augmentation would
-
     @with_autograd()
-    def __init__(self, subject: ModelInfo, settings: S) -> None:
+    def __init__(self, subject: ModelInfo, settings: Settings) -> None:
         self.subject, self.settings = subject, settings
         # In eval mode throughout, so dropout and stochastic depth are off.
         self.model = copy.deepcopy(subject.model).eval().requires_grad_(False)
@@ -59,6 +61,15 @@ class Method(ABC, Generic[S]):
     def __call__(self, images: Tensor, ids: Sequence[str] | None = None) -> Tensor:
         """`ids` seed the random views of each image. Without them its pixels do."""
         return self.answer(images.clone() if images.is_inference() else images.detach(), ids).detach()
+
+    @classmethod
+    def needs_weights(cls, settings: Settings) -> bool:
+        """Whether it does more than call the model."""
+        return True
+
+    def prepare(self, draw: DrawCrops, to_images: ToImages) -> nn.Module | None:
+        """Look at photographs before any is graded. If that is all that the method does, give the network to use."""
+        return None
 
     @abstractmethod
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor: ...

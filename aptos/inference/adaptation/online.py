@@ -1,5 +1,6 @@
 """Methods that work batch by batch: batch-norm statistics alone, and the frame of those that also learn."""
 
+import logging
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 
 from aptos.base.adaptation import BnSettings, Filtering, OnlineLearning
 from aptos.inference.adaptation.losses import entropy
-from aptos.inference.adaptation.method import Method, ModelInfo, ParameterUpdater
+from aptos.inference.adaptation.method import DrawCrops, Method, ModelInfo, ParameterUpdater, ToImages, with_autograd
 from aptos.inference.adaptation.norms import scaled_norms, scales_and_shifts
 
+logger = logging.getLogger(__name__)
+
+MUCH_MEMORY = 6e9  # bytes
 L = TypeVar("L", bound=OnlineLearning)
 
 
@@ -30,6 +34,24 @@ class OnlineMethod(Method[L]):
         super().__init__(subject, settings)
         self.norms = scaled_norms(self.model)
         self._updater: ParameterUpdater | None = None
+
+    def prepare(self, draw: DrawCrops, to_images: ToImages) -> None:
+        """Warn if the activations of a batch, which the backward pass keeps, will need much memory."""
+        kept: dict[int, Tensor] = {}  # by address; holding them keeps the next tensor from getting the same one
+
+        def note(tensor: Tensor) -> None:
+            if tensor.grad_fn:
+                kept[tensor.untyped_storage().data_ptr()] = tensor
+
+        size, batch_size = self.subject.img_size or 224, self.settings.batch_size
+        with with_autograd(), torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
+            self.subject.model(to_images(torch.zeros(1, size, size, 3, dtype=torch.uint8)).requires_grad_())
+        if (needed := sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) * batch_size) > MUCH_MEMORY:
+            logger.warning(
+                f"Warning: --adapt {self.settings.method} needs about {needed / 1e9:.0f} GB for a batch of "
+                f"{batch_size}. If memory is short, add --adapt-set batch_size={batch_size // 4 or 1}."
+            )
+        kept.clear()
 
     def layers_to_adapt(self, images: Tensor) -> list[nn.Module]:
         return self.norms

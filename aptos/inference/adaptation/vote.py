@@ -16,7 +16,7 @@ from aptos.inference.adaptation.pooling import pool_views
 from aptos.inference.adaptation.view_sets import draw_views
 
 V = TypeVar("V", bound=Viewing)
-Draw = Callable[[], Tensor]
+DrawViews = Callable[[], Tensor]
 
 
 class OneByOne(Method[V]):
@@ -32,10 +32,14 @@ class OneByOne(Method[V]):
         return torch.cat(answers)
 
     @abstractmethod
-    def answer_one(self, image: Tensor, draw: Draw) -> Tensor:
+    def answer_one(self, image: Tensor, draw: DrawViews) -> Tensor:
         """As for a batch of one. Each call of `draw` gives new views."""
 
 
 class Vote(OneByOne[VoteSettings]):
-    def answer_one(self, image: Tensor, draw: Draw) -> Tensor:
+    @classmethod
+    def needs_weights(cls, settings: VoteSettings) -> bool:
+        return settings.bn != "running"
+
+    def answer_one(self, image: Tensor, draw: DrawViews) -> Tensor:
         return pool_views(self.forward(draw())[:, None], self.head, self.settings.pool, self.settings.weighted)

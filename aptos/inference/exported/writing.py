@@ -10,7 +10,7 @@ import torch
 from timm.layers.conv2d_same import Conv2dSame, Conv2dSameExport
 from torch import Tensor, nn
 
-from aptos.inference.predictor import Member
+from aptos.inference.predictor import Predictor
 from aptos.model.backbones import ReferenceBackbone
 from aptos.model.network import Grader
 from aptos.model.onnx_file import MANIFEST_KEY, MAX_EXPORT_BYTES, ExportedEntry, ExportManifest
@@ -23,19 +23,19 @@ OPSET = 17
 SCORE = "score"
 
 
-def manifest_of(members: Sequence[Member], cut_points: Sequence[float]) -> ExportManifest:
-    """Members with the same framing share an input. The marks of the training photographs stay behind."""
-    framings = list(dict.fromkeys(member.framing for member in members))
+def manifest_of(model: Predictor) -> ExportManifest:
+    """Members with the same framing share an input. The hashes of the training photographs stay behind."""
+    framings = list(dict.fromkeys(model.framings))
     entries = [
         ExportedEntry(
             input="images" if len(framings) == 1 else f"images_{framings.index(member.framing)}",
             output=f"outputs_{number}",
-            weight=member.weight,
-            description=member.network.description.model_copy(update={"trained_on": None, "profile": None}),
+            weight=weight,
+            description=member.description.model_copy(update={"trained_on": None, "profile": None}),
         )
-        for number, member in enumerate(members)
+        for number, (member, weight) in enumerate(zip(model.members, model.weights.tolist(), strict=True))
     ]
-    return ExportManifest(members=entries, cut_points=tuple(cut_points))
+    return ExportManifest(members=entries, cut_points=model.cut_points)
 
 
 @torch.no_grad()
@@ -67,11 +67,11 @@ def _pool_globally(graph: "ModelProto") -> None:
 class _Whole(nn.Module):
     """From each input to the weighted mean of the scores, and then each member's raw outputs."""
 
-    def __init__(self, members: Sequence[Member], inputs: Sequence[int]) -> None:
+    def __init__(self, model: Predictor, inputs: Sequence[int]) -> None:
         super().__init__()
-        self.graders = [_traceable(member.network) for member in members]
+        self.graders = [_traceable(member.network) for member in model.members]
         self.registered = nn.ModuleList(self.graders)
-        self.weights, self.inputs = [member.weight for member in members], inputs
+        self.weights, self.inputs = model.weights.tolist(), inputs
 
     def forward(self, *images: Tensor) -> tuple[Tensor, ...]:
         outputs = [grader(images[index]) for grader, index in zip(self.graders, self.inputs, strict=True)]
@@ -79,13 +79,13 @@ class _Whole(nn.Module):
         return torch.stack(shares).sum(dim=0), *outputs
 
 
-def trace(members: Sequence[Member], manifest: ExportManifest, where: object) -> "ModelProto":
+def trace(model: Predictor, manifest: ExportManifest, where: object) -> "ModelProto":
     """The graph of members that are on the CPU, for any batch size."""
     import onnx
 
     sizes = {entry.input: entry.description.framing.img_size for entry in manifest.members}
     inputs, outputs = list(sizes), [SCORE, *(entry.output for entry in manifest.members)]
-    whole = _Whole(members, [inputs.index(entry.input) for entry in manifest.members]).eval()
+    whole = _Whole(model, [inputs.index(entry.input) for entry in manifest.members]).eval()
     if (size := sum(tensor.nbytes for tensor in whole.state_dict().values())) > 0.98 * MAX_EXPORT_BYTES:
         raise AptosError(f"{where}: has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2. Use fewer members.")
     file = io.BytesIO()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 # As shares of the budget. A pace is trusted after the first, and is measured over no more than the second.
 SHORTEST_SPAN, LONGEST_SPAN = 0.005, 0.05
-GRACE, SHORTEST_GRACE = 0.05, 120  # past the budget, the cheapest effort goes on for this share, or so many seconds
+GRACE, SHORTEST_GRACE = 0.05, 120  # past the budget, the cheapest plan goes on for this share, or so many seconds
 
 
 @dataclass(frozen=True)
@@ -17,11 +17,11 @@ class InferencePlan:
     adapting: bool
     views: int
     members: tuple[int, ...]  # their indices, the heaviest first
-    settled: bool = False  # adaptation has done its work, and giving it up would save no time
+    adapting_is_free: bool = False  # adaptation has done its work, and giving it up would save no time
 
     def cheaper(self) -> "tuple[InferencePlan, str] | None":
-        """The next lower effort, and what it gives up."""
-        if self.adapting and not self.settled:
+        """The next cheaper plan, and what it gives up."""
+        if self.adapting and not self.adapting_is_free:
             return replace(self, adapting=False), "adaptation"
         if self.views > 1:
             return replace(self, views=self.views // 2), f"views ({self.views} to {self.views // 2})"
@@ -33,7 +33,7 @@ class InferencePlan:
 class Budget:
     def __init__(self, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.seconds, self._clock, self._start = seconds, clock, clock()
-        self._marks: deque[tuple[float, int]] = deque()  # the time, and how many photographs were left
+        self._records: deque[tuple[float, int]] = deque()  # the time, and how many photographs were left
 
     @property
     def spent(self) -> float:
@@ -44,19 +44,19 @@ class Budget:
         return self.spent > self.seconds + max(GRACE * self.seconds, SHORTEST_GRACE)
 
     def forget_pace(self) -> None:
-        self._marks.clear()
+        self._records.clear()
 
-    def mark(self, left: int) -> None:
+    def record(self, left: int) -> None:
         """After each batch. The first, which warms the devices up, is thus not measured."""
-        self._marks.append((self.spent, left))
-        while len(self._marks) > 2 and self._marks[-1][0] - self._marks[1][0] >= LONGEST_SPAN * self.seconds:
-            self._marks.popleft()
+        self._records.append((self.spent, left))
+        while len(self._records) > 2 and self._records[-1][0] - self._records[1][0] >= LONGEST_SPAN * self.seconds:
+            self._records.popleft()
 
     def forecast(self) -> float:
         """The seconds that the whole run will take at the recent pace; until that is known, those spent."""
-        if len(self._marks) < 2:
+        if len(self._records) < 2:
             return self.spent
-        (first, left_before), (last, left) = self._marks[0], self._marks[-1]
+        (first, left_before), (last, left) = self._records[0], self._records[-1]
         if last - first < SHORTEST_SPAN * self.seconds:
             return self.spent
         return self.spent + left * (last - first) / max(1, left_before - left)

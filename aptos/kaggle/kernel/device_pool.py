@@ -1,71 +1,36 @@
-"""A model on each of the kernel's devices, and how a batch is shared out among them."""
+"""The members on each of the kernel's devices, and how a batch is shared out among them."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, wait
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from aptos.base.adaptation import Online
-from aptos.inference.grading import Crops, Grading, Scorer
+from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
-from aptos.kaggle.kernel.budget import InferencePlan
+from aptos.inference.stream import CropBatch
 
 
 class DevicePool:
-    """Each device takes a part of the batch, which changes no score.
+    """`devices` has each device's members, by their number in the ensemble.
 
-    An online method learns from the whole batch, so then each device takes whole members instead.
+    If every device has every member, each takes a part of the batch. Otherwise each takes the whole batch.
     """
 
-    def __init__(self, copies: Sequence[Predictor], grading: Grading, pool: Executor) -> None:
-        self.copies, self.grading, self.pool = copies, grading, pool
-        self.weights = np.array([member.weight for member in copies[0].members])
-        self.adapters: dict[tuple[int, int], Scorer] = {}  # by device and member
-        self._online = isinstance(grading.adaptation, Online)
+    def __init__(self, devices: Sequence[dict[int, Member]]) -> None:
+        self.devices = devices
+        self.members = {number: member for members in devices for number, member in members.items()}
 
-    @property
-    def batch_size(self) -> int:
-        return self.copies[0].batch_size * len(self.copies)
-
-    @property
-    def full_effort(self) -> InferencePlan:
-        heaviest_first = np.argsort(-self.weights, kind="stable").tolist()
-        return InferencePlan(self.grading.adaptation is not None, self.grading.views, tuple(heaviest_first))
-
-    @property
-    def notes(self) -> list[str]:
-        """What each member's method says of itself, such as the choice that `auto` made."""
-        methods = [(member, scorer.method) for (_, member), scorer in self.adapters.items() if scorer.method]
-        return list(dict.fromkeys(f"Member {member}: {note}" for member, method in methods for note in method.notes))
-
-    def prepare_adaptation(self) -> Iterator[float]:
-        """Member by member, since a method may first examine hundreds of photographs. Yields the share done."""
-        devices, members = range(len(self.copies)), range(len(self.weights))
-        places = [(d, m) for m in members for d in devices if not self._online or d == m % len(devices)]
-        for device, member in places:
-            copy = self.copies[device]
-            self.adapters[device, member] = self.grading.scorer(copy.members[member], copy.compute)
-            yield len(self.adapters) / len(places)
-
-    def _share(self, device: int, crops: Crops, ids: Sequence[str], effort: InferencePlan) -> np.ndarray:
-        """One device's part of the weighted sums, and zero for the photographs that it leaves to another."""
-        copy, sums, rows = self.copies[device], np.zeros(len(ids)), slice(None)
-        if not (effort.adapting and self._online):
-            size = -(-len(ids) // len(self.copies))
-            rows = slice(device * size, (device + 1) * size)
-        crops, ids = {framing: batch[rows] for framing, batch in crops.items()}, ids[rows]
-        for member in sorted(effort.members) if ids else ():
-            if not effort.adapting:
-                scores = Scorer(copy.members[member], copy.compute, None).plain(crops, effort.views)
-            elif scorer := self.adapters.get((device, member)):
-                scores = scorer.adapted(crops, ids, effort.views)
-            else:
-                continue
-            sums[rows] += self.weights[member] * scores
-        return sums
-
-    def scores(self, crops: Crops, ids: Sequence[str], effort: InferencePlan) -> np.ndarray:
-        """(B,) weighted means over the members of `effort`."""
-        shares = [self.pool.submit(self._share, device, crops, ids, effort) for device in range(len(self.copies))]
-        wait(shares)  # also if one fails, so that no device is still at work when the batch is tried again
-        return np.sum([share.result() for share in shares], axis=0) / self.weights[list(effort.members)].sum()
+    def score_batch(self, batch: CropBatch, views: int, numbers: Collection[int]) -> np.ndarray:
+        """(B,) weighted means over the members with these numbers."""
+        replicated = all(len(members) == len(self.members) for members in self.devices)
+        size = -(-len(batch.rows) // len(self.devices))
+        sums, shares = np.zeros(len(batch.rows)), []
+        with ThreadPoolExecutor(len(self.devices)) as pool:  # it waits for all devices, even if one has failed
+            for device, members in enumerate(self.devices):
+                rows = slice(device * size, (device + 1) * size) if replicated else slice(None)
+                if batch.rows[rows] and (own := [members[number] for number in members if number in numbers]):
+                    scores = pool.submit(Predictor(own).score_batch, batch.part(rows), views)
+                    shares.append((rows, sum(member.weight for member in own), scores))
+        for rows, weight, scores in shares:
+            sums[rows] += weight * scores.result()
+        return sums / sum(self.members[number].weight for number in numbers)

@@ -1,18 +1,13 @@
 """Finding the competition's data and the weights among a kernel's inputs, wherever Kaggle has mounted them."""
 
-import hashlib
 from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 
 from aptos.utils.errors import AptosError, ProblemsError
+from aptos.utils.files import file_hash
 
 SEARCH_DEPTH = 4  # datasets/OWNER/NAME/, and one more for a folder that an archive added
-
-
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def hash_problems(folder: Path, hashes: Mapping[str, str]) -> list[str]:

@@ -12,16 +12,16 @@ class Report(StrictModel):
     """How a run went. `submit` reads it before it uses up a submission."""
 
     format_version: int = REPORT_VERSION
-    photographs: int
-    fallbacks: dict[str, int]
+    photographs: int = 0
+    fallbacks: dict[str, int] = {}
     """By status, how many got the fallback grade."""
-    dropped: list[str]
+    dropped: list[str] = []
     """What was given up to keep to the time budget, in order."""
-    errors: list[str]
+    errors: list[str] = []
     """Faults that the script worked around."""
     notes: list[str] = []
     """What adaptation says of itself."""
     adaptation: dict[str, Any] | None = None
     """The summary that `predict` gives, with the grades before and after of a sample of the photographs."""
-    devices: list[str]
-    seconds: float
+    devices: list[str] = []
+    seconds: float = 0

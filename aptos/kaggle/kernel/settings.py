@@ -42,7 +42,7 @@ class KernelSettings(StrictModel):
         adapt = self.adapt or {"method": "none"}
         return f"tta {self.tta}, adapt {adapt['method']}{' with COME' if adapt.get('come') else ''}"
 
-    def adaptation(self, data: Path) -> Adaptation | None:
+    def adaptation_in(self, data: Path) -> Adaptation | None:
         """For the competition's data in this folder."""
         if self.adapt and self.fisher_folder:
             return read_adaptation(self.adapt | {"fisher_images": str(data / self.fisher_folder)})

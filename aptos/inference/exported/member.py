@@ -1,0 +1,73 @@
+"""A member of an exported graph, which runs in ONNX Runtime. Plain prediction with it never imports torch."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from aptos.inference.member import Member
+from aptos.inference.predictor import Predictor
+from aptos.model.onnx_file import ExportedEntry, ExportManifest
+from aptos.utils.errors import AptosError, first_line
+from aptos.utils.progress import in_threads
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+    from torch import nn
+
+PASS_PIXELS = 256**2  # in one pass; more would push the activations out of a core's cache
+
+
+def channels_first(crops: np.ndarray) -> np.ndarray:
+    """(B, S, S, 3) uint8 to (B, 3, S, S) float32 in 0..1."""
+    return np.divide(crops.transpose(0, 3, 1, 2), 255, dtype=np.float32, order="C")
+
+
+class OnnxMember(Member):
+    runtime = "in ONNX Runtime"
+    concurrent = True  # a photograph on each core is quicker than all cores on one photograph
+
+    def __init__(self, graph: "ModelProto", entry: ExportedEntry, origin: object) -> None:
+        import onnxruntime
+        from onnx.utils import Extractor
+
+        super().__init__(entry.description, origin, entry.weight)
+        self.input, self.batch_size = entry.input, max(1, PASS_PIXELS // self.framing.img_size**2)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        try:
+            own = Extractor(graph).extract_model([entry.input], [entry.output])
+            self._session = onnxruntime.InferenceSession(own.SerializeToString(), options, ["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's errors have no common class
+            raise self._damaged(error) from error
+
+    def _damaged(self, error: Exception) -> AptosError:
+        return AptosError(f"{self.origin}: ONNX Runtime cannot run it ({first_line(error)}). Export it again.")
+
+    def _passes(self, batch: np.ndarray) -> list[np.ndarray]:
+        return np.split(batch, range(self.batch_size, len(batch), self.batch_size))
+
+    def _forward(self, images: np.ndarray) -> np.ndarray:
+        try:
+            return self._session.run(None, {self.input: np.ascontiguousarray(images, np.float32)})[0]
+        except Exception as error:
+            raise self._damaged(error) from error
+
+    def outputs(self, crops: np.ndarray, ids: Sequence[str]) -> np.ndarray:
+        return np.concatenate([self._forward(channels_first(part)) for part in self._passes(crops)])
+
+    def as_module(self) -> "nn.Module":
+        import torch
+
+        def run(images: np.ndarray) -> np.ndarray:
+            return np.concatenate(list(in_threads(self._forward, self._passes(images))))
+
+        class Exported(torch.nn.Module):
+            def forward(self, images: torch.Tensor) -> torch.Tensor:
+                return torch.from_numpy(run(images.numpy()))
+
+        return Exported()
+
+
+def exported_predictor(manifest: ExportManifest, graph: "ModelProto", origin: object) -> Predictor:
+    return Predictor([OnnxMember(graph, entry, origin) for entry in manifest.members], manifest.cut_points)

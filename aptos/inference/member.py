@@ -1,0 +1,72 @@
+"""What the predictor expects of each network that it averages. This module does not import torch."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from aptos.base.preprocessing import CropSpec
+from aptos.inference.stream import CropBatch, CropStream
+from aptos.model.description import ModelDescription
+from aptos.model.heads import HEADS
+from aptos.utils.errors import AptosError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from aptos.model.network import Grader
+    from aptos.utils.devices import DeviceConfig
+
+
+class Member(ABC):
+    """Turns a batch of crops into raw outputs. `origin` names its file in messages."""
+
+    runtime: str  # where it runs, for a reader
+    batch_size: int  # the number of crops that suits one forward pass
+    concurrent = False  # a call takes one core, so several batches should be scored at a time
+    draws_views = False  # it is given each crop once, and draws and pools views of its own
+
+    def __init__(self, description: ModelDescription, origin: object, weight: float = 1) -> None:
+        self.description, self.origin, self.weight = description, str(origin), weight
+
+    @abstractmethod
+    def outputs(self, crops: np.ndarray, ids: Sequence[str]) -> np.ndarray:
+        """From (B, S, S, 3) uint8 RGB crops, and the id of each, to (B, N) raw outputs."""
+
+    @property
+    def framing(self) -> CropSpec:
+        return self.description.framing
+
+    def score(self, outputs: np.ndarray) -> np.ndarray:
+        return HEADS[self.description.head].score(outputs)
+
+    def batches(self, stream: CropStream, size: int) -> Iterator[CropBatch]:
+        """A member that learns from the batches chooses their size and order."""
+        return stream.batches(size)
+
+    def with_weight(self, weight: float) -> Self:
+        member = copy.copy(self)
+        member.weight = weight
+        return member
+
+    @property
+    def network(self) -> "Grader":
+        """The torch network, for work that needs weights or gradients."""
+        raise AptosError(
+            f"{self.origin} is an exported model, which can only predict, with TTA or voting. "
+            "Name the run, ensemble or model file that it was exported from."
+        )
+
+    @cached_property
+    def compute(self) -> "DeviceConfig":
+        """Where the tensors belong that are given to `network` or `as_module`."""
+        from aptos.utils.devices import DeviceConfig
+
+        return DeviceConfig.pick("cpu", "fp32")
+
+    def as_module(self) -> "nn.Module":
+        """A torch module from (B, 3, S, S) images in 0..1 to raw outputs, for work that only calls the network."""
+        return self.network
