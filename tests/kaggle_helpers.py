@@ -10,8 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from aptos.kaggle import polling
-from aptos.kaggle.client import Client
+from aptos.kaggle import client, polling
 
 KEY = "0123456789abcdef-secret-key"
 
@@ -67,5 +66,7 @@ def site(tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
     monkeypatch.setattr(polling, "time", SimpleNamespace(sleep=lambda seconds: None))
-    assert Client().program == shutil.which("kaggle") == str(program)
+    # A real client may be installed beside aptos, and must not be found even when the stand-in plays an old one.
+    monkeypatch.setattr(client, "sysconfig", SimpleNamespace(get_path=lambda name: str(folder / "scripts")))
+    assert shutil.which("kaggle") == str(program)
     return Site(folder)

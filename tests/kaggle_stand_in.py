@@ -3,6 +3,7 @@
 Its flags, rules and words follow the source of kaggle 2.2.5. What the server does is from Kaggle's docs and forums.
 All that it knows lies in the folder $STAND_IN: `state.json`, the archives it serves, and the competition's data.
 `faults` in the state switches on failures, each of which happens as often as its number says.
+$STAND_IN_VERSION makes it an earlier release.
 """
 
 import argparse
@@ -17,7 +18,9 @@ from pathlib import Path
 
 HOME = Path(os.environ["STAND_IN"])
 STATE = json.loads((HOME / "state.json").read_text())
-USER = "alice"
+VERSION = os.environ.get("STAND_IN_VERSION", "2.2.5")
+USER = "alice"  # to whom every token and login belongs
+WRONG_SLUG = "The most likely cause is a wrong kernel slug."  # said for 401 as for 403
 # Runs the script as Kaggle would: without the package, without efficientnet-pytorch, and without a network.
 OFFLINE = """
 import runpy, sys
@@ -41,8 +44,39 @@ def fault(name):
     return left > 0
 
 
+def unauthorised():
+    print("Authentication required to call the Kaggle API.\n\nRecommended: log in with\n    kaggle auth login")
+    sys.exit(1)
+
+
 def forbidden():
-    sys.exit("403 Client Error: Forbidden for url: https://example.invalid/v1\n\nYou don't have access to this.")
+    """If the answer holds a reason, the client prints that in place of the status."""
+    said = (
+        "Permission denied"
+        if STATE.get("reasons")
+        else "403 Client Error: Forbidden for url: https://example.invalid/v1"
+    )
+    sys.exit(f"{said}\n\nYou don't have access to this resource.")
+
+
+def authenticate():
+    """In the client's order: a valid token, then any key, unchecked, then the stored login."""
+    folder = Path.home() / ".kaggle"
+    files = {path.name: path.read_text().strip() for path in folder.glob("*")}
+    config = json.loads(files.get("kaggle.json", "{}"))
+    config |= {name[7:].lower(): value for name, value in os.environ.items() if name.startswith("KAGGLE_")}
+    token = config.get("api_token") or files.get("access_token") or files.get("access_token.txt")
+    if token and token not in STATE.get("expired", ()):
+        return {"username": USER, "auth_method": "ACCESS_TOKEN", "secret": token}
+    if "username" in config and "key" in config:
+        return {"username": config["username"], "auth_method": "LEGACY_API_KEY", "secret": config["key"]}
+    if "credentials.json" in files:
+        return {
+            "username": USER,
+            "auth_method": "OAUTH",
+            "secret": json.loads(files["credentials.json"])["access_token"],
+        }
+    return None
 
 
 def require(condition, message):
@@ -196,6 +230,7 @@ def kernels_push(options):
 
 def kernel_of(ref):
     name, _, version = ref.rpartition("/")
+    require(not fault("revoked"), f"Cannot access kernel '{ref}' (Permission 'kernels.get' was denied). {WRONG_SLUG}")
     return STATE["kernels"][name][int(version) - 1]
 
 
@@ -234,7 +269,9 @@ def competitions_submit(options):
     STATE["submissions"].append({"ref": ref, "description": options.m, "valid": valid, "waits": STATE["slow"]})
     interrupt("stop_after_submission")
     require(not fault("answer_lost"), "Connection aborted.")
-    print(f"Submission ref: {ref}\n4 submissions remaining today.")
+    if VERSION == "2.2.5":
+        print(f"Submission ref: {ref}")
+    print("4 submissions remaining today.")
 
 
 def competitions_submissions(options):
@@ -256,7 +293,8 @@ def competitions_submission(options):
 
 
 def config_view(options):
-    print(f"Configuration values from ~/.kaggle\n- username: {USER}\n- auth_method: ACCESS_TOKEN\n- proxy: None")
+    print("Configuration values from ~/.kaggle")
+    print("- username: {username}\n- auth_method: {auth_method}\n- proxy: None".format(**authenticate()))
 
 
 # Each command's function and arguments. Those in brackets are optional.
@@ -277,6 +315,9 @@ COMMANDS = {
 
 
 def main():
+    if sys.argv[1:] == ["--version"]:
+        print(f"Kaggle CLI {VERSION}")
+        return
     STATE["calls"].append(sys.argv[1:])
     command = " ".join(sys.argv[1:3])
     function, arguments = COMMANDS[command]
@@ -285,18 +326,19 @@ def main():
         parser.add_argument(name.strip("[]"), **({"required": True} if name.startswith("-") else {}))
     if command == "kernels output":
         parser.add_argument("-o", action="store_true")
+    if command == "competitions submission" and VERSION != "2.2.5":
+        parser.error("argument command: invalid choice: 'submission'")
     if fault("old_client"):
         parser.error("unrecognized arguments: --format json")
     options = parser.parse_args(sys.argv[3:])
 
     print("Warning: Your Kaggle API key is readable by other users on this system!")
-    stored = [Path.home() / ".kaggle" / name for name in ("access_token", "kaggle.json")]
-    secrets = [os.environ.get("KAGGLE_API_TOKEN"), os.environ.get("KAGGLE_KEY")]
-    secrets += [path.read_text() for path in stored if path.exists()]
-    if not any(secrets) and command != "datasets download":
-        print("Authentication required to call the Kaggle API.")
-        sys.exit(1)
-    require(not fault("leak"), f"Invalid header value {list(filter(None, secrets))}")
+    login = authenticate()
+    if not login and command != "datasets download":
+        unauthorised()
+    if login and login["secret"] in STATE.get("expired", ()) and command != "config view":
+        unauthorised()
+    require(not fault("leak"), f"Invalid header value {login and login['secret']}")
     if fault("cancelled"):
         print("User cancelled operation")
     elif not fault(f"silent {command}"):

@@ -5,15 +5,18 @@ from functools import partial
 import pandas as pd
 import pytest
 import torch
-from helpers import make_dataset, tiny_config, tiny_network
+from helpers import make_dataset, tiny_config, tiny_model_file, tiny_network
 from safetensors.torch import load_file
 from torch._dynamo.backends.common import aot_autograd
 
 import aptos
+from aptos.cli import COMMANDS
 from aptos.model.optimizers import OPTIMIZERS
 from aptos.trainer.compiling import CompiledForward
 from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.trainer import CHECK_EVERY, Trainer
+from aptos.utils import allocator
+from aptos.utils.devices import DeviceConfig, tuned_kernels, usable_gpus
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 RECIPE = {"optimizer.type": "ranger", "training.ema": 0.9, "training.mixup": 0.4, "training.clip_norm": 1}
@@ -128,3 +131,39 @@ def test_a_step_does_not_wait_for_the_gpu(dataset, monkeypatch, precision):
 def test_batch_norms_are_folded_on_a_gpu():
     folded = tiny_network(backbone="tf_efficientnet_b2").cuda().for_prediction()
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in folded.modules())
+
+
+def test_a_card_that_torch_has_no_code_for_is_not_picked(monkeypatch, caplog):
+    old = {"cuda:0"}
+
+    def ones(size, device):
+        if device in old:
+            raise RuntimeError("CUDA error: no kernel image is available")
+        return torch.zeros(size)
+
+    monkeypatch.setattr(torch, "ones", ones)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert usable_gpus() == [str(DeviceConfig.pick("auto", "fp32").device)] == ["cuda:1"]
+    old.add("cuda:1")
+    assert DeviceConfig.pick().is_cpu
+    assert "without cuda:1 (CUDA error: no kernel image" in caplog.text
+    with pytest.raises(aptos.AptosError, match=r"cannot use cuda:0 .*or use cpu"):
+        DeviceConfig.pick("cuda")
+
+
+def test_training_and_the_command_line_change_the_allocator_and_load_does_not(cli, monkeypatch):
+    asked = []
+    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: asked.append(1) or ("", ""))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    aptos.load(tiny_model_file(), device="cpu")
+    assert not asked
+    cli("predict", "--help")
+    with tuned_kernels():
+        assert len(asked) == 2
+
+
+@pytest.mark.parametrize("fill", [partial(bytearray, 2**60), partial(torch.empty, 2**58)])
+def test_a_lack_of_main_memory_is_a_message(cli, monkeypatch, fill):
+    monkeypatch.setattr(COMMANDS[0], "callback", lambda **options: fill())
+    assert "ran out of memory" in cli(COMMANDS[0].name, status=1).stderr

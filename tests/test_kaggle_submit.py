@@ -10,6 +10,7 @@ from helpers import tiny_model_file
 from kaggle_helpers import KEY, site  # noqa: F401
 
 from aptos import main
+from aptos.kaggle.environment import warn_of_kaggle_timm
 from aptos.utils.locks import only_process
 
 DATASET, KERNEL = "alice/tiny-eye-weights", "alice/tiny-eye"
@@ -135,7 +136,7 @@ FAILURES = {
     "kernel_error": "the last words of the kernel",
     "kernel_cancelled": "CANCEL_ACKNOWLEDGED",
     "rules": "aptos2019-blindness-detection/rules",
-    "daily_limit": "400 Client Error",
+    "daily_limit": "kaggle competitions submission-limits aptos2019",
 }
 
 
@@ -297,3 +298,49 @@ def test_the_2019_upload_takes_a_run_of_today(kaggle, cli):
         ["config.yml", "fold-0-model.safetensors", "fold-1-model.safetensors"],
         ["config.yml", "fold-1-epoch-3.safetensors"],
     ]
+
+
+def test_an_old_client_sends_nothing_and_yields_to_a_recent_one_beside_aptos(kaggle, cli, monkeypatch):
+    monkeypatch.setenv("STAND_IN_VERSION", "2.2.4")
+    for source in ("flat", "tiny-eye.safetensors"):
+        assert "bin/kaggle is kaggle 2.2.4" in cli("submit", source, status=1).output
+    assert kaggle.state["calls"] == []
+    (beside := kaggle.folder / "scripts/kaggle").parent.mkdir()
+    beside.write_text(f'#!/bin/sh\nSTAND_IN_VERSION=2.2.5 exec "{kaggle.folder}/bin/kaggle" "$@"\n')
+    beside.chmod(0o755)
+    assert "0.812345" in cli("submit", "flat").stdout
+
+
+def test_an_expired_key_that_hides_a_new_login_is_named(kaggle, cli, monkeypatch):
+    (key := Path(os.environ["HOME"], ".kaggle/kaggle.json")).parent.mkdir()
+    key.write_text(json.dumps({"username": "bob", "key": KEY}))
+    key.with_name("credentials.json").write_text(json.dumps({"access_token": "fresh"}))
+    kaggle.set(expired=[KEY])
+    assert f"unset KAGGLE_KEY and remove {key}" in cli("upload", "flat", status=1).output
+    monkeypatch.delenv("KAGGLE_KEY")
+    monkeypatch.setenv("KAGGLE_USERNAME", "bob")
+    key.unlink()
+    assert cli("upload", "flat").stdout == f"{DATASET}\n"
+
+
+def test_a_token_decides_the_owner_before_another_accounts_key(kaggle, cli, monkeypatch):
+    monkeypatch.setenv("KAGGLE_USERNAME", "bob")
+    monkeypatch.setenv("KAGGLE_API_TOKEN", "token-of-alice")
+    assert cli("upload", "flat").stdout == f"{DATASET}\n"
+
+
+def test_failures_whose_cause_the_client_hides(kaggle, cli):
+    kaggle.set(reasons=True)  # so that an absent dataset is not called 403
+    kaggle.fail("revoked", times=6)
+    output = cli("submit", "flat", status=1).output
+    assert "revoked" in output and "slug" not in output
+    kaggle.fail("rules")
+    assert "accept the rules" in cli("submit", "flat", status=1).output
+    assert counts(kaggle) == (1, 1, 0)
+
+
+def test_a_backbone_that_kaggles_timm_lacks_is_warned_of(caplog):
+    warn_of_kaggle_timm(["efficientnet-b2", "resnet50.bamboo", "convnext_tiny"])
+    assert not caplog.text
+    warn_of_kaggle_timm(["resnet50", "lcnetv2_small"])
+    assert "does not have lcnetv2_small." in caplog.text

@@ -14,7 +14,7 @@ from joblib import cpu_count
 
 from aptos import AptosError
 from aptos.utils.processes import run_in_processes
-from aptos.utils.signals import Interrupted, stop_requests
+from aptos.utils.signals import Interrupted, interruptible, stop_requests
 
 
 def until(happened):
@@ -79,10 +79,38 @@ def test_a_bug_leaves_its_traceback_in_the_log_and_is_not_blamed_on_memory(caplo
 
 
 def test_a_call_saves_and_stops_when_its_parent_is_killed():
-    code = "from test_side_by_side import *; run_in_processes({'a': work_until_stopped}, 1, 1)"
+    code = "from test_processes import *; run_in_processes({'a': work_until_stopped}, 1, 1)"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(Path.cwd())}
     with subprocess.Popen([sys.executable, "-c", code], env=environment, stderr=subprocess.PIPE) as parent:
         until(Path("working").exists)
         parent.kill()
         assert parent.stderr.read() == b""  # which ends when the call's process does
     assert Path("saved").exists()
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (partial(os._exit, 1), "code 1 and left no error.*without --jobs"),
+        (partial(signal.raise_signal, signal.SIGUSR1), "signal .* and left no error"),
+        (partial(signal.raise_signal, signal.SIGKILL), "killed.*smaller training.batch_size"),
+        (partial(bytearray, 2**60), "ran out of memory"),
+    ],
+)
+def test_a_call_that_leaves_no_traceback_gets_advice_that_can_be_followed(call, words):
+    with pytest.raises(AptosError, match=words):
+        run_in_processes({"a": call}, jobs=2, threads=1)
+
+
+@pytest.mark.parametrize("seconds_left", [0, 30])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_inside_a_finaliser_still_stops_the_work(number, seconds_left):
+    class Finalised:
+        def __del__(self):
+            signal.raise_signal(number)
+
+    start = time.monotonic()
+    with pytest.raises(KeyboardInterrupt), interruptible():
+        Finalised()
+        time.sleep(seconds_left)
+    assert time.monotonic() < start + 20

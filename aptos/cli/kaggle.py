@@ -84,8 +84,9 @@ def _flags_given(but: tuple[str, ...] = ()) -> str:
     help="Whether to refuse at once if the estimated sizes do not fit the disk.",
 )
 def download(sets: tuple[str, ...], out: Path, **options: Any) -> None:
-    """Fetch and unpack Kaggle's photographs, where the files in experiments/ expect them.
+    """Download and unpack Kaggle's photographs.
 
+    They go where the configs in experiments/ expect them.
     SET is 2019 (the default), 2015-train, 2015-test, 2015 (both) or all. After an interruption, run it again.
     """
     from aptos import main
@@ -98,9 +99,10 @@ def download(sets: tuple[str, ...], out: Path, **options: Any) -> None:
 @click.option("-o", "--out", type=PATH, metavar="DIR", help="The folder to write.")
 @_flatten_options
 def flatten(model: Path | None, out: Path | None, **options: Any) -> None:
-    """Make a Kaggle kernel of a model: DIR/kernel/script.py, and its weights in DIR/dataset.
+    """Turn a model into one script that runs on Kaggle.
 
-    The script is tried on a few photographs first, and must give the grades of `predict`. Without any argument, this
+    The script is written to DIR/kernel/script.py, and its weights to DIR/dataset.
+    It is tried on a few photographs first, and must give the grades of `predict`. Without any argument, this
     writes data/flat-imports.txt and data/flat-code.txt, as in 2019.
     """
     if not (model and out) and _flags_given():
@@ -157,32 +159,27 @@ def submit(
     owner: str | None,
     **options: Any,
 ) -> None:
-    """Upload the weights, run the kernel on Kaggle, check its output, submit it, and show the score.
+    """Submit a model to the competition, and show its score.
 
+    This uploads the weights, runs the kernel on Kaggle, checks its output, and submits it.
     DIR is a folder that `flatten` wrote. A MODEL is flattened first, with the options of `flatten`. After an
     interruption, run the same command again: it goes on from where it stopped, and never submits twice.
     """
     options = _for_flatten(options)
-    from aptos.kaggle import submit as submitting
-    from aptos.kaggle.folder import find_folder
+    from aptos.main.kaggle import is_flattened, plan_source, submit_source
 
-    sending: dict[str, Any] = {"owner": owner, "again": again}
-    if not dry_run:
-        sending |= {"message": message, "kernel_version": kernel_version}
-    if find_folder(source):
-        if flags := _flags_given(but=("source", "message", "dry_run", "again", "kernel_version", "owner")):
-            raise click.UsageError(f"{source} is already flattened. Give {flags} to `aptos flatten`, or name a MODEL.")
-        result = (submitting.plan if dry_run else submitting.submit)(source, **sending)
-    else:
-        from aptos.main.kaggle import plan_model, submit_model
-
-        result = (plan_model if dry_run else submit_model)(source, out, options, **sending)
-
-    if isinstance(result, list):
-        click.echo("\n".join(f"{number}. {step}" for number, step in enumerate(result, start=1)))
-    else:
-        public, private = (score or "not published" for score in (result.public_score, result.private_score))
-        click.echo(f"Submission {result.ref}: public score {public}, private score {private}")
+    flags = _flags_given(but=("source", "message", "dry_run", "again", "kernel_version", "owner"))
+    if flags and is_flattened(source):
+        raise click.UsageError(f"{source} is already flattened. Give {flags} to `aptos flatten`, or name a MODEL.")
+    if dry_run:
+        steps = plan_source(source, out, options, owner=owner, again=again)
+        click.echo("\n".join(f"{number}. {step}" for number, step in enumerate(steps, start=1)))
+        return
+    result = submit_source(
+        source, out, options, owner=owner, again=again, message=message, kernel_version=kernel_version
+    )
+    public, private = (score or "not published" for score in (result.public_score, result.private_score))
+    click.echo(f"Submission {result.ref}: public score {public}, private score {private}")
 
 
 COMMANDS = (download, flatten, upload, submit)

@@ -14,21 +14,27 @@ import sysconfig
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from aptos.kaggle.account import redact
+from aptos.kaggle.account import login_advice, redact
 from aptos.utils.errors import AptosError
 
 AGAIN = "Run the same command again."
 _INSTALL = "In the clone of aptos, run: pip install --upgrade '.[kaggle]'"
-_LOG_IN = (
-    "Kaggle has no valid credentials for you. Run `kaggle auth login`, or make a token at "
-    "https://www.kaggle.com/settings/api and save it as ~/.kaggle/access_token."
-)
+_OLDEST = (2, 2, 5)  # earlier ones submit, and then cannot tell which submission that was
 _NO_CREDENTIALS = re.compile(r"^Authentication required|Could not find kaggle\.json|\b401 Client Error", re.MULTILINE)
 _QUOTED_LINES = 8
+# Where Kaggle gives a reason of its own, the client leaves the status out, and only its hint tells it.
+_HINTS = {
+    "You don't have access to this resource": 403,
+    "The resource was not found": 404,
+    "You have been rate limited": 429,
+    "This is a problem on Kaggle's side": 500,
+}
 
 # Lines of failure that come with exit status 0, and what to do about each.
 _UPLOAD_FAILURES = {
@@ -135,46 +141,94 @@ def _rules(competition: str) -> str:
     return f"Sign in at https://www.kaggle.com/competitions/{competition}/rules, accept the rules, and run this again."
 
 
+def _run(program: str, arguments: list[str]) -> tuple[Reply, int]:
+    try:
+        process = subprocess.Popen(
+            [program, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            env=os.environ | {"PYTHONUTF8": "1"},
+        )
+    except OSError as error:
+        raise AptosError(f"{program}: cannot be run ({error.strerror}). {_INSTALL}") from error
+    assert process.stdout and process.stderr
+    with process, ThreadPoolExecutor(1) as pool:
+        try:
+            out, err = pool.submit(process.stdout.read), _without_progress(process.stderr)
+            return Reply(" ".join(arguments[:2]), out.result(), err), process.wait()
+        finally:
+            process.kill()  # it must not go on with a submission after we were stopped
+
+
+def _version(program: str) -> tuple[int, ...]:
+    """Empty if the program does not say, as when it is broken, or is a release 1 without credentials."""
+    with suppress(AptosError):
+        if said := re.search(r"^Kaggle (?:CLI|API) (\d+(?:\.\d+)*)", _run(program, ["--version"])[0].out, re.MULTILINE):
+            return tuple(map(int, said[1].split(".")))
+    return ()
+
+
+def _http_status(reply: Reply) -> int | None:
+    if named := re.search(r"\b([45]\d\d)(?: Client Error| Server Error|\W+Forbidden|\W+Not Found)", reply.err):
+        return int(named[1])
+    return next((status for hint, status in _HINTS.items() if hint in reply.err), None)
+
+
 class Client:
-    """The `kaggle` on the PATH, or else the one installed beside aptos."""
+    """The `kaggle` on the PATH or, if that is absent or too old, the one installed beside aptos."""
 
     def __init__(self) -> None:
-        program = shutil.which("kaggle") or shutil.which("kaggle", path=sysconfig.get_path("scripts"))
-        if program is None:
+        found = (shutil.which("kaggle"), shutil.which("kaggle", path=sysconfig.get_path("scripts")))
+        self._programs = list(dict.fromkeys(filter(None, found)))
+        if not self._programs:
             raise AptosError(f"The Kaggle client is not installed. {_INSTALL}")
-        self.program = program
 
-    def _call(self, *words: str | Path, forbidden: str = "Check the name, and that it is yours (--owner).") -> Reply:
-        """`forbidden` is the advice for HTTP 403."""
-        arguments = [str(word.absolute()) if isinstance(word, Path) else word for word in words]
-        try:
-            process = subprocess.Popen(
-                [self.program, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                encoding="utf-8",
-                errors="replace",
-                env=os.environ | {"PYTHONUTF8": "1"},
-            )
-        except OSError as error:
-            raise AptosError(f"{self.program}: cannot be run ({error.strerror}). {_INSTALL}") from error
-        assert process.stdout and process.stderr
-        with process, ThreadPoolExecutor(1) as pool:
-            try:
-                out, err = pool.submit(process.stdout.read), _without_progress(process.stderr)
-                reply, status = Reply(" ".join(arguments[:2]), out.result(), err), process.wait()
-            finally:
-                process.kill()  # it must not go on with a submission after we were stopped
+    @cached_property
+    def _chosen(self) -> tuple[str, tuple[int, ...]]:
+        versions = {}
+        for program in self._programs:
+            versions[program] = _version(program)
+            if versions[program] >= _OLDEST:
+                break
+        return max(versions.items(), key=lambda item: item[1])
 
+    @property
+    def program(self) -> str:
+        return self._chosen[0]
+
+    def check_version(self) -> None:
+        """Refuse an old client before anything is sent. One that names no version explains itself in its next call."""
+        program, version = self._chosen
+        if version and version < _OLDEST:
+            found = ".".join(map(str, version))
+            raise AptosError(f"{program} is kaggle {found}, and aptos needs 2.2.5 or later. {_INSTALL}")
+
+    def _call(
+        self,
+        *words: str | Path,
+        forbidden: str = "Check the name, and that it is yours (--owner).",
+        refused: str = "Mend that, or wait. Then run this again.",
+    ) -> Reply:
+        """`forbidden` is the advice for HTTP 403, and `refused` that for a failure of which no more is known."""
+        if words[1] != "download":  # which any release can do
+            self.check_version()
+        reply, status = _run(self.program, [str(word.absolute()) if isinstance(word, Path) else word for word in words])
         if status and _NO_CREDENTIALS.search(f"{reply.out}\n{reply.err}"):
-            raise ClientError(_LOG_IN, 401)
+            raise ClientError(f"Kaggle has no valid credentials for you. {login_advice()}", 401)
         if status == 2:
             raise reply.failure(f"aptos needs kaggle 2.2.5 or later. {_INSTALL}")
+        if status and "Cannot access kernel" in reply.err:  # the client blames the name, for 401 as for 403
+            raise ClientError(
+                f"Kaggle denies access to the kernel {words[2]}. Unless it was deleted, your credentials have expired "
+                f"or were revoked. {login_advice()} {AGAIN}"
+            )
         if status:
-            named = re.search(r"\b([45]\d\d)(?: Client Error| Server Error|\W+Forbidden|\W+Not Found)", reply.err)
-            http = int(named[1]) if named else None
-            raise reply.failure(forbidden if http == 403 else "Mend that, or wait. Then run this again.", http)
+            http = _http_status(reply)
+            passing = http is not None and (http == 429 or http >= 500)
+            raise reply.failure(forbidden if http == 403 else f"Wait a while. {AGAIN}" if passing else refused, http)
         if re.search(r"^User cancelled operation", reply.out, re.MULTILINE):
             raise reply.failure(AGAIN)
         return reply
@@ -225,7 +279,13 @@ class Client:
     def submit(self, competition: str, kernel: str, version: int, file: str, message: str) -> str:
         """Use up one of the day's submissions. Returns its ref."""
         options = ("-k", kernel, "-v", str(version), "-f", file, "-m", message)
-        reply = self._call("competitions", "submit", competition, *options, forbidden=_rules(competition))
+        refused = (
+            "If that gives no cause, the day's submissions may be used up: see `kaggle competitions submission-limits "
+            f"{competition}`. The competition may also be closed, or have a rule that the kernel breaks. {AGAIN}"
+        )
+        reply = self._call(
+            "competitions", "submit", competition, *options, forbidden=_rules(competition), refused=refused
+        )
         return reply.find(r"^Submission ref: (\w+)")[1]
 
     def find_submission(self, competition: str, tag: str) -> str | None:

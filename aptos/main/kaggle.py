@@ -9,7 +9,7 @@ from typing import Any
 
 from aptos.kaggle.client import Client, Submission
 from aptos.kaggle.flatten import flatten
-from aptos.kaggle.folder import KernelFolder
+from aptos.kaggle.folder import KernelFolder, find_folder
 from aptos.kaggle.metadata import NO_OWNER, STAGING, check_slug, default_name
 from aptos.kaggle.submit import plan, submit
 from aptos.utils.errors import AptosError
@@ -52,7 +52,7 @@ def plan_model(
 
 def submit_model(model: PathLike, out: PathLike | None, flattening: dict[str, Any], **options: Any) -> Submission:
     """`flatten` with the options in `flattening`, unless `out` holds the result already; then `submit`."""
-    Client()  # without it, the rest would be in vain
+    Client().check_version()  # without a recent client, the rest would be in vain
     target, done = _target(model, out, flattening.get("name")), False
     if target.exists:
         with _draft(model, flattening) as draft:
@@ -62,3 +62,21 @@ def submit_model(model: PathLike, out: PathLike | None, flattening: dict[str, An
     else:
         flatten(model, target.path, owner=options.get("owner"), **flattening)
     return submit(target.path, **options)
+
+
+def is_flattened(source: PathLike) -> bool:
+    return find_folder(Path(source)) is not None
+
+
+def plan_source(
+    source: PathLike, out: PathLike | None, flattening: dict[str, Any], *, owner: str | None, again: bool
+) -> list[str]:
+    """The steps of `submit_source`."""
+    if is_flattened(source):
+        return plan(source, owner=owner, again=again)
+    return plan_model(source, out, flattening, owner=owner, again=again)
+
+
+def submit_source(source: PathLike, out: PathLike | None, flattening: dict[str, Any], **options: Any) -> Submission:
+    """Submit a folder that `flatten` wrote, or a MODEL, to which `out` and `flattening` apply."""
+    return submit(source, **options) if is_flattened(source) else submit_model(source, out, flattening, **options)
