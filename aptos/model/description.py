@@ -24,15 +24,14 @@ def _rising(cuts: tuple[float, ...]) -> tuple[float, ...]:
 CutPoints = Annotated[tuple[float, ...], Field(min_length=1), AfterValidator(_rising)]
 
 
-def _whole_values(packed: str) -> str:
-    """Hashes have 8 bytes, and a profile's numbers come in pairs of 4."""
+def _whole_hashes(packed: str) -> str:
     with suppress(ValueError):
         if len(base64.b64decode(packed, validate=True)) % 8 == 0:
             return packed
-    raise ValueError("is damaged, so copy the file again: it must be base64 of 8-byte values")
+    raise ValueError("is damaged, so copy the file again: it must be base64 of 8-byte hashes")
 
 
-Packed = Annotated[str, AfterValidator(_whole_values)]
+Packed = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
 
 
 def check_cut_points(cut_points: tuple[float, ...], scale: GradeScale) -> None:
@@ -66,7 +65,7 @@ class ModelDescription(StrictModel):
     """The run's."""
     fold: int | None = None
     epoch: int | None = None
-    trained_on: Packed | None = Field(None, repr=False)
+    trained_on: Annotated[str, AfterValidator(_whole_hashes)] | None = Field(None, repr=False)
     """Encoded hashes of the photographs behind these weights, earlier runs included; None if unknown."""
     profile: Profile | None = Field(None, repr=False)
     checksum: str | None = Field(None, repr=False)

@@ -114,8 +114,8 @@ def pretrained_network(description: ModelDescription, pretrained: bool | Path) -
     except Exception:
         Grader(description)  # if it cannot be built at this size, that is the cause to report
         raise
-    network = Grader(description)
-    network.backbone.net.load_state_dict(rename_for(name, weights))
+    weights, network = rename_for(name, weights), Grader(description)
+    network.backbone.net.load_state_dict(weights)
     network.origin = origin
     logger.info(origin)
     return network
