@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
-from scipy import sparse
 
 from aptos.base.grades import GradeScale
+from aptos.model.intervals import group_codes, resample_counts, share_interval
+from aptos.model.intervals import interval as interval
 
-RESAMPLES, _AT_ONCE = 2000, 50
+REFERRAL_FIGURES = ("sensitivity", "specificity", "auroc", "ppv", "npv")
+_SCORE_LEVELS = 500  # AUROC is resampled on scores that are merged into this many levels; its own value is exact
 
 
 def confusion(truth: ArrayLike, grades: ArrayLike, size: int) -> np.ndarray:
@@ -47,25 +48,9 @@ def bootstrap(truth: ArrayLike, predictions: Sequence[ArrayLike], groups: ArrayL
     Two eyes of a patient, or two copies of a photograph, are not independent evidence.
     """
     rows, size = len(np.asarray(truth)), _size_in_use(truth, *predictions)
-    units = np.arange(rows) if groups is None else pd.factorize(np.asarray(groups))[0]
-    number = units.max() + 1
-    counts = sparse.hstack(
-        [
-            sparse.coo_array((np.ones(rows), (units, _cells(truth, one, size))), shape=(number, size**2))
-            for one in predictions
-        ]
-    ).T.tocsr()
-    rng, matrices = np.random.default_rng(0), []
-    for _ in range(RESAMPLES // _AT_ONCE):
-        draws = rng.integers(number, size=(_AT_ONCE, number)) * _AT_ONCE + np.arange(_AT_ONCE)[:, None]
-        matrices.append(counts @ np.bincount(draws.ravel(), minlength=number * _AT_ONCE).reshape(number, _AT_ONCE))
-    return kappa(np.hstack(matrices).T.reshape(RESAMPLES, len(predictions), size, size))
-
-
-def interval(samples: np.ndarray) -> list[float | None]:
-    """The central 95% of the resamples in which the figure is defined."""
-    defined = samples[np.isfinite(samples)]
-    return np.percentile(defined, [2.5, 97.5]).tolist() if len(defined) else [None, None]
+    cells = np.array([index * size**2 + _cells(truth, one, size) for index, one in enumerate(predictions)])
+    counts = resample_counts(cells, len(predictions) * size**2, group_codes(groups, rows))
+    return kappa(counts.reshape(-1, len(predictions), size, size))
 
 
 def or_none(value: float) -> float | None:
@@ -77,8 +62,67 @@ def _share(hits: np.ndarray) -> float | None:
     return float(hits.mean()) if len(hits) else None
 
 
+def _area(counts: np.ndarray) -> np.ndarray:
+    """AUROC from (..., levels, 2) counts of the healthy and the sick at each level of the score, from the lowest up."""
+    healthy, sick = counts[..., 0], counts[..., 1]
+    with np.errstate(invalid="ignore"):
+        return (sick * (healthy.cumsum(axis=-1) - healthy / 2)).sum(axis=-1) / (
+            sick.sum(axis=-1) * healthy.sum(axis=-1)
+        )
+
+
+def referral_figures(
+    sick: ArrayLike, referred: ArrayLike, scores: ArrayLike | None = None, groups: ArrayLike | None = None
+) -> dict[str, Any]:
+    """Sensitivity, specificity, AUROC and the predictive values, each with a `_ci` beside it. None if undefined."""
+    sick, referred = np.asarray(sick, bool), np.asarray(referred, bool)
+    units, outcomes = group_codes(groups, len(sick)), 2 * sick + referred
+    distinct, ranks = np.unique(np.zeros(len(sick)) if scores is None else np.asarray(scores), return_inverse=True)
+    levels = min(len(distinct), _SCORE_LEVELS)
+    cells = np.array([outcomes, 4 + 2 * (ranks * levels // max(len(distinct), 1)) + sick])
+    counts = resample_counts(cells, 4 + 2 * levels, units)
+
+    def groups_among(rows: np.ndarray) -> int:
+        return np.count_nonzero(np.bincount(units[rows]))
+
+    found: dict[str, tuple[float, list[float | None]]] = {}
+    for name, (right, wrong) in {"sensitivity": (3, 2), "specificity": (0, 1), "ppv": (3, 1), "npv": (0, 2)}.items():
+        rows = (outcomes == right) | (outcomes == wrong)
+        if (share := _share(outcomes[rows] == right)) is not None:
+            with np.errstate(invalid="ignore"):
+                samples = counts[:, right] / (counts[:, right] + counts[:, wrong])
+            found[name] = share, share_interval(share, samples, groups_among(rows), int(rows.sum()))
+    if scores is not None and 0 < sick.sum() < len(sick):
+        area = float(_area(np.bincount(2 * ranks + sick, minlength=2 * len(distinct)).reshape(-1, 2)))
+        samples = np.full(1, area) if area in (0, 1) else _area(counts[:, 4:].reshape(len(counts), levels, 2))
+        found["auroc"] = area, share_interval(area, samples, min(groups_among(sick), groups_among(~sick)))
+    pairs = {name: found.get(name, (None, [None, None])) for name in REFERRAL_FIGURES}
+    return {name + end: part for name, pair in pairs.items() for end, part in zip(("", "_ci"), pair, strict=True)}
+
+
+def reliability(sick: ArrayLike, probabilities: ArrayLike, bins: int = 10) -> list[dict[str, Any]]:
+    """For each equally wide bin of probabilities that has cases: `n`, the mean `predicted`, the share `observed`."""
+    probabilities = np.asarray(probabilities, float)
+    which = np.minimum((probabilities * bins).astype(int), bins - 1)
+    sizes, predicted, observed = (
+        np.bincount(which, weights, bins) for weights in (None, probabilities, np.asarray(sick, float))
+    )
+    return [
+        {"n": int(size), "predicted": float(predicted[at] / size), "observed": float(observed[at] / size)}
+        for at, size in enumerate(sizes)
+        if size
+    ]
+
+
+def expected_calibration_error(sick: ArrayLike, probabilities: ArrayLike, bins: int = 10) -> float:
+    """The gap between predicted and observed in each bin of `reliability`, averaged over the cases."""
+    rows = reliability(sick, probabilities, bins)
+    gaps = [abs(row["predicted"] - row["observed"]) for row in rows]
+    return float(np.average(gaps, weights=[row["n"] for row in rows])) if rows else float("nan")
+
+
 def _notes(truth: np.ndarray, grades: np.ndarray) -> Iterator[str]:
-    one_truth, one_answer = len(set(truth)) == 1, len(set(grades)) == 1
+    one_truth, one_answer = len(np.unique(truth)) == 1, len(np.unique(grades)) == 1
     if one_truth and one_answer and truth[0] == grades[0]:
         yield f"QWK is undefined: every true and every predicted grade is {truth[0]}."
     elif one_truth:
@@ -95,11 +139,7 @@ def summarize(
     groups: ArrayLike | None = None,
 ) -> dict[str, Any]:
     """Every figure that `aptos evaluate` reports, ready for JSON. What is undefined is None."""
-    from sklearn.metrics import roc_auc_score
-
     truth, grades = np.asarray(truth), np.asarray(grades)
-    sick, referred = truth >= scale.referable, grades >= scale.referable
-    has_auroc = scores is not None and 0 < sick.sum() < len(sick)
     return {
         "n": len(truth),
         "scale": scale.model_dump(mode="json"),
@@ -107,11 +147,7 @@ def summarize(
         "qwk_ci": interval(bootstrap(truth, [grades], groups)),
         "accuracy": _share(truth == grades),
         "confusion": confusion(truth, grades, scale.size).tolist(),
-        "referable": {
-            "sensitivity": _share(referred[sick]),
-            "specificity": _share(~referred[~sick]),
-            "auroc": float(roc_auc_score(sick, scores)) if has_auroc else None,
-        },
+        "referable": referral_figures(truth >= scale.referable, grades >= scale.referable, scores, groups),
         "notes": list(_notes(truth, grades)),
     }
 

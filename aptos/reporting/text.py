@@ -1,9 +1,19 @@
 """Figures as text for the terminal."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aptos.model.metrics import scale_of
+from aptos.utils.errors import pluralize
+
+REFERRAL_NAMES = {
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "auroc": "AUROC",
+    "ppv": "PPV",
+    "npv": "NPV",
+}
 
 
 def number(value: float | None, spec: str = ".3f") -> str:
@@ -18,6 +28,61 @@ def with_interval(value: float | None, bounds: Sequence[float | None], spec: str
 
 def _qwk(figures: Mapping[str, Any]) -> str:
     return with_interval(figures["qwk"], figures["qwk_ci"])
+
+
+def referral_text(referable: Mapping[str, Any], name: str) -> str:
+    """One of the referral figures. Those of format version 1 have no intervals."""
+    bounds = referable.get(f"{name}_ci")
+    return with_interval(referable[name], bounds) if bounds else number(referable.get(name))
+
+
+def _padded(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+
+
+def _parts_table(heading: str, parts: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """A line for each clinic or subgroup."""
+    names = ("auroc", "sensitivity", "specificity")
+    rows = [[heading, "n", "QWK (95% interval)", *(REFERRAL_NAMES[name] for name in names)]]
+    for key, part in parts.items():
+        referral = (referral_text(part.get("referable", {}), name) for name in names)
+        rows.append([" ".join(key.split()), f"{part['n']:,}", _qwk(part), *referral])
+    if any(part.get("not_graded", {}).get("n") for part in parts.values()):
+        shares = ["Not graded", *(f"{part['not_graded']['share']:.1%}" for part in parts.values())]
+        rows = [[*row, share] for row, share in zip(rows, shares, strict=True)]
+    return _padded(rows)
+
+
+def _clinics(figures: Mapping[str, Any]) -> list[str]:
+    clinics, worst = figures["per_clinic"], figures.get("worst_clinic")
+    named = [f"The worst clinic is {worst}, with QWK {_qwk(clinics[worst])}."] if worst in clinics else []
+    return [*_parts_table("Clinic", clinics), *named, ""]
+
+
+def not_graded_text(figures: Mapping[str, Any]) -> str:
+    """The share that was not graded, and how it counts."""
+    part, total = figures["not_graded"], pluralize(figures["n"], figures["per"])
+    if not part["known"]:
+        return "unknown, because the predictions have no column `status`"
+    text = f"{part['n']:,} of {total} ({part['share']:.1%})"
+    if not part["n"]:
+        return text
+    if "as_referred" not in part:
+        return f"{text}. They count in every figure, with their fallback grade"
+    sensitivity, specificity = (referral_text(part["as_referred"], name) for name in ("sensitivity", "specificity"))
+    return (
+        f"{text}. They count in QWK, accuracy and the confusion matrix with the grade that the file gives them, and "
+        f"are left out of the referral figures. If all were referred, sensitivity would be {sensitivity} and "
+        f"specificity {specificity}"
+    )
+
+
+def referral_rule(figures: Mapping[str, Any]) -> str:
+    rule = f"grade {scale_of(figures).referable} and up"
+    if figures.get("referred_by") == "decision":
+        return f"{rule}, against the decision `refer`, n = {figures['n'] - figures['not_graded']['n']:,}"
+    return rule
 
 
 def _gain(figures: Mapping[str, Any]) -> str:
@@ -65,14 +130,19 @@ def _members(figures: Mapping[str, Any]) -> list[str]:
 def figures_text(figures: Mapping[str, Any]) -> str:
     """What `evaluate`, `train` and `ensemble` print."""
     referable, scale = figures["referable"], scale_of(figures)
-    auroc = "" if referable["auroc"] is None else f", AUROC {referable['auroc']:.3f}"
+    shown = [name for name in REFERRAL_NAMES if name in referable and (name != "auroc" or referable[name] is not None)]
     lines = [
+        *(_clinics(figures) if figures.get("per_clinic") else []),
         f"Measured on  {figures['data']}",
         f"QWK          {_qwk(figures)}, 95% interval, n = {figures['n']:,}",
         f"Accuracy     {figures['accuracy']:.3f}",
-        f"Referable    sensitivity {number(referable['sensitivity'])}, specificity {number(referable['specificity'])}"
-        f"{auroc} (grade {scale.referable} and up)",
+        f"Referable    {referral_rule(figures)}",
+        *(f"{REFERRAL_NAMES[name]:13}{referral_text(referable, name)}" for name in shown),
     ]
+    if figures.get("calibration"):
+        lines.append(f"Calibration  expected error {figures['calibration']['ece']:.3f}, of p_referable")
+    if "not_graded" in figures:
+        lines += textwrap.wrap(f"Not graded   {not_graded_text(figures)}", 110, subsequent_indent=" " * 13)
     if "mse" in figures:
         lines.append(f"MSE          {figures['mse']:.3f}")
     if "cut_points" in figures:
@@ -86,6 +156,8 @@ def figures_text(figures: Mapping[str, Any]) -> str:
             f"{name:17}{row['n']:7}  {row['accuracy']:<8.3f}  {_qwk(row)}"
             for name, row in figures["per_camera"].items()
         ]
+    for column, parts in figures.get("subgroups", {}).items():
+        lines += ["", *_parts_table(column, parts)]
     if "against" in figures:
         lines += _comparison(figures["against"])
     if "members" in figures:
