@@ -10,6 +10,7 @@ from sklearn.datasets import load_sample_image
 
 from aptos.data_loader.flags import flag
 from aptos.data_loader.images import ImageFolder, Photograph
+from aptos.data_loader.retina import retina_box
 
 
 def grey(image):
@@ -23,7 +24,29 @@ def form():
     return page
 
 
+def disc(seed, height=96):
+    """A retina with no margin, so that two side by side touch."""
+    image = eye(2, seed, height)
+    return cv2.resize(image[retina_box(image)], (height, height))
+
+
+def on_white(image):
+    return np.where(image.max(axis=2, keepdims=True) < 20, 255, image)
+
+
 PICTURES = {
+    "an eye whose red is at its limit": (lambda: cv2.multiply(eye(2), (4, 1.5, 1.5, 0)), "ok"),
+    "an eye with little blue": (lambda: cv2.multiply(eye(2), (1, 1, 0.1, 0)), "ok"),
+    "two lasers": (lambda: cv2.multiply(eye(2), (0.5, 1, 0, 0)), "wide_field"),
+    "two eyes": (lambda: np.hstack([eye(2, 0), eye(2, 1)]), "several_retinas"),
+    "two eyes that touch": (lambda: np.vstack([disc(0), disc(1)]), "several_retinas"),
+    "two eyes on white": (
+        lambda: on_white(np.pad(np.hstack([eye(2, 0), eye(2, 1)]), [(9,), (9,), (0,)])),
+        "several_retinas",
+    ),
+    "four eyes": (lambda: np.tile(disc(0), (2, 2, 1)), "several_retinas"),
+    "an eye with a black band": (lambda: eye(2) * (np.arange(96) // 8 != 5)[:, None, None], "several_retinas"),
+    "a stretched eye": (lambda: cv2.resize(eye(2), (6000, 20)), "no_retina"),
     "an eye": (lambda: eye(2), "ok"),
     "a dim eye": (lambda: eye(2) // 3, "ok"),
     "an eye without its rim": (lambda: eye(2)[24:72, 24:72], "ok"),
@@ -57,7 +80,7 @@ def test_predict_grades_them_and_says_so(cli, trained_run):
 
 
 @pytest.mark.shared
-@pytest.mark.parametrize("name", ["aptos/train_images", "idrid/images", "full_size"])
+@pytest.mark.parametrize("name", ["aptos/train_images", "idrid/images", "deepdrid/images", "full_size"])
 def test_real_photographs_raise_next_to_no_alarm(shared, name):
     folder = ImageFolder(shared / "data" / name)
     flags = [flag(Photograph(folder.find(id_code))) for id_code in folder.ids[::3]]

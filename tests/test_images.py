@@ -6,13 +6,14 @@ from typing import get_args
 import cv2
 import numpy as np
 import pytest
+import simplejpeg
 from helpers import eye, save_image
 from PIL import Image
 
 from aptos import AptosError
 from aptos.base.preprocessing import CropName, CropSpec
 from aptos.data_loader.crops import CROPS, crop_photograph
-from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
+from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, id_key
 from aptos.data_loader.retina import retina_box
 
 
@@ -117,6 +118,24 @@ def test_the_box_ignores_what_surrounds_the_retina(surround):
     assert (rows.start, rows.stop, columns.start, columns.stop) == pytest.approx((20, 380, 170, 530), abs=3)
 
 
+MARKS = {
+    "a strip": (np.s_[20:180, 290:302], (235, 235, 235)),
+    "a strip that touches": (np.s_[10:190, 231:246], (255, 255, 255)),
+    "a coloured label": (np.s_[150:195, 245:315], (40, 90, 250)),
+    "a banner": (np.s_[:14], (200, 200, 200)),
+    "a panel larger than the retina": (np.s_[:, 250:], (240, 240, 240)),
+}
+
+
+@pytest.mark.parametrize("mark", MARKS)
+def test_a_mark_beside_the_retina_does_not_move_the_box(mark):
+    image = cv2.circle(np.zeros((200, 380, 3), np.uint8), (150, 100), 80, (180, 90, 40), cv2.FILLED)
+    before, (place, colour) = retina_box(image), MARKS[mark]
+    image[place] = colour
+    for found, expected in zip(retina_box(image), before, strict=True):
+        assert (found.start, found.stop) == pytest.approx((expected.start, expected.stop), abs="touches" in mark and 2)
+
+
 def test_one_eye_in_many_forms_gives_one_crop():
     image = eye(height=700)
     picture, exif = Image.fromarray(image), Image.Exif()
@@ -140,8 +159,9 @@ def test_one_eye_in_many_forms_gives_one_crop():
 
 
 def test_a_large_jpeg_is_decoded_at_reduced_size(monkeypatch):
-    path, decode, shapes = save_image("a.jpg", cv2.resize(eye(), (3000, 2800))), cv2.imdecode, []
-    monkeypatch.setattr(cv2, "imdecode", lambda *args: shapes.append((image := decode(*args)).shape) or image)
+    path, decode, shapes = save_image("a.jpg", cv2.resize(eye(), (3000, 2800))), simplejpeg.decode_jpeg, []
+    monkeypatch.setattr(cv2, "imdecode", None)
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *a, **k: shapes.append((it := decode(*a, **k)).shape) or it)
     crop(path, size=256)
     assert shapes == [(350, 375, 3)]
 
@@ -189,11 +209,39 @@ def test_an_id_may_name_its_sub_folder():
     assert [ImageFolder("in").find(name) for name in ("in/one/a.png", "two\\a")] == paths
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_every_file_has_an_id_of_its_own_or_is_named_as_ambiguous(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(4):
+        suffixes = rng.choice([".png", ".jpg", ".JPG"], rng.integers(1, 4))
+        path = Path("in", rng.choice(["", "sub"]), rng.choice(["a", "A"]) + "".join(suffixes))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    folder, found, refusals = ImageFolder("in"), [], ""
+    for id_code in folder.ids:
+        try:
+            found.append(folder.find(id_code))
+        except PhotographError as error:
+            refusals += str(error)
+    assert len(found) == len(set(found))
+    assert [file for file in folder.files if file not in found and str(file) not in refusals] == []
+
+
+def test_ids_with_one_key_lead_to_one_photograph():
+    path, other = save_image("in/Left/Eye.1.JPG", eye()), save_image("in/b.png", eye())
+    ids, folder = ["eye.1", "Eye.1.png", "left/EYE.1.jpg", "in\\Left\\Eye.1"], ImageFolder("in")
+    assert {(id_key(id_code), folder.find(id_code)) for id_code in ids} == {("eye.1", path)}
+    assert folder.unlisted(ids) == [str(other)]
+
+
 def test_what_a_folder_hides_is_named(caplog):
     save_image("in/a.png", eye())
-    Path("in/b.heic").touch()
+    others = ["b.heic", "c", "d.png.bak", ".e.png", ".hidden/f.png"]
+    Path("in/.hidden").mkdir()
+    for name in others:
+        Path("in", name).touch()
     assert ImageFolder("in").ids == ["a"]
-    assert "b.heic" in caplog.text
+    assert "5 files" in caplog.text and all(name.removesuffix("/f.png") in caplog.text for name in others)
     if sys.platform == "linux":
         Path(os.fsdecode(b"in/M\xfcller.png")).touch()
         with pytest.raises(AptosError, match="not UTF-8"):

@@ -2,6 +2,12 @@
 
 OK = "ok"
 # The statuses of photographs that are graded, although they are not what a model was made for.
-FLAGS = {"grey_scale": "is grey-scale", "no_retina": "does not look like a retina"}
-FLAGS |= {"off_scale": "has a score far outside the scale", "poor_quality": "is too poor to grade"}
+FLAGS = {
+    "grey_scale": "is grey-scale",
+    "no_retina": "does not look like a retina",
+    "several_retinas": "shows several retinas, or one in pieces",
+    "wide_field": "looks like a wide-field laser scan, not a colour photograph",
+    "off_scale": "has a score far outside the scale",
+    "poor_quality": "is too poor to grade",
+}
 GRADED = (OK, *FLAGS)  # the statuses of a grade that the model gave, unlike a fallback

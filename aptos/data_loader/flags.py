@@ -1,4 +1,4 @@
-"""Telling pictures that a model was not made for: those without colour, and those that show no retina.
+"""Telling pictures that a model was not made for: those that are not one ordinary colour retina.
 
 These are rules of thumb on a thumbnail. They catch slips such as a scanned form, a screenshot or a red-free
 photograph; they do not judge whether a retina can be graded.
@@ -9,12 +9,21 @@ import numpy as np
 
 from aptos.base.statuses import OK
 from aptos.data_loader.images import Photograph
-from aptos.data_loader.retina import locate
+from aptos.data_loader.retina import lit_pixels, locate
 
 SIDE = 64
+MAX_ASPECT = 1.85  # of the retina's box; a frame of 16:9 that a retina fills has 1.78
 _AXIS = np.linspace(-1, 1, SIDE)
 _RADIUS = np.hypot(_AXIS, _AXIS[:, None])
 _INSIDE, _CORNERS = _RADIUS <= 0.8, _RADIUS >= 1.28
+
+
+def _several_retinas(small: np.ndarray) -> bool:
+    """Whether what is lit has more than one centre, also where two retinas touch."""
+    depth = cv2.distanceTransform(np.pad(lit_pixels(small), 1).view(np.uint8), cv2.DIST_L2, 3)
+    return any(
+        cv2.connectedComponents((depth > share * depth.max()).view(np.uint8))[0] > 2 for share in (0.35, 0.6, 0.85)
+    )
 
 
 def flag(photograph: Photograph, decode: int = 0) -> str:
@@ -26,11 +35,17 @@ def flag(photograph: Photograph, decode: int = 0) -> str:
     level = max(float(np.median(bright[_INSIDE])), 1)
     reddish = ((red >= green) & (red > 1.25 * blue))[_INSIDE].mean()
 
-    blank = bright[_INSIDE].std() < 0.01 * level
+    blank = max(bright[_INSIDE].std(), green[_INSIDE].std()) < 0.01 * level  # red alone may be at its limit
     busy = np.abs(bright - cv2.GaussianBlur(bright, (0, 0), 2))[_INSIDE].mean() > 0.15 * level
     fills_the_frame = np.median(bright[_CORNERS]) > 0.8 * level  # a retina does so only if it was cropped tightly
-    if blank or busy or (fills_the_frame and reddish < 0.8):
+    stretched = not 1 / MAX_ASPECT < np.divide(*image[box].shape[:2]) < MAX_ASPECT
+    if not busy and reddish > 0.4 and _several_retinas(small):
+        return "several_retinas"
+    if blank or busy or stretched or (fills_the_frame and reddish < 0.8):
         return "no_retina"
     if np.percentile((bright - dull)[_INSIDE], 90) <= 5:
         return "grey_scale"
+    reds, greens, blues = cv2.mean(small, _INSIDE.view(np.uint8))[:3]  # a red and a green laser leave blue empty
+    if (blues < 0.1 * level and greens > 0.75 * reds and reds < 230) or (blue[_INSIDE].max() == 0 and level > 60):
+        return "wide_field"
     return "no_retina" if reddish < 0.1 else OK

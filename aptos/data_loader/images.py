@@ -8,7 +8,7 @@ import re
 import threading
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -16,15 +16,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from aptos.data_loader.decoders import DICOM_SUFFIXES, decoder_for
+from aptos.data_loader.decoders import DICOM_SUFFIXES, decoder_for, is_dicom
 from aptos.data_loader.decoders import PhotographError as PhotographError
-from aptos.utils.errors import AptosError, ProblemsError, pluralize
+from aptos.utils.errors import AptosError, ProblemsError, bullets, pluralize
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", *DICOM_SUFFIXES, ".npy")
-_OTHER_PICTURES = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".gif", ".ppm", ".pgm", ".dng")
 MAX_BYTES = 200_000_000
 MAX_PIXELS = 200_000_000
 MIN_SIDE = 16
@@ -54,21 +53,29 @@ def _unreadable_folder(error: OSError) -> None:
     logger.warning(f"Warning: passed over the folder {error.filename}, which cannot be read ({error.strerror}).")
 
 
+def _is_photograph(path: Path) -> bool:
+    named = path.name.lower().endswith(SUFFIXES)
+    return not path.name.startswith(".") and (named or (path.name.upper() != "DICOMDIR" and is_dicom(path)))
+
+
 def _walk(root: Path) -> Iterator[str]:
-    """Hidden files and folders, such as the `._a.png` that macOS leaves, are passed over."""
+    """The photographs under `root`. Everything else, such as the `._a.png` that macOS leaves, is named in a warning."""
     visited, others = set(), []
     for folder, folders, names in os.walk(root, onerror=_unreadable_folder, followlinks=True):
         visited.add(os.path.realpath(folder))
+        others += [f"{Path(folder, name)}{os.sep} (a hidden folder)" for name in folders if name.startswith(".")]
         visible = sorted(name for name in folders if not name.startswith("."))
         folders[:] = [name for name in visible if os.path.realpath(Path(folder, name)) not in visited]
-        for name in sorted(names):
-            if name.lower().endswith(SUFFIXES) and not name.startswith("."):
-                yield str(Path(folder, name))
-        others += [name for name in names if name.lower().endswith(_OTHER_PICTURES)]
+        for path in (Path(folder, name) for name in sorted(names)):
+            if _is_photograph(path):
+                yield str(path)
+            else:
+                others.append(str(path))
     if others:
+        others.sort(key=lambda name: Path(name).name.startswith("."))  # hidden ones last, as a long list is cut short
         logger.warning(
-            f"Warning: passed over {pluralize(len(others), 'picture')} in {root} whose format aptos does not read "
-            f"(first: {min(others)}). Convert them to PNG or JPEG."
+            f"Warning: passed over {pluralize(len(others), 'file')} in {root}. If any is a photograph, save it as PNG "
+            f"or JPEG, with that suffix and no dot at the start of its name:\n{bullets(others)}"
         )
 
 
@@ -86,7 +93,7 @@ class ImageFolder:
             if not one.exists():
                 raise AptosError(f"{one}: no such folder or photograph. Check the path.")
             for path in _walk(one) if one.is_dir() else [str(one)]:
-                self._paths[without_suffix(Path(path).name).casefold()].append(path)
+                self._paths[id_key(path)].append(path)
         if not self._paths:
             raise AptosError(f"{self.root}: holds no photographs ({', '.join(SUFFIXES)}). Check the path.")
 
@@ -99,27 +106,43 @@ class ImageFolder:
 
     @property
     def ids(self) -> list[str]:
-        return sorted({without_suffix(file.name) for file in self.files})
+        """The files' names without their suffixes. A file keeps its suffix where the id would lead to another file."""
+        stems = {file: without_suffix(file.name) for file in self.files}
+        matches = {stem: set(self._matches(stem)) for stem in set(stems.values())}
+        return sorted({stem if file in matches[stem] else file.name for file, stem in stems.items()})
 
-    def find(self, id_code: str) -> Path:
-        """The one file with this id. Suffix and letter case count only where they tell two files apart."""
+    def _matches(self, id_code: str) -> list[Path]:
+        """Suffix and letter case count only where they tell two files apart."""
+        paths = [Path(path) for path in self._paths.get(id_key(id_code), [])]
         *folders, name = re.split(r"[/\\]", id_code.removeprefix("./"))  # an id may name its sub-folder
-        if without_suffix(id_code).casefold() in self._paths:  # a file's own name may hold a backslash
-            folders, name = [], id_code
-        stem = without_suffix(name)
-        paths = [Path(path) for path in self._paths.get(stem.casefold(), [])]
+        if own := [path for path in paths if folders and id_code in (path.name, without_suffix(path.name))]:
+            return own  # a file's own name may hold a backslash
+        within = {path: "/".join(path.absolute().parts[-len(folders) - 1 : -1]) for path in paths if folders}
         if folders:
-            paths = [path for path in paths if list(path.absolute().parts[-len(folders) - 1 : -1]) == folders]
-        paths = (
+            paths = [path for path in paths if within[path].casefold() == "/".join(folders).casefold()]
+            paths = [path for path in paths if within[path] == "/".join(folders)] or paths
+        return (
             [path for path in paths if path.name == name]
-            or [path for path in paths if without_suffix(path.name) == stem]
+            or [path for path in paths if without_suffix(path.name) == name]
+            or [path for path in paths if path.name.casefold() == name.casefold()]
+            or [path for path in paths if without_suffix(path.name) == without_suffix(name)]
             or paths
         )
+
+    def find(self, id_code: str) -> Path:
+        """The one file with this id."""
+        paths = self._matches(id_code)
         if not paths:
             raise PhotographError(id_code, "missing", f"no photograph with this id in {self.root}")
         if len(paths) > 1:
-            raise PhotographError(id_code, "ambiguous", f"several files have this id ({', '.join(map(str, paths))})")
+            names = ", ".join(map(str, paths))
+            raise PhotographError(id_code, "ambiguous", f"several files have this id ({names}); give each its own name")
         return paths[0]
+
+    def unlisted(self, ids: Iterable[str]) -> list[str]:
+        """The photographs to which none of `ids` leads."""
+        listed = {str(path) for id_code in ids for path in self._matches(id_code)}
+        return sorted(path for paths in self._paths.values() for path in paths if path not in listed)
 
 
 class Photograph:

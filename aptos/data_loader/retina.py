@@ -25,17 +25,32 @@ def _corners(image: np.ndarray) -> list[np.ndarray]:
     return [image[rows, columns] for rows in ends for columns in ends]
 
 
+def _is_disc(outline: np.ndarray, fill: float = 1) -> bool:
+    """Whether it is convex and compact, as a retina is even when the frame cuts it. `fill` limits its box's cover."""
+    area, (width, height) = cv2.contourArea(outline), cv2.boundingRect(outline)[2:]
+    convex = area > 0.96 * cv2.contourArea(cv2.convexHull(outline))
+    return convex and 0.7 < area / (width * height) < fill and 0.5 < width / height < 2
+
+
+def _retinas(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The outline of a mask's largest shape; and a mask of its hull, and of any other that could be a second retina."""
+    outlines = cv2.findContours(mask.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+    largest = max(outlines, key=cv2.contourArea, default=np.zeros((1, 1, 2), np.int32))
+    hulls, least = np.zeros(mask.shape, np.uint8), 0.15 * cv2.contourArea(largest)
+    for outline in outlines:
+        if outline is largest or (cv2.contourArea(outline) > least and _is_disc(outline, fill=0.95)):
+            cv2.fillConvexPoly(hulls, cv2.convexHull(outline), (255,))
+    return largest, hulls
+
+
 def on_black(image: np.ndarray) -> np.ndarray:
     """An (H, W, 3) uint8 image with its white surround made black; the same array if it has none."""
     if sum(np.count_nonzero(corner >= WHITE) > 0.8 * corner.size for corner in _corners(image)) < 3:
         return image
-    coloured = cv2.medianBlur(255 - cv2.inRange(image, np.full(3, WHITE), np.full(3, 255)), 3)
-    shapes = cv2.findContours(coloured, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
-    largest = max(shapes, key=cv2.contourArea, default=None)
-    if largest is None or cv2.contourArea(largest) < 0.02 * coloured.size:  # a blank page, or writing
+    largest, kept = _retinas(cv2.medianBlur(255 - cv2.inRange(image, np.full(3, WHITE), np.full(3, 255)), 3))
+    if cv2.contourArea(largest) < 0.02 * kept.size:  # a blank page, or writing
         return image
     # A retina is convex, so its hull keeps glare at the rim. The erosion takes the pixels that blend into the white.
-    kept = cv2.fillConvexPoly(np.zeros_like(coloured), cv2.convexHull(largest), (255,))
     return cv2.copyTo(image, cv2.erode(kept, np.ones((3, 3), np.uint8)))
 
 
@@ -58,7 +73,7 @@ def _threshold(brightness: np.ndarray) -> float:
     return max(THRESHOLD, surround + GLOW * (retina - surround))
 
 
-def _lit(image: np.ndarray) -> np.ndarray:
+def lit_pixels(image: np.ndarray) -> np.ndarray:
     red, green, blue = cv2.split(image)
     brightness = cv2.medianBlur(cv2.max(cv2.max(red, green), blue), 3)
     return brightness > _threshold(brightness)
@@ -67,25 +82,34 @@ def _lit(image: np.ndarray) -> np.ndarray:
 def retina_mask(image: np.ndarray) -> np.ndarray:
     """(H, W) uint8: 1 within the hull of what is lit, so that dark parts of the retina belong to it."""
     mask = np.zeros(image.shape[:2], np.uint8)
-    outlines = cv2.findContours(_lit(image).view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+    outlines = cv2.findContours(lit_pixels(image).view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
     return cv2.fillConvexPoly(mask, cv2.convexHull(np.concatenate(outlines)), (1,)) if outlines else mask
 
 
-def _islands(lit: np.ndarray) -> np.ndarray:
-    """Left, top, width, height and area of each. Most photographs have one, and tracing it is the quicker way."""
-    outlines = cv2.findContours(lit, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
-    if len(outlines) == 1:
-        return np.array([[*cv2.boundingRect(outlines[0]), np.count_nonzero(lit)]])
-    return cv2.connectedComponentsWithStats(lit)[2][1:]
+def _without_marks(image: np.ndarray, lit: np.ndarray) -> np.ndarray:
+    """What is lit once the strips, labels and frames beside a whole retina are gone."""
+    largest, hulls = _retinas(lit)
+    if not _is_disc(largest, fill=0.95):  # a white or grey mark may touch the retina, or be larger than it
+        coloured = lit & (cv2.inRange(cv2.cvtColor(image, cv2.COLOR_RGB2HSV), (0, 0, 100), (255, 15, 255)) == 0)
+        largest, hulls = _retinas(cv2.morphologyEx(coloured.view(np.uint8), cv2.MORPH_OPEN, np.ones((5, 5), np.uint8)))
+    marks = lit & (cv2.dilate(hulls, np.ones((3, 3), np.uint8)) == 0)
+    if not (_is_disc(largest) and 0.02 < np.count_nonzero(marks) / np.count_nonzero(hulls) < 4):
+        return lit
+    cleared = np.where(marks[..., None], np.uint8(0 if lit.all() else _median(image[~lit].max(axis=1))), image)
+    return lit_pixels(cleared) if _median(image[marks].max(axis=1)) > 40 else lit  # dim ones are parts of a dark retina
 
 
 def retina_box(image: np.ndarray) -> tuple[slice, slice] | None:
     """The rows and columns of an (H, W, 3) uint8 image that hold the retina; None if nothing is lit."""
     height, width = image.shape[:2]
-    lit = _lit(_thumbnail(image))
+    lit = lit_pixels(small := _thumbnail(image))
+    outlines = cv2.findContours(lit.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
+    if len(outlines) == 1 and _is_disc(outlines[0]):  # as in most photographs, and this is the quicker way
+        islands = np.array([[*cv2.boundingRect(outlines[0]), np.count_nonzero(lit)]])
+    else:
+        islands = cv2.connectedComponentsWithStats(_without_marks(small, lit).view(np.uint8))[2][1:]
 
     # Dates, names and specks in the surround are small islands. A dark retina may break into large ones.
-    islands = _islands(lit.view(np.uint8))
     areas = islands[:, cv2.CC_STAT_AREA]
     if areas.sum() < 0.005 * lit.size:
         return None
