@@ -18,7 +18,7 @@ from aptos.data_loader.duplicates import SIDE, connected_groups, find_duplicates
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.utils.progress import in_threads, progress
 
-CHANGES = ("resized", "padded", "dimmed", "mirrored", "re-encoded")
+CHANGES = ("resized", "padded", "dimmed", "mirrored", "quarter-turned", "tilted", "re-encoded")
 
 
 def write_copy(image: np.ndarray, changes: set[str], stem: Path, rng: np.random.Generator) -> Path:
@@ -31,7 +31,13 @@ def write_copy(image: np.ndarray, changes: set[str], stem: Path, rng: np.random.
     if "dimmed" in changes:
         image = (image * rng.uniform(0.5, 0.9)).astype(np.uint8)
     if "mirrored" in changes:
-        image = cv2.flip(image, 1)
+        image = cv2.flip(image, int(rng.integers(2)))
+    if "quarter-turned" in changes:
+        image = np.ascontiguousarray(np.rot90(image, rng.integers(1, 4)))
+    if "tilted" in changes:
+        height, width = image.shape[:2]
+        turn = cv2.getRotationMatrix2D((width / 2, height / 2), rng.uniform(-15, 15), 1)
+        image = cv2.warpAffine(image, turn, (width, height))
     lossy = "re-encoded" in changes
     path = stem.with_suffix(".jpg" if lossy else ".png")
     options = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(40, 91))] if lossy else []
@@ -79,7 +85,7 @@ def recall(images: str, pairs: int) -> None:
     read = in_threads(lambda path: fingerprint(Photograph(path)), paths)
     originals = list(progress(read, "Reading photographs", len(paths), "photo"))
     before = len(set(search(originals)))
-    for name, changes in {**{change: {change} for change in CHANGES}, "all five": set(CHANGES)}.items():
+    for name, changes in {**{change: {change} for change in CHANGES}, "all": set(CHANGES)}.items():
         chosen = rng.permutation(len(paths))[:pairs]
         with tempfile.TemporaryDirectory() as scratch:
             files = (write_copy(Photograph(paths[i]).pixels(), changes, Path(scratch, "copy"), rng) for i in chosen)
@@ -87,7 +93,7 @@ def recall(images: str, pairs: int) -> None:
         found = groups[chosen] == groups[len(paths) :]
         wrong = np.isin(groups[len(paths) :][~found], groups[: len(paths)]).sum()
         wrong += before - len(set(groups[: len(paths)]))
-        click.echo(f"{name:10}  found {found.sum()} of {len(found)} ({found.mean():.1%}), {wrong} wrongly joined")
+        click.echo(f"{name:14}  found {found.sum()} of {len(found)} ({found.mean():.1%}), {wrong} wrongly joined")
 
 
 @main.command()

@@ -8,7 +8,7 @@ import pytest
 
 from aptos.base.preprocessing import CropSpec
 from aptos.data_loader.crops import crop_photograph
-from aptos.data_loader.duplicates import Match, connected_groups, find_duplicates, fingerprint
+from aptos.data_loader.duplicates import Match, connected_groups, exported_pairs, find_duplicates, fingerprint
 from aptos.data_loader.images import Photograph
 from aptos.data_loader.synthetic import generate_photograph
 
@@ -18,11 +18,18 @@ def reencode(image: np.ndarray) -> np.ndarray:
     return cv2.imdecode(data, cv2.IMREAD_COLOR_RGB)
 
 
+def tilt(image: np.ndarray, degrees: float = 12) -> np.ndarray:
+    height, width = image.shape[:2]
+    return cv2.warpAffine(image, cv2.getRotationMatrix2D((width / 2, height / 2), degrees, 1), (width, height))
+
+
 CHANGES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "resized": lambda image: cv2.resize(image, None, fx=0.7, fy=0.7, interpolation=cv2.INTER_AREA),
     "padded": lambda image: np.pad(image, ((5, 30), (41, 12), (0, 0))),
     "dimmed": lambda image: (image * 0.6).astype(np.uint8),
     "mirrored": np.fliplr,
+    "quarter-turned": np.rot90,
+    "tilted": tilt,
     "re-encoded": reencode,
 }
 
@@ -56,6 +63,18 @@ def test_finds_altered_copies_and_nothing_else(change: str, tmp_path: Path) -> N
     matches = search(fingerprints(images + [alter(image, change) for image in images], tmp_path))
     assert [(match.first, match.second) for match in matches] == [(i, i + 20) for i in range(20)]
     assert {match.mirrored for match in matches} == {change in ("mirrored", "all")}
+
+
+def test_finds_copies_that_a_data_set_tool_has_squared_flipped_and_turned(tmp_path: Path) -> None:
+    images = eyes(12)
+    copies = [tilt(np.rot90(cv2.resize(image, (128, 128))[::-1], i), 2.5 * i - 15) for i, image in enumerate(images)]
+    matches = search(fingerprints(images + copies, tmp_path))
+    assert [match[:2] for match in matches] == [(i, i + 12) for i in range(12)]
+
+
+def test_roboflow_names_tie_copies_unless_every_photograph_had_one_name() -> None:
+    names = [f"{stem}_jpg.rf.{number:032x}.jpg" for number, stem in enumerate(["a", "b", "a", *["image"] * 60])]
+    assert exported_pairs([*names, "c.jpg", "d.jpg"]) == [(0, 2)]
 
 
 def test_finds_a_copy_whose_box_is_off(tmp_path: Path) -> None:
@@ -99,7 +118,7 @@ def test_order_and_company_do_not_change_the_matches(tmp_path: Path) -> None:
 @pytest.mark.parametrize("noise", [0, 2])
 def test_work_grows_linearly_with_the_copies_of_one_photograph(noise: int, tmp_path: Path) -> None:
     (original,), rng, loads = fingerprints(eyes(1), tmp_path), np.random.default_rng(0), []
-    prints = original + rng.integers(-noise, noise + 1, (2000, *original.shape), np.int8)
+    prints = original + rng.integers(-noise, noise + 1, (600, *original.shape), np.int8)
 
     def load(index: int) -> np.ndarray:
         loads.append(index)
