@@ -21,19 +21,28 @@ from aptos.cli.options import (
     with_device,
 )
 
+on_error_option = click.option(
+    "--on-error",
+    type=choice("fail", "fallback"),
+    default="fail",
+    show_default=True,
+    help="Whether a photograph that cannot be graded stops the command.",
+)
+per_option = click.option(
+    "--per",
+    type=choice("photograph", "eye", "patient"),
+    default="photograph",
+    show_default=True,
+    help="What gets one grade. An eye has the mean score of its photographs, and a patient that of the worse eye.",
+)
+
 
 def _grading_options(command: Command) -> Command:
     options = (
         click.option("--ids", type=PATH, help="A CSV file of the ids to grade, in order, such as test.csv."),
         tta_option,
         adaptation_options,
-        click.option(
-            "--on-error",
-            type=choice("fail", "fallback"),
-            default="fail",
-            show_default=True,
-            help="Whether a photograph that cannot be graded stops the command.",
-        ),
+        on_error_option,
         click.option(
             "--batch-size",
             type=click.IntRange(1),
@@ -65,6 +74,23 @@ def _grading_options(command: Command) -> Command:
 @click.argument("images", type=PATH, required=False)
 @click.option("-o", "--out", type=PATH, default="submission.csv", show_default=True, help="The submission to write.")
 @click.option("--scores", type=PATH, help="Also write id_code,score,diagnosis,status here.")
+@per_option
+@click.option(
+    "--probabilities",
+    is_flag=True,
+    help="Add each grade's probability, p_referable and a decision (refer, routine or retake) to the scores file.",
+)
+@click.option(
+    "--quality-model",
+    type=PATH,
+    metavar="MODEL",
+    help="A model of two grades, poor and good. A photograph that it finds poor gets the status poor_quality.",
+)
+@click.option(
+    "--poor-grade",
+    type=click.IntRange(0, 1),
+    help="The quality model's grade for a poor photograph.  [default: by its names, or else 0]",
+)
 @click.option(
     "--fallback-grade",
     type=click.IntRange(0),
@@ -109,6 +135,8 @@ def predict(
     from aptos import main
     from aptos.base.columns import Columns
 
+    if (quality := options["quality_model"]) and device_name(device) == "cpu":
+        options["quality_model"] = main.load(quality, device="cpu")
     if config and model_checkpoint:
         from aptos.main.legacy import predict_test_set
 

@@ -1,4 +1,4 @@
-"""The ensemble folder: a manifest, and a copy of every member, so that it outlives their runs."""
+"""The folder of an ensemble or a calibrated model: a manifest, and a copy of every member, so that it outlives their runs."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,17 +9,17 @@ from pydantic import Field
 from aptos.base.schema import Positive, StrictModel, validate
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
-from aptos.model.description import CutPoints
+from aptos.model.description import Calibration, CutPoints
 from aptos.utils.errors import AptosError
 from aptos.utils.files import file_hash, read_json, write_json
 
-ENSEMBLE_VERSION = 2  # version 1 has no hashes
-MANIFEST = "ensemble.json"
-ENSEMBLE_FILES = (MANIFEST, "member-*.safetensors", "oof.csv", "metrics.json")
+ENSEMBLE_VERSION = 2  # version 1 has no hashes and no calibration
+MANIFEST, CALIBRATION_REPORT = "ensemble.json", "calibration.json"
+ENSEMBLE_FILES = (MANIFEST, "member-*.safetensors", "member-*.onnx", "oof.csv", "metrics.json", CALIBRATION_REPORT)
 
 
 class ManifestEntry(StrictModel):
-    file: Annotated[str, Field(pattern=r"^[\w-]+\.safetensors$")]
+    file: Annotated[str, Field(pattern=r"^[\w-]+\.(safetensors|onnx)$")]
     """Beside the manifest."""
     weight: Positive
     origin: str
@@ -31,6 +31,7 @@ class Manifest(StrictModel):
     format_version: int = ENSEMBLE_VERSION
     members: Annotated[list[ManifestEntry], Field(min_length=1)]
     cut_points: CutPoints
+    calibration: Calibration | None = None
 
 
 def is_ensemble(path: Path) -> bool:
@@ -44,18 +45,16 @@ def read_ensemble(folder: Path, open_member: Callable[[Path], Member]) -> Predic
         members.append(open_member(file := folder / entry.file).with_weight(entry.weight))
         if entry.sha256 and file_hash(file) != entry.sha256:
             raise AptosError(f"{file}: is not the file that {MANIFEST} was written with. Restore it from a copy.")
-    if len(manifest.cut_points) != (needed := members[0].description.scale.top):
-        raise AptosError(f"{folder / MANIFEST}: cut_points must hold {needed} scores, one fewer than the grades.")
-    return Predictor(members, manifest.cut_points)
+    return Predictor(members, manifest.cut_points, manifest.calibration)
 
 
 def write_ensemble(folder: Path, model: Predictor) -> None:
-    from aptos.model.model_file import write_model
-
     entries = []
     for member, weight in zip(model.members, model.weights.tolist(), strict=True):
         if weight:
-            file = folder / f"member-{len(entries)}.safetensors"
-            write_model(file, member.description, member.network.state_dict())
+            file = member.save(folder / f"member-{len(entries)}")
             entries.append(ManifestEntry(file=file.name, weight=weight, origin=member.origin, sha256=file_hash(file)))
-    write_json(folder / MANIFEST, Manifest(members=entries, cut_points=model.cut_points).model_dump())
+    write_json(
+        folder / MANIFEST,
+        Manifest(members=entries, cut_points=model.cut_points, calibration=model.calibration).model_dump(),
+    )

@@ -90,4 +90,4 @@ def explain_stream(model: Predictor, stream: CropStream, show: Callable[[str, Ex
             ]
             show(batch.ids[0], Explanation(scores[0], maps))
 
-    model.scores(stream, _VIEWS, batch_size=1, on_batch=explain)
+    model.scores(stream, _VIEWS, batch_size=1, on_batch=[explain])

@@ -4,7 +4,6 @@ torch is imported only for a model that needs it.
 """
 
 import logging
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from aptos.inference.ensemble_folder import is_ensemble, read_ensemble
 from aptos.inference.exported.member import exported_predictor
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
+from aptos.model.description import mean_calibration
 from aptos.model.onnx_file import is_exported, read_export
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
@@ -77,7 +77,7 @@ def _load_exported(path: Path, options: LoadOptions) -> Predictor:
 
 
 def _load_ensemble(path: Path, options: LoadOptions) -> Predictor:
-    return read_ensemble(path, partial(_torch_member, options))
+    return read_ensemble(path, lambda file: _open_model(file, options).members[0])
 
 
 def _load_networks(path: Path, options: LoadOptions) -> Predictor:
@@ -85,11 +85,18 @@ def _load_networks(path: Path, options: LoadOptions) -> Predictor:
     members = [_torch_member(options, file).with_weight(1 / len(files)) for file in files]
     common_scale({member.origin: member.description.scale for member in members})
     # The folds of a finished run carry the run's cut points, unless each held out a clinic and has its own.
-    return Predictor(members, np.median([member.description.cut_points for member in members], axis=0).tolist())
+    cut_points = np.median([member.description.cut_points for member in members], axis=0).tolist()
+    return Predictor(members, cut_points, mean_calibration([member.description.calibration for member in members]))
 
 
 # How to tell each kind of MODEL, and how to open it. Anything else is one or more torch networks.
 MODEL_KINDS = {is_exported: _load_exported, is_ensemble: _load_ensemble}
+
+
+def _open_model(path: Path, options: LoadOptions) -> Predictor:
+    return next((opener for recognises, opener in MODEL_KINDS.items() if recognises(path)), _load_networks)(
+        path, options
+    )
 
 
 def load(
@@ -106,8 +113,7 @@ def load(
     not record. `img_size` replaces the model's own. `precision` is that of grading without adaptation.
     """
     path = Path(model)
-    open_model = next((opener for recognises, opener in MODEL_KINDS.items() if recognises(path)), _load_networks)
-    predictor = open_model(path, LoadOptions(device, precision, crop, img_size))
+    predictor = _open_model(path, LoadOptions(device, precision, crop, img_size))
     if crop and (own := {framing.crop for framing in predictor.framings} - {crop}):
         logger.warning(f"{path} records its own crop ({', '.join(sorted(own))}), which is used instead of {crop}.")
     return predictor

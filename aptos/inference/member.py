@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -35,6 +36,13 @@ class Member(ABC):
     @abstractmethod
     def outputs(self, crops: np.ndarray, ids: Sequence[str]) -> np.ndarray:
         """From (B, S, S, 3) uint8 RGB crops, and the id of each, to (B, N) raw outputs."""
+
+    def save(self, stem: Path) -> Path:
+        """Write a model file of this member alone, at `stem` with the suffix of its kind."""
+        from aptos.model.model_file import write_model
+
+        write_model(path := stem.with_suffix(".safetensors"), self.description, self.network.state_dict())
+        return path
 
     @property
     def framing(self) -> CropSpec:

@@ -3,18 +3,23 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from aptos.base.adaptation import AdaptationLike, Online, read_adaptation
 from aptos.base.grades import common_scale
+from aptos.data_loader.patients import identify, join_scores
 from aptos.inference.member import Member
+from aptos.inference.referral import decisions_text, quality_check, with_probabilities
 from aptos.inference.score_table import score_table
 from aptos.inference.stream import CropBatch, CropStream, Images, PhotographStream
 from aptos.inference.views import stack_views, view_count
+from aptos.model.description import Calibration
 from aptos.utils.errors import AptosError, pluralize
+from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads
 
 logger = logging.getLogger(__name__)
@@ -37,10 +42,21 @@ def _check_options(ids: Sequence[str] | None, on_error: str, batch_size: int | N
 class Predictor:
     """The weighted mean of one or more members, and the cut points that make it a grade. `aptos.load` returns one."""
 
-    def __init__(self, members: Sequence[Member], cut_points: Sequence[float] | None = None) -> None:
+    calibration_report: dict[str, Any] | None = None  # what `calibrate` measured, on the model that it returns
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        cut_points: Sequence[float] | None = None,
+        calibration: Calibration | None = None,
+    ) -> None:
         self.members = list(members)
         self.scale = common_scale({member.origin: member.description.scale for member in members})
-        self.cut_points = tuple(cut_points or self.scale.rounding)
+        self.cut_points, self.calibration = tuple(cut_points or self.scale.rounding), calibration
+        if {len(self.cut_points), len(calibration.midpoints if calibration else self.cut_points)} != {self.scale.top}:
+            raise AptosError(
+                f"{members[0].origin} has {self.scale.size} grades, and needs {self.scale.top} cut points."
+            )
         self.framings = [member.framing for member in members]
         self.batch_size = min(member.batch_size for member in members)
         weights = np.array([member.weight for member in members])
@@ -50,6 +66,12 @@ class Predictor:
     def __repr__(self) -> str:
         names = Counter(member.description.backbone for member in self.members)
         return f"Predictor({', '.join(f'{n} x {name}' for name, n in names.items())}, {self.members[0].runtime})"
+
+    @property
+    def referral_threshold(self) -> float:
+        """The lowest score that is referred."""
+        chosen = self.calibration and self.calibration.referral_threshold
+        return self.cut_points[self.scale.referable - 1] if chosen is None else chosen
 
     def stream(
         self, images: Images, ids: Sequence[str] | None = None, cropped: bool | None = None, strict: bool = True
@@ -84,17 +106,17 @@ class Predictor:
         stream: CropStream,
         views: int,
         batch_size: int | None = None,
-        on_batch: Callable[[CropBatch], object] | None = None,
+        on_batch: Sequence[Callable[[CropBatch], object]] = (),
     ) -> np.ndarray:
         """A score for each of the stream's ids, and NaN for those in its `failures`.
 
-        `on_batch` sees each batch after it has been scored, for callers that have more to do with its crops.
+        The functions in `on_batch` see each batch once it is scored, for callers that have more to do with its crops.
         """
 
         def score(batch: CropBatch) -> None:
             scores[batch.rows] = self.score_batch(batch, views)
-            if on_batch:
-                on_batch(batch)
+            for callback in on_batch:
+                callback(batch)
 
         scores = np.full(len(stream.ids), np.nan)
         batches = self.members[0].batches(stream, batch_size or self.batch_size)
@@ -125,6 +147,11 @@ class Predictor:
         fallback_grade: int = 0,
         batch_size: int | None = None,
         cropped: bool | None = None,
+        per: str = "photograph",
+        patients: pd.DataFrame | None = None,
+        probabilities: bool = False,
+        quality_model: "Predictor | PathLike | None" = None,
+        poor_grade: int | None = None,
     ) -> pd.DataFrame:
         """Grade a folder of photographs, one photograph, or a list of them.
 
@@ -135,26 +162,66 @@ class Predictor:
 
         `adapt` names a method of test-time adaptation, or is a mapping such as `{"method": "memo", "lr": 0.001}`.
         Each member adapts by itself, on a copy. What that did is logged, and is in the result's `attrs["adaptation"]`.
+
+        With `per="eye"` or `"patient"`, a row is an eye or a patient. They are told by the table `patients` (`id_code`,
+        `patient` and `eye`), by DICOM tags, or by the files' names. `probabilities` adds `p0`, `p1`, ..., `p_referable`
+        and `decision`. A `quality_model` has two grades, and marks the photographs that get its `poor_grade`.
         """
         _check_options(ids, on_error, batch_size)
         self.check_grade(fallback_grade, "The fallback grade")
-        adaptation, views, summary = read_adaptation(adapt, come), view_count(tta), None
+        if probabilities:
+            self._check_calibration(per)
+        adaptation, views = read_adaptation(adapt, come), view_count(tta)
         if isinstance(adaptation, Online) and batch_size:
             adaptation = read_adaptation({**dict(adaptation), "batch_size": batch_size})
-        stream = self.stream(images, ids, cropped, strict=on_error == "fail")
-        if adaptation is None:
-            scores = self.scores(stream, views, batch_size)
-        else:
-            from aptos.inference.adaptation.member import MemberAdapter
+        quality = quality_check(quality_model, poor_grade)
+        framings = self.framings + (quality.model.framings if quality else [])
+        stream = PhotographStream(images, ids, framings, cropped, strict=on_error == "fail")
+        units = (
+            identify(stream.ids, per, table=patients, folder=stream.folder)
+            if probabilities or per != "photograph"
+            else None
+        )
 
-            adapter, before = MemberAdapter(adaptation, stream, views, self.cut_points), np.zeros(len(stream.ids))
-            adapted = Predictor(list(map(adapter.adapt, self.members)), self.cut_points)
-            scores = adapted.scores(
-                stream, views, batch_size, lambda batch: before.put(batch.rows, self.score_batch(batch, views))
-            )
-            summary = adapter.summary(before, scores)
+        on_batch = [partial(quality.flag, views=views)] if quality else []
+        if adaptation is None:
+            scores, summary = self.scores(stream, views, batch_size, on_batch), None
+        else:
+            from aptos.inference.adaptation.member import adapted_scores
+
+            scores, summary = adapted_scores(self, adaptation, stream, views, batch_size, on_batch)
         result = score_table(stream, scores, self.cut_points, fallback_grade)
+        if units is not None:
+            result = join_scores(
+                result, units, per, self.cut_points, self.referral_threshold if probabilities else None
+            )
+        if probabilities:
+            result = with_probabilities(result, self)
+            logger.info(decisions_text(result["decision"], per))
         if summary:
             result.attrs["adaptation"] = summary
-            adapter.log(summary)
         return result
+
+    def _check_calibration(self, per: str) -> None:
+        if self.calibration is None:
+            raise AptosError(
+                f"{self.members[0].origin} has no probabilities, because it is from an earlier release or held no "
+                "photographs out. Fit them with `aptos calibrate MODEL IMAGES LABELS -o DIR`, and predict with DIR."
+            )
+        if self.calibration.referral_threshold is not None and self.calibration.per != per:
+            logger.warning(
+                f"Warning: the referral threshold was chosen per {self.calibration.per}, so its sensitivity per {per} "
+                f"will differ. Calibrate with --per {per} to choose it for that."
+            )
+
+    def calibrate(self, images: Images, labels: PathLike, out: PathLike | None = None, **options: Any) -> "Predictor":
+        """A model with the same weights, and cut points, probabilities and a referral threshold for one clinic.
+
+        `labels` is a table of true grades for some of the `images`. `sensitivity=0.9` chooses the threshold, `per` says
+        whether photographs, eyes or patients count, and `columns` describes an unusual table. Other options go to
+        `predict`. With `out`, the model is also written to that folder, which `overwrite=True` may replace.
+        The new model's `calibration_report` holds the figures before and after, cross-validated by patient.
+        """
+        from aptos.inference.clinic import calibrate_model
+
+        return calibrate_model(self, images, labels, out, **options)

@@ -15,6 +15,7 @@ from aptos.inference.loading import load
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
 from aptos.inference.torch_member import TorchMember
+from aptos.kaggle.environment import warn_of_kaggle_timm
 from aptos.kaggle.folder import CONTENTS, JOURNAL, KERNEL_FOLDER_FILES, SCRIPT, Contents, KernelFolder
 from aptos.kaggle.kernel.budget import GRACE
 from aptos.kaggle.kernel.settings import KernelSettings
@@ -93,7 +94,7 @@ def _write(
 ) -> KernelSettings:
     """Returns the settings as the script has them."""
     members = list(map(_for_kaggle, model.members, model.weights.tolist()))
-    write_ensemble(folder.dataset, Predictor(members, model.cut_points))
+    write_ensemble(folder.dataset, Predictor(members, model.cut_points, model.calibration))
     hashes = {path.name: file_hash(path) for path in sorted(folder.dataset.iterdir())}
     settings = settings.model_copy(update={"dataset": name + WEIGHTS_SUFFIX, "hashes": hashes})
     write_text(folder.script, script_text(settings, [member.description for member in members]))
@@ -137,6 +138,7 @@ def flatten(
     owner = known_owner(owner) or NO_OWNER
     predictor = load(model, device=device, crop=crop, img_size=img_size)
     predictor.check_grade(settings.fallback_grade, "--fallback-grade")
+    warn_of_kaggle_timm(member.description.backbone for member in predictor.members)
     _warn_of_idle_members(predictor, settings)
 
     lock = only_process(target.path, "upload or submission") if target.exists else nullcontext()

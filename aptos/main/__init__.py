@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from aptos.main.explanation import explain as explain
     from aptos.main.legacy import score_training_set as score_training_set
     from aptos.main.onnx_export import export as export
+    from aptos.main.prediction import calibrate as calibrate
     from aptos.main.prediction import predict as predict
     from aptos.main.prediction import pseudo_label as pseudo_label
     from aptos.main.previews import preview as preview
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "audit": "aptos.main.data_audit",
+    "calibrate": "aptos.main.prediction",
     "compare": "aptos.main.comparison",
     "continue_run": "aptos.main.training",
     "demo": "aptos.main.demo_run",

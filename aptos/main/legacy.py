@@ -53,7 +53,7 @@ def _pass_scores(predictor: Predictor, images: Path, ids: list[str], passes: int
     def keep(batch: CropBatch) -> None:
         scores[batch.rows] = predictor.score_batch(batch, passes, each_view=True)
 
-    predictor.scores(stream, passes, on_batch=keep)
+    predictor.scores(stream, passes, on_batch=[keep])
     stream.refuse_failures()
     return scores
 

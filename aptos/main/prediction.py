@@ -1,17 +1,16 @@
-"""`predict` and `pseudo-label`: a model's grades as files."""
+"""`predict`, `calibrate` and `pseudo-label`: putting a model to use on a folder of photographs."""
 
 import logging
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale
 from aptos.base.outputs import check_tables
 from aptos.base.statuses import OK
-from aptos.data_loader.labels import MODEL_LABELLED, read_ids, read_patients
+from aptos.data_loader.labels import MODEL_LABELLED, read_id_rows, read_patients
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images
 from aptos.utils.csv_files import write_submission, write_table
@@ -20,11 +19,23 @@ from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
 
-SOFTNESS = 0.15  # of the step from one grade to the next, in score
-
 
 def grade_counts(grades: pd.Series, scale: GradeScale) -> str:
     return ", ".join(f"{grade}: {(grades == grade).sum():,}" for grade in range(scale.size))
+
+
+def _id_table(ids: PathLike | None, columns: Columns | None) -> pd.DataFrame | None:
+    if ids is None and columns and (given := columns.model_dump(exclude_defaults=True)):
+        raise AptosError(f"--{next(iter(given)).replace('_', '-')} describes a table of ids. Name one with --ids.")
+    return read_id_rows(ids, columns or Columns()) if ids else None
+
+
+def calibrate(model: Predictor, images: Images, labels: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
+    """Write a model that is fitted to one clinic, and return its figures. `options` go to `model.calibrate`."""
+    report = model.calibrate(images, labels, out, **options).calibration_report
+    assert report is not None
+    logger.info(f"Wrote the calibrated model to {out}.")
+    return report
 
 
 def predict(
@@ -37,21 +48,21 @@ def predict(
     columns: Columns | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """Write a submission, and on request the scores. `ids` is a table of ids; `options` go to `model.predict`."""
+    """Write a submission, and on request the scores. `ids` is a table of ids; `options` go to `model.predict`.
+
+    Probabilities go into the scores file. If none is named, it is written beside `out`.
+    """
+    if options.get("probabilities") and not scores:
+        scores = Path(out).with_name(f"{Path(out).stem}-scores.csv")
     check_tables([out, scores], [ids])
-    result = model.predict(images, ids=read_ids(ids, columns or Columns()) if ids else None, **options)
+    table = _id_table(ids, columns)
+    result = model.predict(images, ids=None if table is None else table["id_code"].tolist(), patients=table, **options)
     if scores:
-        write_table(scores, result.round({"score": 6}))
+        write_table(scores, result.round(6))
+        logger.info(f"Wrote the scores to {scores}.")
     write_submission(out, result[["id_code", "diagnosis"]])
     logger.info(f"Wrote {pluralize(len(result), 'grade')} to {out} ({grade_counts(result['diagnosis'], model.scale)}).")
     return result
-
-
-def confidence(scores: np.ndarray, grades: np.ndarray, cut_points: tuple[float, ...]) -> np.ndarray:
-    """How firmly each score lies inside its grade: 0.5 on a cut point, over 0.9 half a grade from any."""
-    edges = np.array([-np.inf, *cut_points, np.inf])
-    above, beyond = (np.tanh((scores - edges[edge]) / (2 * SOFTNESS)) for edge in (grades, grades + 1))
-    return (above - beyond) / 2  # the difference of two sigmoids
 
 
 def pseudo_label(
@@ -71,10 +82,13 @@ def pseudo_label(
     A soft label is the score, limited to the scale; a hard one is the grade.
     A fallback or flagged grade is never a label.
     """
+    from aptos.model.calibration import confidence  # its SciPy would delay every `predict`
+
     check_tables([out], [ids])
     if Path(out).is_file() and not overwrite:
         raise AptosError(f"{out} exists. Name another file, or add --overwrite.")
-    result = model.predict(images, ids=read_ids(ids, columns or Columns()) if ids else None, **options)
+    listed = _id_table(ids, columns)
+    result = model.predict(images, ids=None if listed is None else listed["id_code"].tolist(), **options)
     result["confidence"] = confidence(result["score"].to_numpy(), result["diagnosis"].to_numpy(), model.cut_points)
     kept = result[(result["status"] == OK) & (result["confidence"] >= min_confidence)]
     if kept.empty:

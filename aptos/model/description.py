@@ -1,16 +1,18 @@
 """What a model file says about itself, so that predicting needs no config."""
 
 import base64
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
+import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
 from aptos.base.config import HeadName, PoolingName
 from aptos.base.grades import DEFAULT_SCALE, GradeScale
 from aptos.base.preprocessing import CropSpec, Normalization
-from aptos.base.schema import Decay, StrictModel
+from aptos.base.schema import Decay, Positive, StrictModel
 
 MODEL_VERSION = 2  # version 1 has no `scale`, and means the default one
 
@@ -48,6 +50,36 @@ class Profile(StrictModel):
     """Statistics of each channel: their spread, and then their mean for each grade that has photographs."""
 
 
+class Calibration(StrictModel):
+    """How a score becomes probabilities and a referral."""
+
+    slope: Positive
+    midpoints: CutPoints
+    """The chance of a grade above k is sigmoid(slope * (score - midpoints[k]))."""
+    referral_threshold: float | None = None
+    """The lowest score that is referred. By default the cut point of the referable grade."""
+    per: Literal["photograph", "eye", "patient"] = "photograph"
+    """What it was fitted on."""
+
+    def probabilities(self, scores: np.ndarray) -> np.ndarray:
+        """(N, grades), for (N,) scores."""
+        at_most = (1 - np.tanh(self.slope * np.subtract.outer(scores, self.midpoints) / 2)) / 2
+        return np.diff(at_most, prepend=0, append=1)
+
+
+def mean_calibration(
+    calibrations: Sequence[Calibration | None], weights: Sequence[float] | None = None
+) -> Calibration | None:
+    """For the mean of several models' scores. It is None unless each of them has one."""
+    known = [calibration for calibration in calibrations if calibration]
+    if len(known) < len(calibrations):
+        return None
+    if len(set(known)) == 1:
+        return known[0]
+    slope, *midpoints = np.average([(one.slope, *one.midpoints) for one in known], axis=0, weights=weights).tolist()
+    return Calibration(slope=slope, midpoints=tuple(midpoints))
+
+
 class ModelDescription(StrictModel):
     format_version: int = MODEL_VERSION
     backbone: str
@@ -61,6 +93,7 @@ class ModelDescription(StrictModel):
     normalization: Normalization
     scale: GradeScale = DEFAULT_SCALE
     cut_points: CutPoints = Field(default_factory=lambda seen: seen.get("scale", DEFAULT_SCALE).rounding)
+    calibration: Calibration | None = None
     name: str = ""
     """The run's."""
     fold: int | None = None

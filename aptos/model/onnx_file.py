@@ -10,14 +10,14 @@ import numpy as np
 from pydantic import Field
 
 from aptos.base.schema import Positive, StrictModel, validate
-from aptos.model.description import MODEL_VERSION, CutPoints, ModelDescription
+from aptos.model.description import MODEL_VERSION, Calibration, CutPoints, ModelDescription
 from aptos.utils.errors import AptosError, first_line
 from aptos.utils.files import check_version
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2  # version 1 has no calibration
 MANIFEST_KEY, CHECKSUM_KEY = "aptos", "aptos_checksum"
 MAX_EXPORT_BYTES = 2**31 - 1  # of a protocol buffer
 
@@ -35,6 +35,7 @@ class ExportManifest(StrictModel):
     format_version: int = EXPORT_VERSION
     members: Annotated[list[ExportedEntry], Field(min_length=1)]
     cut_points: CutPoints
+    calibration: Calibration | None = None
 
 
 def is_exported(path: Path) -> bool:

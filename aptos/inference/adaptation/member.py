@@ -1,7 +1,7 @@
 """Adapted members: a method of adaptation, put to work on a member and a stream of photographs."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from aptos.inference.adaptation import METHODS, described_model
 from aptos.inference.adaptation.method import Method
 from aptos.inference.adaptation.summary import FEW, summarize_adaptation, summary_text
 from aptos.inference.member import Member
+from aptos.inference.predictor import Predictor
 from aptos.inference.stream import CropBatch, CropStream, PhotographStream
 from aptos.inference.torch_member import LESS_MEMORY, TorchMember
 from aptos.model.network import Grader
@@ -106,3 +107,25 @@ class MemberAdapter:
         logger.info(summary_text(summary))
         for warning in summary["warnings"]:
             logger.warning(f"Warning: {warning}")
+
+
+def adapted_scores(
+    model: Predictor,
+    settings: Adaptation,
+    stream: CropStream,
+    views: int,
+    batch_size: int | None,
+    on_batch: Sequence[Callable[[CropBatch], object]],
+) -> tuple[np.ndarray, dict[str, Any]]:
+    """As `model.scores` with adapted members, and a summary of what that changed. The photographs are read once."""
+    adapter, before = MemberAdapter(settings, stream, views, model.cut_points), np.full(len(stream.ids), np.nan)
+
+    def score_unadapted(batch: CropBatch) -> None:
+        before[batch.rows] = model.score_batch(batch, views)
+
+    adapted = Predictor(list(map(adapter.adapt, model.members)))
+    scores = adapted.scores(stream, views, batch_size, [*on_batch, score_unadapted])
+    summary = adapter.summary(before, scores)
+    if not (stream.strict and stream.failures):
+        adapter.log(summary)
+    return scores, summary

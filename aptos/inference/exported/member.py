@@ -1,14 +1,16 @@
 """A member of an exported graph, which runs in ONNX Runtime. Plain prediction with it never imports torch."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
-from aptos.model.onnx_file import ExportedEntry, ExportManifest
+from aptos.model.onnx_file import ExportedEntry, ExportManifest, describe, read_export
 from aptos.utils.errors import AptosError, first_line
+from aptos.utils.files import atomic_file
 from aptos.utils.progress import in_threads
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class OnnxMember(Member):
         from onnx.utils import Extractor
 
         super().__init__(entry.description, origin, entry.weight)
-        self.input, self.batch_size = entry.input, max(1, PASS_PIXELS // self.framing.img_size**2)
+        self.entry, self.batch_size = entry, max(1, PASS_PIXELS // self.framing.img_size**2)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         try:
@@ -49,12 +51,22 @@ class OnnxMember(Member):
 
     def _forward(self, images: np.ndarray) -> np.ndarray:
         try:
-            return self._session.run(None, {self.input: np.ascontiguousarray(images, np.float32)})[0]
+            return self._session.run(None, {self.entry.input: np.ascontiguousarray(images, np.float32)})[0]
         except Exception as error:
             raise self._damaged(error) from error
 
     def outputs(self, crops: np.ndarray, ids: Sequence[str]) -> np.ndarray:
         return np.concatenate([self._forward(channels_first(part)) for part in self._passes(crops)])
+
+    def save(self, stem: Path) -> Path:
+        from onnx.utils import Extractor
+
+        # It is read again, so that prediction need not keep a second copy of the weights.
+        graph = Extractor(read_export(Path(self.origin))[1]).extract_model([self.entry.input], [self.entry.output])
+        describe(graph, ExportManifest(members=[self.entry], cut_points=self.description.cut_points))
+        with atomic_file(path := stem.with_suffix(".onnx")) as file:
+            file.write(graph.SerializeToString())
+        return path
 
     def as_module(self) -> "nn.Module":
         import torch
@@ -70,4 +82,6 @@ class OnnxMember(Member):
 
 
 def exported_predictor(manifest: ExportManifest, graph: "ModelProto", origin: object) -> Predictor:
-    return Predictor([OnnxMember(graph, entry, origin) for entry in manifest.members], manifest.cut_points)
+    return Predictor(
+        [OnnxMember(graph, entry, origin) for entry in manifest.members], manifest.cut_points, manifest.calibration
+    )

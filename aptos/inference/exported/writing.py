@@ -35,7 +35,7 @@ def manifest_of(model: Predictor) -> ExportManifest:
         )
         for number, (member, weight) in enumerate(zip(model.members, model.weights.tolist(), strict=True))
     ]
-    return ExportManifest(members=entries, cut_points=model.cut_points)
+    return ExportManifest(members=entries, cut_points=model.cut_points, calibration=model.calibration)
 
 
 @torch.no_grad()

@@ -1,0 +1,61 @@
+"""The command `aptos calibrate`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from aptos.cli.options import (
+    PATH,
+    column_options,
+    device_name,
+    device_option,
+    legacy_model_options,
+    overwrite_option,
+    tta_option,
+)
+from aptos.cli.prediction import on_error_option, per_option
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@click.argument("images", type=PATH)
+@click.argument("labels", type=PATH)
+@click.option("-o", "--out", type=PATH, metavar="DIR", required=True, help="The folder to write the new model to.")
+@click.option(
+    "--sensitivity",
+    type=float,
+    metavar="SHARE",
+    help="Set the referral threshold so that it finds this share of referable cases, such as 0.9.",
+)
+@per_option
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
+@tta_option
+@on_error_option
+@overwrite_option
+@device_option
+@legacy_model_options
+@column_options
+def calibrate(
+    model: Path,
+    device: str | None,
+    crop: Any,
+    img_size: int | None,
+    columns: dict[str, str],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Fit a model to a new clinic with a few of its labelled photographs.
+
+    It fits the cut points, the probabilities and the referral threshold, and leaves the weights alone. DIR is then a
+    MODEL for every command. The figures before and after come from patients that the fit did not see.
+    """
+    device = device_name(device) or "auto"
+    from aptos import main
+    from aptos.base.columns import Columns
+    from aptos.reporting.calibration import calibration_text
+
+    predictor = main.load(model, device=device, crop=crop, img_size=img_size)
+    report = main.calibrate(predictor, columns=Columns(**columns), **options)
+    click.echo(json.dumps(report, allow_nan=False) if as_json else calibration_text(report))

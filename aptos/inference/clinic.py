@@ -1,0 +1,164 @@
+"""Calibrating a model to one clinic's labelled photographs, and measuring what that gains on other patients."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from aptos.base.columns import Columns
+from aptos.base.grades import to_grades
+from aptos.base.statuses import OK
+from aptos.data_loader.folds import name_groups
+from aptos.data_loader.images import ImageFolder, Photograph
+from aptos.data_loader.labels import read_labels
+from aptos.data_loader.patients import identify, join_scores, join_truth
+from aptos.inference.ensemble_folder import CALIBRATION_REPORT, ENSEMBLE_FILES, write_ensemble
+from aptos.inference.predictor import Predictor
+from aptos.inference.referral import with_probabilities
+from aptos.inference.stream import Images
+from aptos.model.calibration import fit_clinic, referable_needed
+from aptos.model.cut_points import PARTS, cross_parts
+from aptos.model.metrics import paired_difference, summarize
+from aptos.model.provenance import was_trained_on
+from aptos.utils.csv_files import write_table
+from aptos.utils.errors import AptosError, pluralize
+from aptos.utils.files import PathLike, atomic_folder, check_replaceable, write_json
+from aptos.utils.progress import in_threads
+
+logger = logging.getLogger(__name__)
+
+REPORT_FORMAT = 1
+USUAL_SENSITIVITY = 0.9
+
+
+def _check_sample(
+    rows: pd.DataFrame, model: Predictor, labels: PathLike, per: str, sensitivity: float | None
+) -> list[str]:
+    """Refuse a sample that is too small for what was asked. Returns notes on one that is barely enough."""
+    sick, notes = rows[rows["target"] >= model.scale.referable], []
+    needed = referable_needed(sensitivity or USUAL_SENSITIVITY)
+    if len(sick) < needed:
+        shortfall = (
+            f"{labels} has {pluralize(len(sick), f'referable {per}')}, and a threshold for a sensitivity of "
+            f"{sensitivity or USUAL_SENSITIVITY:g} needs at least {needed}. Label {needed - len(sick)} more"
+        )
+        if sensitivity:
+            raise AptosError(f"{shortfall}, or leave out --sensitivity.")
+        notes.append(f"{shortfall} before you rely on the referral figures.")
+    elif sensitivity and (patients := sick["patient"].nunique()) < needed:
+        notes.append(
+            f"The referable cases come from only {pluralize(patients, 'patient')}, so the sensitivity on others may "
+            f"fall short. Label {needed - patients} more referable patients."
+        )
+    if (patients := rows["patient"].nunique()) < PARTS:
+        raise AptosError(f"{labels} has {pluralize(patients, 'patient')}, and calibrating needs {PARTS}. Label more.")
+    if missing := sorted(set(range(model.scale.size)) - set(rows["target"])):
+        notes.append(f"No {per} has grade {' or '.join(map(str, missing))}, so its place follows from the others.")
+    return notes
+
+
+def fitted_to(model: Predictor, rows: pd.DataFrame, per: str, sensitivity: float | None) -> Predictor:
+    """The same members, calibrated to rows of `score`, `target` and `patient`."""
+    cut_points, calibration = fit_clinic(rows, model.scale, model.cut_points, model.calibration, sensitivity)
+    return Predictor(model.members, cut_points, calibration.model_copy(update={"per": per}))
+
+
+def decided_by(model: Predictor, rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows of usable scores, with the `diagnosis`, `decision` and any probabilities that `model` gives them."""
+    rows = rows.assign(
+        diagnosis=to_grades(rows["score"], model.cut_points),
+        decision=np.where(rows["score"] >= model.referral_threshold, "refer", "routine"),
+    )
+    return with_probabilities(rows, model) if model.calibration else rows
+
+
+def _figures(rows: pd.DataFrame, model: Predictor, ranked_by: pd.Series) -> dict[str, Any]:
+    referral = {"referred": rows["decision"] == "refer", "chances": rows.get("p_referable")}
+    return summarize(rows["target"], rows["diagnosis"], model.scale, ranked_by, rows["patient"], **referral)
+
+
+def _cross_validate(model: Predictor, rows: pd.DataFrame, per: str, sensitivity: float | None) -> pd.DataFrame:
+    """Each row as a calibration on the other patients decides it."""
+    parts = cross_parts(rows["patient"].to_numpy())
+    decided = [decided_by(fitted_to(model, rows.iloc[fit], per, sensitivity), rows.iloc[rest]) for fit, rest in parts]
+    return pd.concat(decided).sort_index()
+
+
+def _scored_units(
+    model: Predictor, images: Images, truth: pd.DataFrame, units: pd.DataFrame, per: str, options: dict[str, Any]
+) -> tuple[pd.DataFrame, list[str]]:
+    """The usable photographs, eyes or patients, with `score`, `target` and `patient`; and notes on the rest."""
+    scores, folder, notes = model.predict(images, ids=truth["id_code"].tolist(), **options), ImageFolder(images), []
+    usable = scores.loc[scores["status"] == OK, "id_code"]
+    digests = pd.Series(in_threads(lambda name: Photograph(folder.find(name)).digest, usable), usable.index, dtype=str)
+    if seen := was_trained_on([member.description for member in model.members], digests.to_frame("digest")).sum():
+        notes.append(
+            f"Warning: the model was trained on {seen:,} of these photographs, so the calibration is too confident "
+            "and the figures flatter. Use photographs that it has not seen."
+        )
+    # Copies of one file count as one patient, so that none is scored by a fit on its twin.
+    groups = name_groups(units["unit"].tolist(), [units["patient"], digests.reindex(units.index, fill_value="")])
+    rows = join_scores(scores, units, per, model.cut_points, model.referral_threshold).set_index("id_code")
+    rows["target"] = join_truth(truth, units, per).set_index("id_code")["diagnosis"]
+    rows["patient"] = pd.Series(groups).groupby(units["unit"]).first()
+    left_out = (rows["status"] != OK) | (rows["decision"] == "retake")
+    notes.append(
+        f"Not graded, and left out: {left_out.sum():,} of {pluralize(len(rows), per)} ({left_out.mean():.1%})."
+    )
+    return rows[~left_out].reset_index(), notes
+
+
+def calibrate_model(
+    model: Predictor,
+    images: Images,
+    labels: PathLike,
+    out: PathLike | None,
+    *,
+    sensitivity: float | None = None,
+    per: str = "photograph",
+    columns: Columns | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> Predictor:
+    """What `Predictor.calibrate` does."""
+    if sensitivity is not None and not 0 < sensitivity < 1:
+        raise AptosError(f"--sensitivity must lie between 0 and 1, such as 0.9, got {sensitivity:g}.")
+    if out is not None:
+        check_replaceable(Path(out), ENSEMBLE_FILES, "a calibrated model", overwrite)
+    truth = read_labels(labels, columns or Columns(), model.scale).rows.reset_index(drop=True)
+    if truth["pseudo"].any():
+        raise AptosError(f"{labels}: holds pseudo-labels, which are a model's opinion. Calibrate on true grades.")
+    units = identify(truth["id_code"], per, table=truth, folder=ImageFolder(images))
+    units["patient"] = units["patient"].where(units["patient"] != "", units["id_code"])
+    _check_sample(
+        join_truth(truth, units, per).rename(columns={"diagnosis": "target"}), model, labels, per, sensitivity
+    )
+
+    rows, notes = _scored_units(model, images, truth, units, per, options)
+    notes += _check_sample(rows, model, labels, per, sensitivity)
+    before, after = decided_by(model, rows), _cross_validate(model, rows, per, sensitivity)
+    calibrated = fitted_to(model, rows, per, sensitivity)
+    calibrated.calibration_report = {
+        "format_version": REPORT_FORMAT,
+        "data": f"{pluralize(len(rows), per)} of {labels}, each graded by a calibration on the other patients",
+        "per": per,
+        "n": len(rows),
+        "patients": rows["patient"].nunique(),
+        "sensitivity": sensitivity,
+        "cut_points": {"before": list(model.cut_points), "after": list(calibrated.cut_points)},
+        "referral_threshold": {"before": model.referral_threshold, "after": calibrated.referral_threshold},
+        "before": _figures(before, model, rows["score"]),
+        "after": _figures(after, model, rows["score"]),
+        **paired_difference(rows["target"], before["diagnosis"], after["diagnosis"], rows["patient"]),
+        "notes": notes,
+    }
+    if out is not None:
+        with atomic_folder(out, overwrite) as folder:
+            write_ensemble(folder, calibrated)
+            write_json(folder / CALIBRATION_REPORT, calibrated.calibration_report)
+            first = ["id_code", "score", "diagnosis", "status"]
+            held_out = after[[*first, *after.columns.drop([*first, "target", "patient"])]]
+            write_table(folder / "oof.csv", held_out.assign(group=after["patient"]).round(6))
+    return calibrated
