@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from aptos import __version__
-from aptos.cli import adaptation, audit, data, kaggle, prediction, reports, scoring, training
+from aptos.cli import adaptation, audit, calibrate, data, kaggle, prediction, reports, scoring, training
 from aptos.utils.allocator import explain_lack_of_memory, keep_freed_memory
 from aptos.utils.errors import AptosError
 from aptos.utils.logs import configure_logging
@@ -23,6 +23,7 @@ TASKS: dict[str, list[click.Command]] = {
     ],
     "Grade photographs": [
         prediction.predict,
+        calibrate.calibrate,
         prediction.pseudo_label,
         prediction.export,
     ],

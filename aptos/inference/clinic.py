@@ -20,7 +20,7 @@ from aptos.inference.referral import with_probabilities
 from aptos.inference.stream import Images
 from aptos.model.calibration import fit_clinic, referable_needed
 from aptos.model.cut_points import PARTS, cross_parts
-from aptos.model.metrics import paired_difference, summarize
+from aptos.model.metrics import expected_calibration_error, paired_difference, referral_figures, summarize
 from aptos.model.provenance import was_trained_on
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError, pluralize
@@ -74,9 +74,12 @@ def decided_by(model: Predictor, rows: pd.DataFrame) -> pd.DataFrame:
     return with_probabilities(rows, model) if model.calibration else rows
 
 
-def _figures(rows: pd.DataFrame, model: Predictor, ranked_by: pd.Series) -> dict[str, Any]:
-    referral = {"referred": rows["decision"] == "refer", "chances": rows.get("p_referable")}
-    return summarize(rows["target"], rows["diagnosis"], model.scale, ranked_by, rows["patient"], **referral)
+def _figures(rows: pd.DataFrame, model: Predictor) -> dict[str, Any]:
+    """As `evaluate` gives them for such rows: a case counts as referred by its decision, not by its grade."""
+    sick = rows["target"] >= model.scale.referable
+    referable = referral_figures(sick, rows["decision"] == "refer", rows["score"], rows["patient"])
+    referable["ece"] = expected_calibration_error(sick, rows["p_referable"]) if "p_referable" in rows else None
+    return summarize(rows["target"], rows["diagnosis"], model.scale, groups=rows["patient"]) | {"referable": referable}
 
 
 def _cross_validate(model: Predictor, rows: pd.DataFrame, per: str, sensitivity: float | None) -> pd.DataFrame:
@@ -149,8 +152,8 @@ def calibrate_model(
         "sensitivity": sensitivity,
         "cut_points": {"before": list(model.cut_points), "after": list(calibrated.cut_points)},
         "referral_threshold": {"before": model.referral_threshold, "after": calibrated.referral_threshold},
-        "before": _figures(before, model, rows["score"]),
-        "after": _figures(after, model, rows["score"]),
+        "before": _figures(before, model),
+        "after": _figures(after, model),
         **paired_difference(rows["target"], before["diagnosis"], after["diagnosis"], rows["patient"]),
         "notes": notes,
     }

@@ -1,4 +1,4 @@
-"""The folder of an ensemble or a calibrated model: a manifest, and a copy of every member, so that it outlives their runs."""
+"""The folder of an ensemble or a calibrated model: a manifest, and a copy of each member, which outlives its run."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -14,7 +14,6 @@ from typing import Any
 import pandas as pd
 
 from aptos.base.adaptation import AutoSettings
-from aptos.base.statuses import GRADED
 from aptos.data_loader.images import ImageFolder
 from aptos.data_loader.labels import read_predictions
 from aptos.data_loader.synthetic import generate_photographs
@@ -100,13 +99,12 @@ def run_self_test(
             shutil.copytree(data / settings.images_folder, data / str(settings.fisher_folder))
         with _quietly():  # what adaptation makes of so few photographs says nothing
             options: dict[str, Any] = {"tta": settings.tta, "adapt": adaptation}
-            expected = model.predict(data / settings.images_folder, ids=ids, on_error="fallback", **options)
-        if bad := [f"{row.id_code} ({row.status})" for _, row in expected.iterrows() if row.status not in GRADED]:
-            raise ProblemsError(
-                f"The script cannot be tried on {images or 'generated photographs'}. These cannot be graded:",
-                bad,
-                "Check the model, or name other photographs with --check-images.",
-            )
+            try:
+                expected = model.predict(data / settings.images_folder, ids=ids, **options)
+            except ProblemsError as error:
+                heading = f"The script cannot be tried on {images or 'generated photographs'}. These cannot be graded:"
+                fix = "Check the model, or name other photographs with --check-images."
+                raise ProblemsError(heading, error.problems, fix) from error
 
         shutil.copytree(folder.dataset, root / "datasets/owner" / settings.dataset)
         script = shutil.copy(folder.script, temporary)
