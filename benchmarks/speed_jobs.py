@@ -14,6 +14,8 @@ from itertools import count, repeat
 from pathlib import Path
 from statistics import median
 
+from aptos.utils.allocator import keep_freed_memory
+
 BACKBONE, SIZE, BATCH = "tf_efficientnet_b2", 256, 32
 MODEL = "b2.safetensors"
 
@@ -239,4 +241,6 @@ JOBS = (prepare, prepare_2019, decode, train, train_2019, train_timm)
 JOBS += (predict, predict_2019, predict_timm, predict_network, memo, memo_passes)
 
 if __name__ == "__main__":
+    if not sys.argv[1].endswith("_2019"):
+        keep_freed_memory()  # as the command line does
     print({job.__name__: job for job in JOBS}[sys.argv[1]](*sys.argv[2:]))

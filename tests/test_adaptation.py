@@ -12,7 +12,6 @@ from torch import nn
 
 import aptos
 from aptos.base.adaptation import METHOD_SETTINGS, ViewSetName
-from aptos.cli.adaptation import METHOD_NAMES
 from aptos.inference.adaptation import METHODS, adapt
 from aptos.inference.adaptation.summary import collapsed_to
 from aptos.inference.adaptation.view_sets import draw_views
@@ -52,7 +51,7 @@ def model():
 
 
 def test_every_method_has_settings_and_a_name_on_the_command_line():
-    assert set(METHODS) == set(METHOD_SETTINGS) == set(METHOD_NAMES) - {"none"}
+    assert set(METHODS) == set(METHOD_SETTINGS)
 
 
 @pytest.mark.parametrize("name", STRONG)

@@ -6,9 +6,20 @@ from typing import Any
 
 import click
 
-from aptos.cli.options import PATH, Command, choice, column_options, device_name, device_option, legacy_model_options
+from aptos.cli.options import PATH, Command, column_options, device_name, device_option, legacy_model_options
 
-METHOD_NAMES = ("none", "vote", "bn", "memo", "tent", "eata", "sar", "auto")
+
+class _MethodChoice(click.Choice[str]):
+    """The names are looked up when they are needed, because importing the settings would slow `aptos --help` down."""
+
+    def __init__(self) -> None:
+        self.case_sensitive = False
+
+    @functools.cached_property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        from aptos.base.adaptation import METHOD_SETTINGS
+
+        return ("none", *METHOD_SETTINGS)
 
 
 def adaptation_options(command: Command) -> Command:
@@ -36,7 +47,7 @@ def adaptation_options(command: Command) -> Command:
         click.option("--come", is_flag=True, help="Use COME's entropy in memo, tent, eata or sar."),
         click.option(
             "--adapt",
-            type=choice(*METHOD_NAMES),
+            type=_MethodChoice(),
             default="none",
             show_default=True,
             help="Test-time adaptation. auto decides from the photographs themselves.",

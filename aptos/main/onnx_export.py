@@ -11,11 +11,11 @@ from aptos.base.preprocessing import CropName
 from aptos.data_loader.synthetic import generate_photographs
 from aptos.inference.exported.member import channels_first, exported_predictor
 from aptos.inference.exported.quantising import quantise
-from aptos.inference.exported.writing import describe, manifest_of, trace
+from aptos.inference.exported.writing import manifest_of, trace
 from aptos.inference.loading import load
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import CropBatch, Images
-from aptos.model.onnx_file import ExportManifest, is_exported, require_onnx
+from aptos.model.onnx_file import ExportManifest, describe, is_exported, require_onnx
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, atomic_file, check_writable
 

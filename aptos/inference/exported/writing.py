@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from aptos.inference.predictor import Predictor
 from aptos.model.backbones import ReferenceBackbone
 from aptos.model.network import Grader
-from aptos.model.onnx_file import MANIFEST_KEY, MAX_EXPORT_BYTES, ExportedEntry, ExportManifest
+from aptos.model.onnx_file import MAX_EXPORT_BYTES, ExportedEntry, ExportManifest
 from aptos.utils.errors import AptosError, first_line
 
 if TYPE_CHECKING:
@@ -109,7 +109,3 @@ def trace(model: Predictor, manifest: ExportManifest, where: object) -> "ModelPr
     graph = onnx.load_model_from_string(file.getvalue())
     _pool_globally(graph)
     return graph
-
-
-def describe(graph: "ModelProto", manifest: ExportManifest) -> None:
-    graph.metadata_props.add(key=MANIFEST_KEY, value=manifest.model_dump_json())

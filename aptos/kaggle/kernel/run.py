@@ -25,6 +25,7 @@ from aptos.kaggle.kernel.inputs import find_data, find_weights
 from aptos.kaggle.kernel.outputs import REPORT, SCORES, SUBMISSION
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.model.model_file import build_model, read_model_file
+from aptos.utils.allocator import keep_freed_memory
 from aptos.utils.csv_files import write_submission, write_table
 from aptos.utils.devices import DeviceConfig, usable_gpus
 from aptos.utils.errors import MAX_LISTED, AptosError, pluralize
@@ -109,6 +110,7 @@ def run_kernel(values: Mapping[str, Any], kind: type[BudgetedRun] = BudgetedRun)
         settings = validate(KernelSettings, {**values, **hours}, "SETTINGS")
         if settings.adapt and kind is BudgetedRun:
             raise AptosError("This script holds no adaptation. Make it again with `aptos flatten --adapt`.")
+        keep_freed_memory()
         root = Path(os.environ.get(INPUT_VARIABLE, "/kaggle/input"))
         grade_competition(settings, root, _devices(), Budget(3600 * settings.hours), kind)
     except AptosError as error:
