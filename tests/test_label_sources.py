@@ -44,6 +44,31 @@ def test_a_bad_grade_in_a_workbook_is_named_by_the_row_that_excel_shows():
         grades()
 
 
+def test_a_merged_cell_holds_for_every_row_that_it_covers():
+    rows = [
+        ["Screening"],
+        ["patient", "image", "grade"],
+        ["P1", "a", 3],
+        [None, "b"],
+        ["P2", "c", 0],
+        ["Checked in May"],
+    ]
+    book = workbook(Grades=rows)
+    for cells in ("A1:C1", "A3:A4", "C3:C4", "A6:C6"):
+        book["Grades"].merge_cells(cells)
+    book.save("labels.xlsx")
+    found = read_labels("labels.xlsx").rows[["id_code", "diagnosis", "patient"]]
+    assert found.to_numpy().tolist() == [["a", 3, "p1"], ["b", 3, "p1"], ["c", 0, "p2"]]
+
+
+def test_a_workbook_is_known_by_its_content_and_an_old_one_gets_advice():
+    workbook(Grades=[["id_code", "diagnosis"], ["a", 1]])
+    assert grades(Path("labels.xlsx").rename("labels.xls")) == {"a": 1}
+    Path("labels.xls").write_bytes(bytes.fromhex("d0cf11e0a1b11ae1") + bytes(500))
+    with pytest.raises(AptosError, match=r"save it as \.xlsx"):
+        grades("labels.xls")
+
+
 def test_two_sheets_of_grades_need_an_option(cli):
     workbook(Train=[["id_code", "diagnosis"], ["a", 1]], Test=[["id_code", "diagnosis"], ["b", 2]])
     with pytest.raises(AptosError, match=r"'Train' and 'Test'.*--sheet"):
@@ -73,6 +98,7 @@ def test_what_is_no_workbook_or_unpacks_too_far_is_refused(monkeypatch):
         ("0", "1", "2", "3", "4"),
         ("No_DR", "Mild", "Moderate", "Severe", "Proliferate_DR"),
         ("0 - No DR", "grade_1", "Class 2", "Severe NPDR", "4_PDR"),
+        ("anodr", "bmilddr", "c_Moderate", "3Severe", "eproliferativedr"),
     ],
 )
 def test_one_folder_per_grade_gives_what_the_label_file_gives(cli, own_dataset, names):

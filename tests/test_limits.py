@@ -4,10 +4,13 @@ import csv
 import shutil
 import subprocess
 import sys
+import time
+import zipfile
 from pathlib import Path
 
 import cv2
 import numpy as np
+import openpyxl
 import pytest
 from helpers import eye, read_csv, save_image, tiny_config, tiny_model_file, write_yaml
 from PIL import Image
@@ -60,7 +63,16 @@ def test_what_is_past_a_limit_is_refused_within_100_megabytes():
     levels = [f"a{level}: &a{level} [{', '.join([f'*a{level - 1}'] * 9)}]" for level in range(1, 30)]
     Path("aliases.yml").write_text("\n".join(["a0: &a0 [x]", *levels]))
     Path("deep.yml").write_text("a: " + "[" * 5000)
+    Path("rows.csv").write_text("id_code,diagnosis\n" + "a,1\n" * 2_000_001)
+    Path("line.csv").write_text("id_code,diagnosis" + "," * 5_000_000)
+    Path("wide.csv").write_text("id_code,diagnosis" + ",x" * 20_000)
+    with zipfile.ZipFile("cells.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("xl/worksheets/sheet1.xml", "<c/>" * 5_000_001)
     causes = {
+        "read_labels('rows.csv')": "2,000,000 rows",
+        "read_labels('line.csv')": "characters in a row",
+        "read_labels('wide.csv')": "16,384 columns",
+        "read_labels('cells.xlsx')": "too much for a workbook",
         "crop('pixels.png')": "200 megapixels",
         "crop('bytes.png')": "200 MB",
         "read_config('long.yml')": "1 MB",
@@ -79,6 +91,19 @@ def test_photographs_of_200_megapixels_are_cropped_by_three_threads_within_the_m
     assert capped(1700, "np.save('crops', list(ThreadPoolExecutor(3).map(crop, ['huge.png'] * 3)))") == []
     expected = crop_photograph(Photograph(save_image("small.png", image)), CropSpec(img_size=64))
     assert np.abs(np.load("crops.npy").astype(int) - expected).mean() < 2
+
+
+def test_far_cells_and_huge_merged_ranges_of_a_workbook_cost_nothing():
+    book = openpyxl.Workbook()
+    book.active.append(["id_code", "diagnosis"])
+    book.active.append(["a", 1])
+    for row in (*range(3, 2000), 1_048_576):
+        book.active.cell(row, 16_384).number_format = "0.0"
+    book.active.merged_cells.add("C5:XFC1048576")
+    book.save("far.xlsx")
+    start = time.process_time()
+    assert read_ids("far.xlsx") == ["a"]
+    assert time.process_time() - start < 2
 
 
 def test_an_id_cannot_reach_outside_the_folder_of_photographs(cli, tmp_path):

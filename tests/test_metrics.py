@@ -6,11 +6,21 @@ import pandas as pd
 import pytest
 from scipy import stats
 from sklearn import metrics as reference
+from sklearn.calibration import calibration_curve
 
 import aptos
 from aptos.base.grades import DEFAULT_SCALE, to_grades
+from aptos.model import intervals
 from aptos.model.cut_points import choose_cut_points, fit_cut_points
-from aptos.model.metrics import paired_difference, qwk, summarize
+from aptos.model.metrics import (
+    REFERRAL_FIGURES,
+    expected_calibration_error,
+    paired_difference,
+    qwk,
+    referral_figures,
+    reliability,
+    summarize,
+)
 
 
 def sample(seed=0, number=300, noise=0.6):
@@ -48,8 +58,10 @@ def test_evaluate_agrees_with_sklearn_whatever_the_row_order(cli):
     result = json.loads(cli("evaluate", "p.csv", write("labels.csv", truth), "--json").stdout)
     assert (result["n"], result["confusion"]) == (300, reference.confusion_matrix(truth, grades).tolist())
     assert (result["qwk"], result["accuracy"]) == pytest.approx((sklearn_qwk(truth, grades), (truth == grades).mean()))
-    assert result["referable"] == pytest.approx(
+    assert {name: result["referable"][name] for name in REFERRAL_FIGURES} == pytest.approx(
         {
+            "ppv": reference.precision_score(sick, grades >= 2),
+            "npv": reference.precision_score(~sick, grades < 2),
             "sensitivity": reference.recall_score(sick, grades >= 2),
             "specificity": reference.recall_score(~sick, grades < 2),
             "auroc": reference.roc_auc_score(sick, scores),
@@ -65,6 +77,54 @@ def test_the_interval_agrees_with_scipy():
     assert summarize(truth, DEFAULT_SCALE.round(scores), DEFAULT_SCALE)["qwk_ci"] == pytest.approx(
         expected.confidence_interval, abs=0.003
     )
+
+
+def test_the_referral_intervals_agree_with_scipy():
+    truth, scores = sample(number=700, noise=1.0)
+    sick, referred = truth >= 2, scores >= 1.5
+    found = referral_figures(sick, referred, scores)
+
+    def figures(sick, referred, scores, axis):
+        sick, referred = sick > 0, referred > 0
+        ill, well = sick.sum(axis), (~sick).sum(axis)
+        hits, clears = (sick & referred).sum(axis), (~sick & ~referred).sum(axis)
+        area = ((stats.rankdata(scores, axis=axis) * sick).sum(axis) - ill * (ill + 1) / 2) / (ill * well)
+        return np.array([hits / ill, clears / well, area, hits / referred.sum(axis), clears / (~referred).sum(axis)])
+
+    data = sick * 1.0, referred * 1.0, scores
+    expected = stats.bootstrap(data, figures, paired=True, method="percentile", n_resamples=1500, random_state=0)
+    for name, bounds in zip(REFERRAL_FIGURES, np.transpose(expected.confidence_interval), strict=True):
+        assert found[f"{name}_ci"] == pytest.approx(bounds, abs=0.008)
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_at_0_and_100_percent_the_interval_is_wilsons_for_the_patients(right):
+    sick = np.arange(40) < 20
+    found = referral_figures(sick, sick == right, sick == right, groups=np.arange(40) // 2)
+    expected = stats.binomtest(10 * right, 10).proportion_ci(method="wilson")
+    for name in REFERRAL_FIGURES:
+        assert (found[name], found[f"{name}_ci"]) == (right, pytest.approx(tuple(expected)))
+
+
+def test_a_patients_photographs_and_the_pooling_of_many_groups_leave_the_intervals_as_they_are(monkeypatch):
+    truth, scores = sample(number=2000, noise=1.0)
+    once = referral_figures(truth >= 2, scores >= 1.5, scores)
+    monkeypatch.setattr(intervals, "MAX_RESAMPLED", 500)
+    truth, scores, patients = truth.repeat(4), scores.repeat(4), np.arange(2000).repeat(4)
+    fourfold = referral_figures(truth >= 2, scores >= 1.5, scores, patients)
+    for name in REFERRAL_FIGURES:
+        assert np.ptp(fourfold[f"{name}_ci"]) == pytest.approx(np.ptp(once[f"{name}_ci"]), rel=0.12)
+
+
+def test_reliability_agrees_with_sklearn():
+    rng = np.random.default_rng(0)
+    chances = np.append(rng.random(500), [0, 1])
+    sick = rng.random(502) < chances**2
+    observed, predicted = calibration_curve(sick, chances, n_bins=10)
+    bins = pd.DataFrame(reliability(sick, chances))
+    assert np.allclose(bins["observed"], observed) and np.allclose(bins["predicted"], predicted)
+    gap = np.average(abs(observed - predicted), weights=np.histogram(chances, 10)[0])
+    assert expected_calibration_error(sick, chances) == pytest.approx(gap)
 
 
 def test_copies_in_one_group_do_not_narrow_the_interval():

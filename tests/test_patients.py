@@ -143,7 +143,9 @@ def test_the_closest_spelling_wins_and_two_ids_never_share_a_row(ids, others, ex
 def test_an_id_that_finds_its_file_also_finds_that_files_score(seed):
     rng = np.random.default_rng(seed)
     stems = ["007", "7", "1e5", "Müller 1", "1.2.840", "a.b", "眼底", "IMG_1", "x.jpg.rf.0"]
-    files = [f"{rng.choice(['', 'one/', 'one/Two/'])}{stem}{rng.choice(['.jpg', '.PNG'])}" for stem in stems]
+    files = [
+        f"{rng.choice(['', 'one/', 'one/Two/'])}{stem}{rng.choice(['.jpg', '.PNG', '.jpg.png'])}" for stem in stems
+    ]
     files += ["p1/left.jpg", "p2/left.jpg"]
     folder = folder_of(*files)
     scored = ids_with_folders(folder)

@@ -29,6 +29,7 @@ from aptos.cli.options import (
     help="The recipe: for a CPU, for one card and one night, or with 2015 pretraining and several networks.",
 )
 @click.option("-o", "--out", type=PATH, default="config.yml", show_default=True, help="The config to write.")
+@click.option("--clinic", metavar="NAME", help="The clinic that took the photographs, for training on several.")
 @grades_option
 @referable_option
 @overwrite_option

@@ -8,6 +8,7 @@ import click
 
 from aptos.cli.options import (
     PATH,
+    choice,
     column_options,
     device_option,
     grades_option,
@@ -29,16 +30,37 @@ def _print(figures: dict[str, Any], as_json: bool = False) -> None:
 @click.argument("labels", type=PATH)
 @click.option("--against", type=PATH, help="Compare with this second prediction file, with a paired interval.")
 @click.option("--groups", type=PATH, help="Resample by the groups in this id_code,group file, such as duplicates.csv.")
+@click.option(
+    "--per",
+    type=choice("photograph", "eye", "patient"),
+    default="photograph",
+    show_default=True,
+    help="Score eyes or patients. An eye joins its photographs, and a patient is the worse eye.",
+)
+@click.option(
+    "--by", multiple=True, metavar="COLUMN", help="Also score each value of this column, such as a camera. Repeatable."
+)
+@click.option("--report", type=PATH, metavar="HTML", help="Write a validation report, as one offline page.")
+@click.option(
+    "--images", type=PATH, metavar="DIR", help="The photographs, to show the worst disagreements in the report."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @grades_option
 @referable_option
 @column_options
 def evaluate(predictions: Path, labels: Path, as_json: bool, columns: dict[str, Any], **options: Any) -> None:
-    """Score a submission, scores file or oof.csv against true grades."""
+    """Score a submission, scores file or oof.csv against true grades.
+
+    \b
+    Example:
+      aptos evaluate scores.csv labels.csv --per patient --by camera --report validation.html
+    """
     from aptos.base.columns import Columns
     from aptos.main import evaluate
 
     _print(evaluate(predictions, labels, columns=Columns(**columns), **options), as_json)
+    if options["report"]:
+        click.echo(f"Report: {options['report']}", err=True)
 
 
 @click.command()

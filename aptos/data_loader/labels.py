@@ -16,7 +16,14 @@ from aptos.base.columns import Columns
 from aptos.base.grades import DEFAULT_SCALE, GradeScale
 from aptos.data_loader.eye_names import split_name
 from aptos.data_loader.grade_words import cell_grade, cell_number
-from aptos.data_loader.headers import GRADE_COLUMNS, GROUP_COLUMNS, normalize_header, positions_of
+from aptos.data_loader.headers import (
+    EYE_GRADE_COLUMNS,
+    GRADE_COLUMNS,
+    GROUP_COLUMNS,
+    normalize_header,
+    positions_of,
+    sided_positions,
+)
 from aptos.data_loader.id_matching import ids_with_folders
 from aptos.data_loader.images import ImageFolder, without_suffix
 from aptos.data_loader.layouts import has_value, id_cells, lay_out, map_cells
@@ -44,8 +51,8 @@ class Labels:
     rows: pd.DataFrame
     ungraded: list[str]  # ids of the rows without a grade, or marked as ungradable
     problems: list[str]  # a line for each row that was refused
+    left_out: pd.DataFrame  # `id_code`, `patient`, `patient_name` and `eye` of the `ungraded` rows
     extras: pd.DataFrame | None = None  # the further columns that were asked for, row by row
-    whole_eyes: bool = False  # the table names no photographs, so its ids are eyes such as `17_left`
 
 
 def _id_faults(ids: Sequence[str] | np.ndarray, numbers: np.ndarray) -> Faults:
@@ -136,7 +143,7 @@ def _scan_folders(root: Path, columns: Columns, scale: GradeScale) -> Labels:
         )
     _warn_left_out(root, ungraded, "marked as ungradable")
     frame = pd.DataFrame(rows, columns=["id_code", "target", "patient", "eye", "pseudo"])
-    return Labels(_label_frame(frame, scale), ungraded, list(dict.fromkeys(problems)))
+    return Labels(_label_frame(frame, scale), ungraded, list(dict.fromkeys(problems)), _people(frame.iloc[:0]))
 
 
 def _refuse_predictions(table: Table, columns: Columns) -> None:
@@ -152,9 +159,10 @@ def _refuse_predictions(table: Table, columns: Columns) -> None:
         )
 
 
-def _with_photographs(rows: pd.DataFrame, images: PathLike) -> pd.DataFrame:
+def _with_photographs(rows: pd.DataFrame, images: PathLike | Sequence[str]) -> pd.DataFrame:
     """Give each eye's row to all photographs that are named after that eye. An eye without any keeps its row."""
-    found = [(id_code, *split_name(id_code)) for id_code in ids_with_folders(ImageFolder(images))]
+    ids = ids_with_folders(ImageFolder(images)) if isinstance(images, str | os.PathLike) else images
+    found = [(id_code, *split_name(id_code)) for id_code in ids]
     photographs = pd.DataFrame(found, columns=["photograph", "key", "eye"], dtype=object)
     photographs["key"] = map_cells(str.casefold, photographs["key"])
     rows = rows.assign(key=map_cells(str.casefold, rows["patient"]))
@@ -167,14 +175,14 @@ def scan_labels(
     columns: Columns = USUAL_COLUMNS,
     scale: GradeScale = DEFAULT_SCALE,
     *,
-    images: PathLike | None = None,
+    images: PathLike | Sequence[str] | None = None,
     extras: Sequence[str] = (),
 ) -> Labels:
     """Read a label file, or a folder that has one folder per grade.
 
     Bad rows are collected, for callers that have more to check before they refuse. A table that grades eyes without
-    naming their photographs finds them in `images`; a config's source, given as `columns`, brings its own.
-    `extras` are the headers of further columns to read, where the table has them.
+    naming their photographs finds them in `images`, a folder or a list of ids; a config's source, given as `columns`,
+    brings its own folder. `extras` are the headers of further columns to read, where the table has them.
     """
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if not permitted)
         return _scan_folders(Path(path), columns, scale)
@@ -208,13 +216,14 @@ def scan_labels(
         )
     _warn_left_out(path, ids[empty & (ids != "")].tolist(), "without a grade")
     _warn_left_out(path, ids[ungradable & (ids != "")].tolist(), "marked as ungradable")
+    left_out = rows[(empty | ungradable) & (ids != "")]
     further = {name: table.named(name)[positions[graded]] for name in extras if positions_of(table.header, [name])}
     return Labels(
         _label_frame(rows.assign(target=target, pseudo=pseudo)[graded], scale),
-        ids[(empty | ungradable) & (ids != "")].tolist(),
+        left_out["id_code"].tolist(),
         _lines(path, numbers, faults),
+        _people(left_out),
         pd.DataFrame(further, dtype=str) if further else None,
-        bool(rows["whole_eye"].any()),
     )
 
 
@@ -223,13 +232,26 @@ def read_labels(
     columns: Columns = USUAL_COLUMNS,
     scale: GradeScale = DEFAULT_SCALE,
     *,
-    images: PathLike | None = None,
+    images: PathLike | Sequence[str] | None = None,
     extras: Sequence[str] = (),
 ) -> Labels:
     """Read a label file as `scan_labels` does, and refuse it if any row is bad."""
     labels = scan_labels(path, columns, scale, images=images, extras=extras)
     _refuse(path, labels.problems)
     return labels
+
+
+def scale_doubts(path: PathLike, grades: pd.Series, scale: GradeScale) -> list[str]:
+    """A note if the grades of a label file do not reach both ends of the scale."""
+    lowest, highest = int(grades.min()), int(grades.max())
+    absent = [str(grade) for grade in range(scale.size) if not lowest <= grade <= highest]
+    if not absent:
+        return []
+    which = f"Grade {absent[0]} never occurs" if len(absent) == 1 else f"Grades {', '.join(absent)} never occur"
+    return [
+        f"{which} in {path}, although the scale is 0 to {scale.top}. If its grades are on another scale, such as 0 and "
+        "1 for referable disease, name that with --grades and --referable. The model must use the same one."
+    ]
 
 
 def _id_rows(table: Table, columns: Columns) -> pd.DataFrame:
@@ -243,14 +265,13 @@ def read_id_rows(path: PathLike, columns: Columns = USUAL_COLUMNS) -> pd.DataFra
     """`id_code`, `patient`, `patient_name` and `eye` as in `Labels.rows`, from a table that needs no grades."""
     table = read_table(path, columns)
     rows = _people(_id_rows(table, columns))
-    with suppress(AptosError):  # where only one eye's column is filled, that says which eye it is
-        rows["eye"] = rows["id_code"].map(_graded_eyes(table, columns)).fillna(rows["eye"])
+    if len(sided_positions(table.header, EYE_GRADE_COLUMNS)) > 1:  # the one that is filled says which eye it is
+        with suppress(AptosError):
+            graded = lay_out(table, columns, DEFAULT_SCALE)
+            rows["eye"] = (
+                rows["id_code"].map(dict(zip(graded["id_code"], graded["eye"], strict=True))).fillna(rows["eye"])
+            )
     return rows
-
-
-def _graded_eyes(table: Table, columns: Columns) -> dict[str, str]:
-    rows = lay_out(table, columns, DEFAULT_SCALE)
-    return dict(zip(rows["id_code"], rows["eye"], strict=True))
 
 
 def read_ids(path: PathLike, columns: Columns = USUAL_COLUMNS) -> list[str]:
@@ -298,7 +319,7 @@ def read_predictions(path: PathLike, scale: GradeScale = DEFAULT_SCALE, *, extra
             faults.setdefault(at, f"id {ids[at]!r} has the {name} {shown[at]!r:.40}{rule}")
 
     check(np.isin(grades, range(scale.size)), "grade", cells, f"; grades are 0 to {scale.top}")
-    names = ("score", "status", "group", "p_referable", "decision", *extras)
+    names = ("score", "status", "group", "p_referable", "decision", *(set(extras) - {"id_code", "diagnosis"}))
     found = {name: column for name in names if (column := table.column([name])) is not None}
     if (text := found.get("score")) is not None:
         found["score"] = _numbers_in(text)

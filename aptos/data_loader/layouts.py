@@ -198,9 +198,15 @@ def _photograph_rows(
 
     left, right = (has_value(grades.cells[eye]) for eye in EYES)
     # Either each row repeats the grades of both eyes, or the one filled column says which eye it shows.
-    repeats_both = (left & right).sum() > (left ^ right).sum()
+    repeats_both = (left & right).sum() > 0.1 * (left | right).sum()
     by_column = (left ^ right) & ((eyes == "") | (not repeats_both))
-    eyes = np.where(by_column, np.array(EYES, object)[right.astype(int)], eyes)
+    filled = np.array(EYES, object)[right.astype(int)]
+    if len(odd := ids[by_column & (eyes != "") & (eyes != filled)]):
+        logger.warning(
+            f"{table.path}: in {pluralize(len(odd), 'row')} the grade stands in the column of the other eye than the "
+            f"one named (first: {odd[0]}). The column was taken to be right."
+        )
+    eyes = np.where(by_column, filled, eyes)
     cells = np.where(eyes == "right", grades.cells["right"], grades.cells["left"])
     fault = "has a grade for both eyes, and nothing says which one it shows. Empty one, or add a column `eye`"
     faults = np.where(left & right & (eyes == ""), fault, _blank(table))

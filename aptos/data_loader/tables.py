@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -76,7 +77,8 @@ def _too_large(path: Path, limit: int, unit: str) -> AptosError:
 def _read_text(path: Path, encoding: str) -> str:
     try:
         with path.open(encoding=encoding) as file:
-            text = file.read(MAX_TABLE_BYTES + 1).removeprefix("\ufeff")  # a pipe may never end
+            pieces = iter(partial(file.read, 1_000_000), "")
+            text = "".join(islice(pieces, MAX_TABLE_BYTES // 1_000_000 + 1))  # a pipe may never end
     except OSError as error:
         raise AptosError(f"{path}: cannot be read ({error.strerror}). Name a CSV or .xlsx file.") from error
     except UnicodeError as error:
@@ -92,7 +94,7 @@ def _read_text(path: Path, encoding: str) -> str:
         raise _too_large(path, MAX_ROWS, "rows")
     if any(text.find("\n", at, at + MAX_LINE) < 0 for at in range(0, len(text) - MAX_LINE, MAX_LINE // 10)):
         raise _too_large(path, MAX_LINE, "characters in a row")
-    return text
+    return text.removeprefix("\ufeff")
 
 
 def _text_lines(text: str) -> Iterator[str]:

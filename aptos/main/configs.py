@@ -1,6 +1,7 @@
 """Loading a config with every check, and starting one for the user's own data."""
 
 import json
+import logging
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +13,17 @@ from aptos.base.columns import Columns
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, describe_source, read_config
 from aptos.base.grades import read_scale
+from aptos.base.outputs import check_outputs
+from aptos.data_loader.images import SUFFIXES
+from aptos.data_loader.labels import scale_doubts
 from aptos.data_loader.sources import refuse_data, scan_sources
+from aptos.data_loader.workbooks import WORKBOOK_SUFFIXES
 from aptos.trainer.recipe import Recipe
 from aptos.utils.errors import AptosError, suggest
 from aptos.utils.files import PathLike, write_text
 from aptos.utils.yaml_files import parse_yaml
+
+logger = logging.getLogger(__name__)
 
 PRESETS = ("laptop", "gpu", "competition")
 
@@ -60,20 +67,25 @@ def init(
     columns: Columns | None = None,
     grades: int | Sequence[str] = 5,
     referable: int | None = None,
+    clinic: str | None = None,
     overwrite: bool = False,
 ) -> int:
     """Write a commented config, once every row of the label file has a photograph. Returns their number.
 
     The `competition` preset also writes its pretraining stage, beside `out`. `grades` is the number of grades,
-    or their names, and `referable` is the lowest one that is referred.
+    or their names, and `referable` is the lowest one that is referred. `clinic` names where the photographs are from.
     """
     if preset not in PRESETS:
         raise AptosError(f"preset cannot be {preset!r}. {suggest(preset, PRESETS)}")
     files, scale = stage_files(out, preset), read_scale(grades, referable)
+    check_outputs([*files], [labels, images])
     for file in files:
+        if file.suffix.lower() in (".csv", ".tsv", *WORKBOOK_SUFFIXES, *SUFFIXES):
+            raise AptosError(f"{file}: a config is written here. Name a .yml file.")
         if file.exists() and not overwrite:
             raise AptosError(f"{file} exists. Name another file, or add --overwrite.")
-    source = {"labels": labels, "images": images, **(columns or Columns()).model_dump(exclude_defaults=True)}
+    source: dict[str, Any] = {"labels": labels, "images": images, **({} if clinic is None else {"clinic": clinic})}
+    source |= (columns or Columns()).model_dump(exclude_defaults=True)
     texts = [
         render_preset(
             preset, name=file.stem.lstrip("."), source=source, scale=scale, stages=files, pretraining=file != Path(out)
@@ -82,6 +94,8 @@ def init(
     ]
     rows, bad_rows, missing = scan_sources(load_config(parse_yaml(texts[-1], str(out))).data)
     refuse_data(bad_rows + missing)
+    for note in scale_doubts(labels, rows["diagnosis"], scale):
+        logger.warning(f"Warning: {note}")
     for file, text in zip(files, texts, strict=True):
         write_text(file, text)
     return len(rows)

@@ -10,7 +10,9 @@ import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale, read_scale
+from aptos.base.outputs import check_outputs
 from aptos.data_loader.duplicates import connected_groups, equal_pairs, find_duplicates, fingerprint
+from aptos.data_loader.id_matching import UNMATCHED, match_ids
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
 from aptos.data_loader.labels import Labels, scan_labels
 from aptos.data_loader.quality import FLAWS, Measures, measure
@@ -20,7 +22,7 @@ from aptos.model.metrics import qwk
 from aptos.reporting.audit_report import render_audit
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError
-from aptos.utils.files import PathLike, check_writable, write_json, write_text
+from aptos.utils.files import PathLike, write_json, write_text
 from aptos.utils.progress import in_threads, progress
 
 FORMAT_VERSION = 1
@@ -64,9 +66,10 @@ def audit(
     folder, such as the test set, that is searched for copies of them. `grades` is the number of grades, or their names.
     """
     out, scale = Path(out), read_scale(grades)
-    _check_outputs(out)
+    check_outputs([out / name for name in OUTPUTS], [labels])
+    _check_earlier_audit(out)
     folders = {"images": ImageFolder(images)} | ({"against": ImageFolder(against)} if against else {})
-    table = scan_labels(labels, columns, scale) if labels else None
+    table = scan_labels(labels, columns, scale, images=images) if labels else None
     entries = _entries(folders["images"], table)
     own, unusable = _read(folders["images"], entries)
     others, unusable_others = _read(folders["against"], _entries(folders["against"])) if against else ([], [])
@@ -96,11 +99,10 @@ def audit(
     return findings
 
 
-def _check_outputs(out: Path) -> None:
+def _check_earlier_audit(out: Path) -> None:
     """An audit replaces the files of an earlier one, and no others."""
     for name, mark in OUTPUTS.items():
         path = out / name
-        check_writable(path)
         if path.exists() and not ((out / "audit.json").exists() and mark in path.read_bytes()[:500]):
             raise AptosError(f"{path} exists and is not from an audit. Move it, or name another folder.")
 
@@ -159,12 +161,13 @@ def _duplicates_table(findings: dict[str, Any]) -> pd.DataFrame:
 
 
 def _label_findings(table: Labels, folder: ImageFolder, scale: GradeScale) -> dict[str, Any]:
-    listed = {without_suffix(id_code).casefold() for id_code in [*table.rows["id_code"], *table.ungraded]}
+    ids = folder.ids
+    listed = match_ids(ids, [*table.rows["id_code"], *table.ungraded])
     return {
         "grades": _per_grade(table.rows["diagnosis"].tolist(), scale),
         "bad_rows": table.problems,
         "ungraded": table.ungraded,
-        "unlisted": [id_code for id_code in folder.ids if id_code.casefold() not in listed],
+        "unlisted": [id_code for id_code, at in zip(ids, listed, strict=True) if at == UNMATCHED],
     }
 
 

@@ -1,67 +1,154 @@
 """`evaluate`: prediction files against true grades."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from aptos.base.columns import Columns
+from aptos.base.columns import Columns, listed_headers
 from aptos.base.grades import GradeScale, read_scale
+from aptos.base.outputs import check_outputs
 from aptos.base.statuses import FLAGS, GRADED
-from aptos.data_loader.folds import name_groups
-from aptos.data_loader.images import without_suffix
-from aptos.data_loader.labels import read_groups, read_labels, read_predictions
-from aptos.model.metrics import paired_difference, summarize
+from aptos.data_loader.duplicates import connected_groups
+from aptos.data_loader.id_matching import match_ids
+from aptos.data_loader.images import ImageFolder
+from aptos.data_loader.labels import DECISIONS, read_groups, read_labels, read_predictions, scale_doubts
+from aptos.data_loader.patients import check_per
+from aptos.main.evaluation_rows import MIXED, Paired, pair_up
+from aptos.model.metrics import expected_calibration_error, paired_difference, referral_figures, reliability, summarize
 from aptos.utils.errors import AptosError, pluralize
-from aptos.utils.files import PathLike
+from aptos.utils.files import PathLike, write_text
 
 Predictions = PathLike | pd.DataFrame
+MAX_SUBGROUPS = 50
+REPORT_MARK = b"<title>aptos validation"  # near the start of the report, which may replace only its like
 
 
-def _keyed(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
-    """Indexed by id without its suffix; also without letter case, unless that tells two ids apart."""
-    stems = [table["id_code"].astype(str).map(without_suffix) for table in tables]
-    folded = [stem.str.casefold() for stem in stems]
-    keys = folded if all(key.is_unique for key in folded) else stems
-    return [table.set_index(key.rename(None)) for table, key in zip(tables, keys, strict=True)]
-
-
-def _checked(frame: pd.DataFrame, scale: GradeScale) -> pd.DataFrame:
+def _checked(frame: pd.DataFrame, scale: GradeScale, by: Sequence[str]) -> pd.DataFrame:
     if (
         not {"id_code", "diagnosis"} <= set(frame)
+        or frame.empty
         or not frame["id_code"].is_unique
         or not frame["diagnosis"].isin(range(scale.size)).all()
     ):
         raise AptosError(
             f"A table of predictions needs a unique `id_code` and a `diagnosis` of 0 to {scale.top} in every row."
         )
-    return frame
+    if "score" in frame and not np.isfinite(pd.to_numeric(frame["score"], errors="coerce")).all():
+        raise AptosError("The `score` of a table of predictions must be a number in every row.")
+    if "decision" in frame and not frame["decision"].isin(DECISIONS).all():
+        raise AptosError("The `decision` of a table of predictions must be refer, routine or retake in every row.")
+    numbers = {
+        name: kind for name, kind in (("diagnosis", int), ("score", float), ("p_referable", float)) if name in frame
+    }
+    texts = [name for name in ("id_code", "status", "group", "decision", *by) if name in frame and name not in numbers]
+    text = {name: frame[name].astype(object).fillna("").astype(str) for name in texts}
+    return frame[list(numbers)].astype(numbers).assign(**text).reset_index(drop=True)
 
 
-def _coverage(name: object, predictions: pd.DataFrame, truth: pd.DataFrame, labels: PathLike) -> list[str]:
-    """Say what the figures leave out."""
-    unlabelled, unpredicted = (
-        predictions.index.difference(truth.index),
-        truth.index.difference(predictions.index),
-    )
-    if len(unlabelled) == len(predictions):
-        first, other = predictions["id_code"].iloc[0], truth["id_code"].iloc[0]
-        raise AptosError(f"{name} and {labels} have no id in common ({first!r} against {other!r}). Check both paths.")
-    notes = []
-    if len(unlabelled):
-        first = predictions.loc[unlabelled[0], "id_code"]
-        notes.append(f"Left out: {pluralize(len(unlabelled), 'row')} of {name} without a true grade (first: {first}).")
-    if len(unpredicted):
-        first = truth.loc[unpredicted[0], "id_code"]
-        notes.append(
-            f"Left out: {pluralize(len(unpredicted), 'row')} of {labels} missing from {name} (first: {first})."
+def _check_report(report: PathLike, inputs: list[PathLike | None]) -> None:
+    check_outputs([report], inputs)
+    if Path(report).suffix.lower() not in (".html", ".htm"):
+        raise AptosError(f"{report}: the report is a web page. Name a file that ends in .html.")
+    if Path(report).is_file():
+        with Path(report).open("rb") as file:
+            if (start := file.read(500)) and REPORT_MARK not in start:
+                raise AptosError(f"{report} exists and is not a report of `aptos evaluate`. Name another file.")
+
+
+def _resampled_groups(paired: Paired, others: Sequence[pd.DataFrame], groups: PathLike | None) -> np.ndarray:
+    """A number for each row. Rows share it if a chain of equal patients or groups leads from one to the other."""
+    rows = np.arange(len(paired.truth))
+    ties = [(rows, paired.truth["patient"])]
+    ties += [(rows, table["group"].replace(MIXED, "")) for table in (paired.predicted, *others) if "group" in table]
+    if groups:
+        listed = read_groups(groups)
+        at = match_ids(paired.members["id_code"], listed["id_code"])
+        owners = match_ids(units := paired.members["unit"].unique(), paired.predicted["id_code"])
+        owners = owners[pd.Index(units).get_indexer(paired.members["unit"])]
+        both = (at >= 0) & (owners >= 0)
+        ties.append((owners[both], listed["group"].iloc[at[both]]))
+    links = []
+    for owners, values in ties:
+        named = (values != "").to_numpy()
+        codes = pd.factorize(values.to_numpy(object)[named])[0]
+        firsts = owners[named][np.unique(codes, return_index=True)[1]][codes]
+        links.append(np.column_stack([firsts, owners[named]])[firsts != owners[named]])
+    return connected_groups(len(rows), np.concatenate(links).tolist())
+
+
+def _ungraded(rows: pd.DataFrame) -> np.ndarray:
+    if "decision" in rows:
+        return (rows["decision"] == "retake").to_numpy()
+    return ~rows["status"].isin(GRADED).to_numpy() if "status" in rows else np.zeros(len(rows), bool)
+
+
+def _figures_of(rows: pd.DataFrame, scale: GradeScale) -> dict[str, Any]:
+    """`rows` are predictions with their true grade `target`, and the `resampled` group of each."""
+    decided, ungraded = "decision" in rows, _ungraded(rows)
+    scores = rows.get("score", rows.get("p_referable"))
+    scores = None if scores is None or scores[~ungraded].isna().any() else scores.fillna(0)
+    figures = summarize(rows["target"], rows["diagnosis"], scale, None if decided else scores, rows["resampled"])
+    sick, groups = (rows["target"] >= scale.referable).to_numpy(), rows["resampled"].to_numpy()
+    figures["not_graded"] = {"n": int(ungraded.sum()), "share": float(ungraded.mean())}
+    figures["not_graded"]["known"] = decided or "status" in rows
+    figures["referred_by"] = "decision" if decided else "grade"
+    if decided:
+        referred, kept = (rows["decision"] == "refer").to_numpy(), ~ungraded
+        kept_scores = None if scores is None else scores[kept]
+        figures["referable"] = referral_figures(sick[kept], referred[kept], kept_scores, groups[kept])
+        if ungraded.any():
+            figures["not_graded"]["referable"] = int((sick & ungraded).sum())
+            figures["not_graded"]["as_referred"] = referral_figures(sick, referred | ungraded, None, groups)
+    if "p_referable" in rows and (known := rows["p_referable"].notna().to_numpy() & ~ungraded).any():
+        cases = sick[known], rows["p_referable"][known]
+        figures["calibration"] = {"ece": expected_calibration_error(*cases), "bins": reliability(*cases)}
+    return figures
+
+
+def _subgroups(paired: Paired, rows: pd.DataFrame, column: str, scale: GradeScale, files: str) -> dict[str, Any]:
+    if f"by:{column}" in paired.truth:
+        values = paired.truth[f"by:{column}"]
+    elif column in paired.predicted:
+        values = paired.predicted[column]
+    elif column.lower() == "eye" and (paired.truth["eye"] != "").any():
+        values = paired.truth["eye"]
+    else:
+        raise AptosError(f"--by: neither of {files} has a column {column!r}. Name one by its header.")
+    parts = rows.groupby(values.astype(str).replace("", "(empty)").to_numpy())
+    if parts.ngroups > MAX_SUBGROUPS:
+        raise AptosError(
+            f"--by: the column {column!r} has {parts.ngroups:,} different values, and at most {MAX_SUBGROUPS} can be "
+            "shown. Name a column with fewer, such as camera or site, or put numbers such as ages into bands."
         )
-    if "status" in predictions:
-        if fallbacks := (~predictions["status"].isin(GRADED)).sum():
-            notes.append(f"Included: {pluralize(fallbacks, 'fallback grade')} in {name}, which the model did not give.")
-        if flagged := predictions["status"].isin(FLAGS).sum():
-            notes.append(f"Included: {pluralize(flagged, 'picture')} that {name} flags as grey-scale or as no retina.")
+    figures = {str(value): _figures_of(part, scale) for value, part in parts}
+    return {
+        value: {key: one[key] for key in one if key not in ("scale", "referred_by")} for value, one in figures.items()
+    }
+
+
+def _status_notes(name: str, rows: pd.DataFrame, per: str) -> list[str]:
+    if "status" not in rows or "decision" in rows:
+        return []
+    notes, noun = [], "picture" if per == "photograph" else per
+    if fallbacks := _ungraded(rows).sum():
+        notes.append(f"Included: {pluralize(fallbacks, 'fallback grade')} in {name}, which the model did not give.")
+    if len(flagged := rows["status"][rows["status"].isin(FLAGS)]):
+        notes.append(f"Included: {pluralize(len(flagged), noun)} that {name} flags as {' or '.join(flagged.unique())}.")
     return notes
+
+
+def _restrict_to_shared(pairs: list[Paired], names: list[str]) -> None:
+    shared = [one.truth["id_code"].isin(other.truth["id_code"]) for one, other in (pairs, pairs[::-1])]
+    if not shared[0].any():
+        raise AptosError(
+            f"{names[0]} and {names[1]} have no labelled id in common. Compare files of the same photographs."
+        )
+    for one, rows in zip(pairs, shared, strict=True):
+        one.truth, one.predicted = one.truth[rows].reset_index(drop=True), one.predicted[rows].reset_index(drop=True)
+        one.counts |= {"not_in_both": int((~rows).sum()), "analysed": int(rows.sum())}
 
 
 def evaluate(
@@ -73,42 +160,72 @@ def evaluate(
     columns: Columns | None = None,
     grades: int | Sequence[str] = 5,
     referable: int | None = None,
+    per: str = "photograph",
+    by: str | Sequence[str] | None = None,
+    report: PathLike | None = None,
+    images: PathLike | None = None,
 ) -> dict[str, Any]:
-    """QWK with its 95% interval, accuracy, the confusion matrix and the figures for referable disease.
+    """QWK, accuracy, the confusion matrix and the figures for referable disease, with 95% intervals.
 
     `against` adds a second file's figures on the same photographs, and the paired difference. Intervals resample
     whole groups: patients, a prediction file's `group` column, and the `id_code,group` file that `groups` names.
     `grades` is the number of grades, or their names, and `referable` is the lowest one that is referred.
+
+    `per` is `photograph`, `eye` or `patient`. `by` names columns of either file, whose values are subgroups. `report`
+    is an HTML file to write. It shows the worst disagreements if `images` is the folder of the photographs.
     """
-    scale = read_scale(grades, referable)
-    truth = read_labels(labels, columns or Columns(), scale).rows
-    if truth["pseudo"].any():
-        raise AptosError(f"{labels}: holds pseudo-labels, which are a model's opinion. Evaluate on true grades.")
+    check_per(per)
+    scale, by = read_scale(grades, referable), listed_headers(by)
     given = [predictions] if against is None else [predictions, against]
+    if report:
+        _check_report(report, [labels, groups, images, *(one for one in given if not isinstance(one, pd.DataFrame))])
+    elif images and per == "photograph":
+        raise AptosError("--images is for the pictures in the report. Add --report FILE.html, or leave it out.")
+    folder = ImageFolder(images) if images else None
     names = ["the predictions" if isinstance(one, pd.DataFrame) else str(one) for one in given]
-    tables = [_checked(one, scale) if isinstance(one, pd.DataFrame) else read_predictions(one, scale) for one in given]
-    truth, *tables = _keyed([truth, *tables, *([read_groups(groups)] if groups else [])])
+    tables = [
+        _checked(one, scale, by) if isinstance(one, pd.DataFrame) else read_predictions(one, scale, extras=by)
+        for one in given
+    ]
+    truth = read_labels(labels, columns or Columns(), scale, images=tables[0]["id_code"].tolist(), extras=by)
+    if truth.rows["pseudo"].any():
+        raise AptosError(f"{labels}: holds pseudo-labels, which are a model's opinion. Evaluate on true grades.")
 
-    notes = [note for name, table in zip(names, tables, strict=False) for note in _coverage(name, table, truth, labels)]
-    shared = truth.index.intersection(tables[0].index).intersection(tables[len(given) - 1].index).sort_values()
-    if shared.empty:
-        raise AptosError(
-            f"{names[0]} and {names[1]} have no labelled id in common. Compare files of the same photographs."
-        )
-    truth, tables = truth.loc[shared], [table.reindex(shared) for table in tables]
-    ties = [truth["patient"], *(table["group"].fillna("") for table in tables if "group" in table)]
-    units = name_groups(shared.tolist(), ties)
-
-    first, *others = (
-        summarize(truth["diagnosis"], t["diagnosis"], scale, t.get("score"), units) for t in tables[: len(given)]
-    )
+    pairs = [
+        pair_up(name, one, str(labels), truth, per, scale, folder) for name, one in zip(names, tables, strict=True)
+    ]
+    if against is not None:
+        _restrict_to_shared(pairs, names)
+    paired = pairs[0]
+    resampled = _resampled_groups(paired, [other.predicted for other in pairs[1:]], groups)
+    rows, *others = (one.predicted.assign(target=paired.truth["diagnosis"], resampled=resampled) for one in pairs)
+    figures = _figures_of(rows, scale)
+    notes = figures.pop("notes") + scale_doubts(labels, truth.rows["diagnosis"], scale)
+    if figures["qwk"] == 1:
+        notes.append("Every grade is right, so resampling finds no spread in QWK. Further photographs may lower it.")
+    for name, one in zip(names, pairs, strict=True):
+        notes += one.notes + _status_notes(name, one.predicted, per)
+    patients = paired.truth["patient"]
     result = {
-        "data": f"{names[0]} against {labels}",
-        **first,
-        "groups": len(set(units)),
-        "notes": first["notes"] + notes,
+        "data": f"{names[0]} against {labels}" + ("" if per == "photograph" else f", for each {per}"),
+        "per": per,
+        **figures,
+        "groups": int(resampled.max()) + 1,
+        "counts": {
+            **paired.counts,
+            "labels_left_out": len(truth.ungraded),
+            "patients": patients.nunique() if (patients != "").all() else None,
+        },
+        "notes": notes,
     }
+    if by:
+        files = f"{names[0]} and {labels}"
+        result["subgroups"] = {column: _subgroups(paired, rows, column, scale, files) for column in by}
     if others:
-        paired = paired_difference(truth["diagnosis"], tables[1]["diagnosis"], tables[0]["diagnosis"], units)
-        result["against"] = {"data": names[1], **others[0], **paired}
+        difference = paired_difference(rows["target"], others[0]["diagnosis"], rows["diagnosis"], resampled)
+        result["against"] = {"data": names[1], **_figures_of(others[0], scale), **difference}
+    if report:
+        from aptos.reporting.validation_report import render_validation
+
+        write_text(report, render_validation(result, rows.assign(graded=~_ungraded(rows)), paired.members, folder))
     return result

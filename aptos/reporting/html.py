@@ -2,6 +2,8 @@
 
 import base64
 import io
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,6 +31,11 @@ def render(template: str, scale: GradeScale, **context: Any) -> str:
     return environment.get_template(template).render(version=__version__, scale=scale, **context)
 
 
+def short_paths(line: str) -> str:
+    """A page gets passed on, so paths start at the working folder where they can."""
+    return line.replace(f"{Path.cwd()}{os.sep}", "") if Path.cwd().name else line
+
+
 def _data_uri(file: io.BytesIO, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(file.getvalue()).decode()}"
 
@@ -38,6 +45,13 @@ def image_uri(image: np.ndarray) -> str:
     file = io.BytesIO()
     Image.fromarray(image).save(file, "JPEG", quality=85)
     return _data_uri(file, "image/jpeg")
+
+
+def thumbnail_uri(image: np.ndarray, size: int) -> str:
+    """As `image_uri`, reduced to at most `size` pixels a side."""
+    small = Image.fromarray(image)
+    small.thumbnail((size, size))
+    return image_uri(np.asarray(small))
 
 
 def figure_uri(figure: "Figure") -> str:

@@ -48,9 +48,8 @@ def _parts_table(heading: str, parts: Mapping[str, Mapping[str, Any]]) -> list[s
     for key, part in parts.items():
         referral = (referral_text(part.get("referable", {}), name) for name in names)
         rows.append([" ".join(key.split()), f"{part['n']:,}", _qwk(part), *referral])
-    if any(part.get("not_graded", {}).get("n") for part in parts.values()):
-        shares = ["Not graded", *(f"{part['not_graded']['share']:.1%}" for part in parts.values())]
-        rows = [[*row, share] for row, share in zip(rows, shares, strict=True)]
+    if any(shares := [part.get("not_graded", {}).get("share", 0) for part in parts.values()]):
+        rows = [[*row, cell] for row, cell in zip(rows, ["Not graded", *map("{:.1%}".format, shares)], strict=True)]
     return _padded(rows)
 
 
