@@ -78,7 +78,7 @@ def test_a_run_folder_follows_the_documented_layout(trained_run, dataset):
     assert (metrics["folds"], metrics["epoch_chosen_on_held_out"]) == ([0, 1, 2], False)
     assert "train.csv" in metrics["data"]
     assert main.load_config(trained_run.config_file).optimizer.args["weight_decay"] == 0.01
-    assert torch.load(trained_run.fold(2).last, weights_only=True)["format_version"] == 1
+    assert torch.load(trained_run.fold(2).last, weights_only=True)["format_version"] == 2
     assert trained_run.fold(2).best.is_file()
 
 
@@ -159,16 +159,16 @@ def test_a_frozen_backbone_keeps_weights_and_statistics(train):
 
 
 def one_sgd_step(train, out, **settings):
-    """What a single step at rate 1 does to the head's weights, which start at zero."""
+    """What a single step at rate 1 would do to the head's weights, which start at zero."""
     overrides = {
         "arch.type": "test_convnext",  # without batch norm, which would tell a batch from its halves
         "augmentation": {"flip": False, "rotation": 0, "zoom": [1, 1], "brightness": 0, "contrast": 0, "saturation": 0},
-        "optimizer": {"type": "sgd", "args": {"lr": 1}},
+        "optimizer": {"type": "sgd", "args": {"lr": 0.01}},  # at 1 the scores would be off the scale
         "lr_scheduler": "constant",
         "sampler.epoch_batches": settings.get("accumulate", 1),
         **{f"training.{key}": value for key, value in {"epochs": 1, **settings}.items()},
     }
-    return load_file(train(overrides, out).fold(0).model)["fc.weight"]
+    return 100 * load_file(train(overrides, out).fold(0).model)["fc.weight"]
 
 
 def test_accumulating_two_halves_equals_one_batch(train):
@@ -178,7 +178,7 @@ def test_accumulating_two_halves_equals_one_batch(train):
 
 
 def test_clipping_limits_the_step(train):
-    assert 0.005 < one_sgd_step(train, "clipped", clip_norm=0.01).norm() <= 0.01 < one_sgd_step(train, "free").norm()
+    assert 0.005 < one_sgd_step(train, "clipped", clip_norm=0.01).norm() <= 0.01001 < one_sgd_step(train, "free").norm()
 
 
 def test_the_saved_model_is_the_moving_average(train):

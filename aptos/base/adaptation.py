@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Field
 
 from aptos.base.config import Seed, UserPath
-from aptos.base.schema import Count, Decay, NonNegative, Positive, Share, StrictModel, validate
+from aptos.base.schema import Count, Decay, LearningRate, NonNegative, Positive, Share, StrictModel, validate
 from aptos.utils.errors import AptosError, suggest
 
 NormMode = Literal["running", "batch", "prior"]
@@ -34,7 +34,7 @@ class Norms(Adaptation):
 
 
 class Tempered(Norms):
-    temperature: Positive = 0.15
+    temperature: Annotated[float, Field(ge=0.001, le=1000)] = 0.15
     """How softly a regression score becomes probabilities, in grades."""
 
 
@@ -50,7 +50,7 @@ class Learning(Tempered):
     """Lower the entropy of the opinion instead of that of the softmax. The same as `--come`."""
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """torch's optimiser of that name."""
-    lr: NonNegative = USUAL_RATE
+    lr: LearningRate = USUAL_RATE
     """Learning rate. 0 is the control that shows what the method does without its gradient."""
     momentum: Decay = 0
     """Of `sgd`."""
@@ -100,7 +100,7 @@ class BnSettings(Online):
 
 
 class OnlineLearning(Online, Learning):
-    lr: NonNegative | None = None  # type: ignore[assignment]
+    lr: LearningRate | None = None  # type: ignore[assignment]
     """Learning rate; 0 is the control. By default 0.00025, and less in proportion for batches under 32."""
     momentum: Decay = 0.9
     """Of `sgd`."""

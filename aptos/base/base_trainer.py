@@ -22,8 +22,12 @@ from aptos.utils.tensor_files import read_torch, write_torch
 
 logger = logging.getLogger(__name__)
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2  # version 1 has no fingerprint
 Figures = dict[str, float]
+
+
+class DivergedError(AptosError):
+    """Training went astray for good. The same settings would do so again, so continuing is no use."""
 
 
 def best_epoch(history: list[Figures], monitor: str) -> int:
@@ -129,6 +133,7 @@ class BaseTrainer(ABC):
             "step": self.step,
             "history": self.history,
             "seconds": self._seconds,
+            "fingerprint": self.folder.record.fingerprint,
         }
         state = own | self.state_dict()
         self.world.on_rank_zero(lambda: write_torch(self.folder.last, state))
@@ -137,6 +142,8 @@ class BaseTrainer(ABC):
         state = read_torch(self.folder.last)
         check_version(self.folder.last, state, CHECKPOINT_VERSION)
         try:
+            if len({state.get("fingerprint", ""), self.folder.record.fingerprint} - {""}) > 1:
+                raise ValueError("it is from a run with other settings or data")
             self.step, self.history, self._seconds = state["step"], state["history"], state["seconds"]
             self.load_state_dict(state)
         except (KeyError, RuntimeError, ValueError) as error:

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale
 from aptos.base.preprocessing import CropSpec, ImageSize, Normalization, ViewsName
-from aptos.base.schema import Component, Count, Decay, NonNegative, Positive, Share, StrictModel
+from aptos.base.schema import Component, Count, CountOrZero, Decay, NonNegative, Positive, Share, StrictModel
 
 HeadName = Literal["regression", "ordinal", "logits", "regression_logits"]
 PoolingName = Literal["avg", "max_avg", "gem"]
@@ -30,12 +30,20 @@ def _path_text(value: Any) -> Any:
 
 
 def _from_home(path: Path) -> Path:
+    name = str(path).encode(errors="replace")
+    if b"\0" in name or len(name) > 4000 or any(len(part) > 255 for part in path.parts):
+        raise ValueError("must be a path of at most 4,000 characters, 255 for each name, and none of them NUL")
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
 
 
-Range = Annotated[tuple[Positive, Positive], AfterValidator(_ordered)]
+Factor = Annotated[float, Field(ge=0.01, le=100)]
+Portion = Annotated[float, Field(gt=0, le=1)]
+Range = Annotated[tuple[Factor, Factor], AfterValidator(_ordered)]
+ShareRange = Annotated[tuple[Portion, Portion], AfterValidator(_ordered)]
 UserPath = Annotated[Path, BeforeValidator(_path_text), AfterValidator(_from_home)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+MAX_EPOCH_DRAWS = 20_000_000  # an epoch's row numbers are all in memory at once
+MAX_STEP_DRAWS = 65_536
 
 
 class Source(Columns):
@@ -60,8 +68,12 @@ class Data(GradeScale, CropSpec):
     """One or more sources of labelled photographs."""
     normalize: Normalization | Literal["auto", "2019"] = "auto"
     """`auto`: that of the starting weights. `2019`: the 2019 project's for this crop. Or a `mean` and `std`."""
+    fold_by: Literal["group", "clinic"] = "group"
+    """`group`: folds keep patients and duplicates together. `clinic`: fold K holds out all of the K-th clinic."""
     folds: Annotated[int, Field(ge=2, le=100)] = 5
-    """Number of cross-validation folds."""
+    """Number of cross-validation folds. With `fold_by: clinic` there is one for each clinic instead."""
+    validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """With `fold_by: clinic`, the share of each training clinic that chooses the epoch and the cut points."""
     holdout: Decay | None = None
     """Instead of folds, hold out this share once, as fold 0. With 0, train on everything."""
     fold_seed: Seed = 0
@@ -70,7 +82,7 @@ class Data(GradeScale, CropSpec):
     """Search for duplicate photographs, and keep them in one fold."""
     cache_dir: UserPath = Path("data/cache")
     """Where crops are kept. Safe to share between runs, and to delete."""
-    workers: Annotated[int, Field(ge=0)] | None = None
+    workers: Annotated[int, Field(ge=0, le=256)] | None = None
     """Loader processes. By default none on a CPU, whose cores the network needs, and up to 8 with a GPU."""
 
     @field_validator("train", mode="before")
@@ -84,6 +96,22 @@ class Data(GradeScale, CropSpec):
         if not isinstance(value, dict | Normalization) and str(value).lower() not in ("auto", "2019"):
             raise ValueError("must be auto, 2019, or a mapping with mean and std")
         return str(value) if isinstance(value, int) else value
+
+    @property
+    def clinics(self) -> list[str]:
+        """The clinics that the sources name, in the config's order."""
+        return list(dict.fromkeys(source.clinic for source in self.train if source.clinic))
+
+    @property
+    def fold_clinics(self) -> list[str]:
+        """Those that can be held out. With `fold_by: clinic`, the K-th is fold K."""
+        return [name for name in self.clinics if any(s.clinic == name and s.use != "train" for s in self.train)]
+
+    @property
+    def fold_count(self) -> int:
+        if self.fold_by == "clinic":
+            return len(self.fold_clinics)
+        return self.folds if self.holdout is None and any(source.use == "both" for source in self.train) else 1
 
     @property
     def scale(self) -> GradeScale:
@@ -101,7 +129,7 @@ class Augmentation(StrictModel):
     """Largest turn either way, in degrees."""
     zoom: Range = (0.9, 1.1)
     """Range of magnification."""
-    stretch: Annotated[float, Field(ge=1)] = 1
+    stretch: Annotated[float, Field(ge=1, le=100)] = 1
     """Largest ratio between horizontal and vertical magnification."""
     shift: Share = 0
     """Largest move along each axis, as a share of the side."""
@@ -123,7 +151,7 @@ class Augmentation(StrictModel):
     """Largest share of the height blanked out at the top and at the bottom, as by a camera's frame."""
     erase: Share = 0
     """Chance that a rectangle is blanked out."""
-    erase_area: Range = (0.02, 0.1)
+    erase_area: ShareRange = (0.02, 0.1)
     """Range of that rectangle's share of the image."""
     erase_aspect: Range = (0.5, 2.0)
     """Range of its height over its width."""
@@ -134,6 +162,8 @@ class Sampler(StrictModel):
     """Give every batch the same class counts, from the true mix (0) to uniform (1). By default, plain shuffling."""
     camera_balance: Share = 0
     """Draw each grade from the cameras (image sizes) as they come (0), or towards the same mix for every grade (1)."""
+    clinic_balance: Share = 0
+    """Draw the clinics by their size (0), or towards equally often (1). With `alpha`, that holds within each grade."""
     epoch_batches: Count | Literal["all"] | None = None
     """Batches per epoch. By default as many as the photographs fill; `all`: until each one has been drawn."""
 
@@ -161,7 +191,7 @@ class Arch(StrictModel):
 class Training(StrictModel):
     epochs: Count = 20
     """Number of epochs."""
-    batch_size: Annotated[int, Field(ge=2)] = 32
+    batch_size: Annotated[int, Field(ge=2, le=8192)] = 32
     """Photographs per batch and process."""
     accumulate: Count = 1
     """Batches whose gradients make one step."""
@@ -169,13 +199,13 @@ class Training(StrictModel):
     """Largest norm of the gradient."""
     mixup: NonNegative = 0
     """Blend each photograph with one of a neighbouring grade, by a share drawn from Beta(mixup, mixup)."""
-    label_noise: NonNegative = 0
+    label_noise: Annotated[float, Field(ge=0, le=20)] = 0
     """Standard deviation of the noise added to training targets, in grades."""
     ema: Decay | None = None
     """Validate and save a moving average of the weights, with this decay per step."""
-    freeze_epochs: Annotated[int, Field(ge=0)] = 0
+    freeze_epochs: CountOrZero = 0
     """Train only the head for this many epochs."""
-    freeze_stages: Annotated[int, Field(ge=0)] = 0
+    freeze_stages: CountOrZero = 0
     """Stop training this many of the backbone's first stages, counting the stem, which makes a step much quicker."""
     freeze_stages_after: NonNegative = 1
     """Epochs, after any `freeze_epochs`, for which those stages do train and fit their batch-norm statistics."""
@@ -183,7 +213,7 @@ class Training(StrictModel):
     """Start at this image size, and grow to `data.img_size` by the last third of the epochs."""
     monitor: MonitorName | None = None
     """What makes an epoch the best. By default `val_qwk`, or `loss` if nothing is held out."""
-    early_stop: Annotated[int, Field(ge=0)] | None = None
+    early_stop: CountOrZero | None = None
     """Stop after more than this many epochs in a row without a new best."""
     keep: Literal["last", "best"] = Field(
         default_factory=lambda seen: "last" if seen.get("early_stop") is None else "best"
@@ -215,7 +245,7 @@ class Testing(StrictModel):
 
 
 class Config(StrictModel):
-    name: Annotated[str, Field(pattern=r"^[^/\\.][^/\\]*$", max_length=150)] = "aptos"
+    name: Annotated[str, Field(pattern=r"^[^/\\.\x00][^/\\\x00]*$", max_length=150)] = "aptos"
     """Names the run's folder."""
     seed: Seed = 1
     """Of the starting weights, the order of the photographs and their augmentation."""
@@ -248,4 +278,35 @@ class Config(StrictModel):
             raise ValueError("data.train has only sources with `use: validate`. Add one to train on")
         if self.sampler.alpha is not None and self.training.batch_size < (size := self.data.scale.size):
             raise ValueError(f"sampler.alpha needs a training.batch_size of at least {size}, to hold every grade")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_in_memory(self) -> Self:
+        size, batches = self.training.batch_size, self.sampler.epoch_batches
+        if size * self.training.accumulate > MAX_STEP_DRAWS:
+            raise ValueError(f"training.accumulate times training.batch_size must not exceed {MAX_STEP_DRAWS:,}")
+        if isinstance(batches, int) and size * batches > MAX_EPOCH_DRAWS:
+            raise ValueError(f"sampler.epoch_batches times training.batch_size must not exceed {MAX_EPOCH_DRAWS:,}")
+        return self
+
+    @model_validator(mode="after")
+    def _clinics_are_named(self) -> Self:
+        data = self.data
+        if alike := [name for name in data.clinics if sum(name.lower() == one.lower() for one in data.clinics) > 1]:
+            raise ValueError(f"data.train names the clinics {alike[0]!r} and {alike[1]!r}. Spell a clinic one way")
+        if data.fold_by == "group":
+            return self
+        for number, source in enumerate(data.train):
+            if not source.clinic and source.use != "train":
+                raise ValueError(f"data.fold_by is clinic, but data.train.{number} names no `clinic`. Add it")
+        if not data.fold_clinics:
+            raise ValueError("data.fold_by is clinic, but every source has `use: train`, so none can be held out")
+        for name in data.fold_clinics:
+            if all(source.clinic == name or source.use == "validate" for source in data.train):
+                raise ValueError(
+                    f"data.fold_by is clinic, but without {name!r} nothing is left to train on. "
+                    "Add a source from another clinic, or set data.fold_by to group"
+                )
+        if data.holdout is not None:
+            raise ValueError("data.fold_by is clinic, which holds out whole clinics. Remove data.holdout")
         return self

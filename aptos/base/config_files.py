@@ -1,6 +1,7 @@
 """Configs on disk: reading with `--set`, writing, and comparing."""
 
 import copy
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from aptos.base.config import Config
 from aptos.base.legacy_config import is_legacy, is_legacy_key, translate
 from aptos.base.schema import S, StrictModel, validate
 from aptos.utils.errors import AptosError
-from aptos.utils.files import PathLike
+from aptos.utils.files import MAX_NESTING, PathLike
 from aptos.utils.yaml_files import parse_yaml, read_yaml, yaml_text
 
 ConfigLike = Config | Mapping[str, Any] | PathLike
@@ -29,14 +30,22 @@ def _parse(overrides: Overrides, flag: str = "--set") -> list[tuple[str, Any]]:
     return pairs
 
 
+def override_texts(overrides: Overrides) -> list[str]:
+    """As `key=value`, however they were given."""
+    if isinstance(overrides, Mapping):
+        return [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items()]
+    return [overrides] if isinstance(overrides, str) else list(overrides)
+
+
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     node: Any = tree
-    parts = key.split(".")
+    if len(parts := key.split(".")) > MAX_NESTING:
+        raise AptosError(f"--set {key:.40}...: is nested more than {MAX_NESTING} deep. Check the key.")
     for depth, part in enumerate(parts):
         above = ".".join(parts[:depth])
         index: str | int = part
         if isinstance(node, list):
-            if not part.isdecimal() or int(part) >= len(node):
+            if not part.isdecimal() or len(part) > 9 or int(part) >= len(node):
                 raise AptosError(f"--set {key}: {above} is a list of {len(node)}. Count from 0, as in {above}.0.")
             index = int(part)
         elif not isinstance(node, dict):
@@ -99,6 +108,17 @@ def absolute_paths(settings: S) -> S:
         return value.absolute() if isinstance(value, Path) else value
 
     return settings.model_copy(update={key: convert(value) for key, value in settings})
+
+
+def input_paths(config: Config) -> dict[str, Path]:
+    """The files and folders that training reads, by their keys."""
+    paths = {
+        f"data.train.{number}.{key}": getattr(source, key)
+        for number, source in enumerate(config.data.train)
+        for key in ("labels", "images")
+    }
+    pretrained = config.arch.args.pretrained
+    return paths | ({"arch.args.pretrained": pretrained} if isinstance(pretrained, Path) else {})
 
 
 def describe_source(source: ConfigLike) -> str:

@@ -1,35 +1,117 @@
-"""The guard that every command calls before its work, so that an output never replaces something precious."""
+"""The guard that every command calls before its work, so that an output never replaces something precious.
 
+An output may not be one of the command's inputs, or a file that a run or an ensemble keeps. Where the command says
+what kind of file it writes, it replaces only an earlier one of that kind.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from aptos.base.output_folders import FolderKind, check_not_owned, lies_inside, real_path
+from aptos.base.run import Run
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, check_writable
 
 PHOTOGRAPH_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".dicom", ".npy")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".parquet")
+_WEIGHT_SUFFIXES = (".safetensors", ".onnx", ".pt", ".pth", ".ckpt")
+_BINARY_SUFFIXES = (*PHOTOGRAPH_SUFFIXES, *_WORKBOOK_SUFFIXES, *_WEIGHT_SUFFIXES, ".zip", ".gz", ".pdf")
+_SNIFFED_BYTES = 4096
+Inputs = Iterable[PathLike | None]
 
 
-def check_outputs(outputs: list[PathLike | None], inputs: list[PathLike | None]) -> None:
-    """Before the work: every output can be written, and none would replace an input or another output."""
-    taken = {Path(path).resolve() for path in inputs if path}
-    for path in filter(None, outputs):
+class FileKind(NamedTuple):
+    what: str
+    suffix: str  # the usual one
+    start: bytes  # a regular expression that is found at the start of an earlier file of this kind
+    other_suffixes: Sequence[str] | None = None  # those that are refused; None for all but the usual one
+
+
+def table_kind(what: str = "a table", *columns: str) -> FileKind:
+    """A CSV file whose header has all these `columns`."""
+    header = "".join(rf"(?=(.*,)?{re.escape(column)}[,\r\n])" for column in columns)
+    return FileKind(what, ".csv", rf"\A{header}".encode(), (*_BINARY_SUFFIXES, ".yml", ".yaml", ".json", ".html"))
+
+
+def page_kind(what: str, title: str) -> FileKind:
+    """An HTML page whose title starts with `title`."""
+    return FileKind(what, ".html", f"<title>{re.escape(title)}".encode())
+
+
+PLOT_FILE = FileKind("a picture", ".png", rb"Matplotlib")
+EXPORT_FILE = FileKind("an exported model", ".onnx", rb"\A\x08")
+CONFIG_FILE = FileKind("a config", ".yml", rb"(?m)^\w+:", (*_BINARY_SUFFIXES, ".csv", ".tsv", ".json", ".html"))
+
+
+def _check_suffix(path: Path, kind: FileKind) -> None:
+    suffix = ".html" if path.suffix.lower() == ".htm" else path.suffix.lower()
+    if suffix != kind.suffix if kind.other_suffixes is None else suffix in kind.other_suffixes:
+        raise AptosError(f"{path}: {kind.what} is written here. Name a {kind.suffix} file.")
+
+
+def _check_earlier(path: Path, kind: FileKind) -> None:
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not re.search(kind.start, file.read(_SNIFFED_BYTES)):
+                raise AptosError(
+                    f"{path} exists, and is not {kind.what} that aptos wrote. Name another file, or delete it first."
+                )
+
+
+def _identities(path: PathLike) -> set[object]:
+    """Two paths that share one of these are one file, also where the disk ignores case."""
+    found: set[object] = {real_path(path)}
+    with suppress(OSError):
+        if (status := Path(path).stat()).st_ino and Path(path).is_file():
+            found.add((status.st_dev, status.st_ino))
+    return found
+
+
+def check_outputs(
+    outputs: Inputs, inputs: Inputs, kind: FileKind | None = None, writer: FolderKind | None = None
+) -> None:
+    """Before the work: every output can be written, and would replace nothing but an earlier file of its `kind`.
+
+    `inputs` are files and folders. A `writer` may replace the files of an earlier folder of its own kind.
+    """
+    sources = list(dict.fromkeys(map(Path, filter(None, inputs))))
+    folders = [path for path in sources if path.is_dir()]
+    taken = {mark: "an input of this command, or of its model" for path in sources for mark in _identities(path)}
+    for path in map(Path, filter(None, outputs)):
         check_writable(path)
-        if Path(path).resolve() in taken:
-            raise AptosError(f"{path} is named twice, and would be overwritten. Name another file to write.")
-        taken.add(Path(path).resolve())
+        marks = _identities(path)
+        if clash := next((taken[mark] for mark in marks if mark in taken), None):
+            raise AptosError(f"{path} is {clash}, and would be overwritten. Name another file to write.")
+        taken |= dict.fromkeys(marks, "named twice")
+        check_not_owned(path, writer)
+        if kind:
+            _check_suffix(path, kind)
+            _check_earlier(path, kind)
+        if path.suffix.lower() in PHOTOGRAPH_SUFFIXES:
+            _check_outside(path, folders)
 
 
-def check_tables(outputs: list[PathLike | None], inputs: list[PathLike | None]) -> None:
-    """As `check_outputs`; and a slip of the hand must not put a table in place of a model, config or photograph."""
-    check_outputs(outputs, inputs)
-    for path in filter(None, outputs):
-        if Path(path).suffix.lower() in (
-            ".safetensors",
-            ".onnx",
-            ".pt",
-            ".pth",
-            ".yml",
-            ".yaml",
-            ".json",
-            *PHOTOGRAPH_SUFFIXES,
-        ):
-            raise AptosError(f"{path}: a table is written here. Name a .csv file.")
+def _check_outside(picture: Path, folders: Sequence[Path]) -> None:
+    for folder in folders:
+        if lies_inside(picture, folder):
+            raise AptosError(f"{picture}: in {folder} it would be taken for a photograph. Name a place outside it.")
+
+
+def check_tables(outputs: Inputs, inputs: Inputs, kind: FileKind | None = None) -> None:
+    """`check_outputs` for CSV files."""
+    check_outputs(outputs, inputs, kind or table_kind())
+
+
+def model_inputs(origins: Iterable[PathLike]) -> list[Path]:
+    """The files of a MODEL's members, and the label files that their runs were trained on."""
+    found = []
+    for origin in map(Path, origins):
+        found += [origin] if origin.is_file() else []
+        for run in map(Run, [origin, *real_path(origin).parents[:2]]):
+            if run.exists:
+                with suppress(AptosError):  # the command that reads a damaged run says so
+                    found += [Path(source["labels"]) for source in run.record.config["data"]["train"]]
+    return found

@@ -4,16 +4,28 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import pydantic
-from pydantic import ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import AfterValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
 
 from aptos.utils.errors import AptosError, ProblemsError, suggest
 
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
+MAX_SETTING = 1_000_000  # no setting means anything beyond it, and sums and products of such stay finite
+
+Positive = Annotated[float, Field(gt=0, le=MAX_SETTING)]
+NonNegative = Annotated[float, Field(ge=0, le=MAX_SETTING)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=1, le=MAX_SETTING)]
+CountOrZero = Annotated[int, Field(ge=0, le=MAX_SETTING)]
+
+
+def _fits_float32(rate: float) -> float:
+    if rate > 1e30:  # a lower rate that is still far too high is reported as divergence
+        raise ValueError("is too large to compute with (a usual learning rate is 0.001)")
+    return rate
+
+
+LearningRate = Annotated[float, Field(ge=0), AfterValidator(_fits_float32)]
 
 
 def _leaves(annotation: Any) -> list[Any]:

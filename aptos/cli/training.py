@@ -31,7 +31,7 @@ def demo(out: Path | None, overwrite: bool) -> None:
     )
 
 
-def _folds(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | Literal["all"] | None:
+def read_folds(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | Literal["all"] | None:
     if text is None:
         return None
     if text.lower() == "all":
@@ -39,6 +39,16 @@ def _folds(context: click.Context, option: click.Parameter, text: str | None) ->
     if not all(part.strip().isdecimal() for part in text.split(",")):
         raise click.BadParameter(f"expected a fold's number, several (0,1) or all, got {text!r}.")
     return [int(part) for part in text.split(",")]
+
+
+jobs_option = click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1),
+    default=1,
+    show_default=True,
+    help="Folds to train at a time. On a CPU that is a little quicker, but each needs its own memory.",
+)
 
 
 def _print(run: "Run") -> None:
@@ -64,7 +74,7 @@ def _print(run: "Run") -> None:
 @click.option(
     "--fold",
     metavar="K|all",
-    callback=_folds,
+    callback=read_folds,
     help="The fold to hold out, several (0,1) or all.  [default: 0]",
 )
 @click.option(
@@ -81,14 +91,7 @@ def _print(run: "Run") -> None:
     metavar="RUN",
     help="Continue a run exactly. With --fold, add folds to it.",
 )
-@click.option(
-    "-j",
-    "--jobs",
-    type=click.IntRange(1),
-    default=1,
-    show_default=True,
-    help="Folds to train at a time. On a CPU that is a little quicker, but each needs its own memory.",
-)
+@jobs_option
 @set_option
 @device_option
 @overwrite_option

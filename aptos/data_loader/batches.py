@@ -14,10 +14,10 @@ from joblib import cpu_count
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from aptos.base.config import Config, Data
+from aptos.base.config import Config, Data, Sampler
 from aptos.data_loader.cache import Cache
 from aptos.data_loader.mixup import Mixup
-from aptos.data_loader.sampler import BatchSampler, camera_weights
+from aptos.data_loader.sampler import BatchSampler, camera_weights, clinic_weights
 from aptos.utils.distributed import ProcessGroup
 from aptos.utils.errors import AptosError
 from aptos.utils.progress import in_threads
@@ -79,6 +79,18 @@ def _outlast_signals(worker: int) -> None:
         signal.signal(signal.SIGTERM, lambda *_: signal.alarm(GRACE_SECONDS))
 
 
+def _row_weights(rows: pd.DataFrame, sampler: Sampler) -> np.ndarray | None:
+    """How often each row is drawn, or None if all are drawn alike."""
+    grades, weights = rows["diagnosis"].to_numpy(), None
+    if sampler.camera_balance:
+        weights = camera_weights(grades, rows["camera"].to_numpy(), sampler.camera_balance)
+    if sampler.clinic_balance:
+        pools = np.zeros_like(grades) if sampler.alpha is None else grades
+        earlier = 1.0 if weights is None else weights
+        weights = clinic_weights(rows["clinic"].to_numpy(), sampler.clinic_balance, pools, earlier)
+    return weights
+
+
 class TrainingBatches:
     """One process's batches for a whole fold. The batches of any step can be had without those before it."""
 
@@ -86,12 +98,12 @@ class TrainingBatches:
         grades, training = rows["diagnosis"].to_numpy(), config.training
         self.crops, self.world, self.seed = CropDataset(rows, config.data), world, (config.seed, fold)
         self.workers, self.accumulate = config.data.workers, training.accumulate
-        balance = config.sampler.camera_balance
-        weights = camera_weights(grades, rows["camera"].to_numpy(), balance) if balance else None
+        weights = _row_weights(rows, config.sampler)
         self.sampler = BatchSampler(
             grades, training.batch_size, config.sampler.alpha, config.sampler.epoch_batches, self.seed, weights
         )
         self.grades, self.scale = grades, config.data.scale
+        self._grade_weights = weights if config.sampler.clinic_balance else None  # cameras leave the mix as it is
         self.mixup = Mixup(grades, self.scale.size, training.mixup) if training.mixup else None
 
         # Processes and accumulation take several batches a step. The epoch is rounded up to whole steps.
@@ -105,7 +117,7 @@ class TrainingBatches:
     @property
     def grade_mix(self) -> np.ndarray:
         """How often each grade is drawn."""
-        counts = self.sampler.counts if len(self.sampler.pools) > 1 else np.bincount(self.grades)
+        counts = self.sampler.counts if len(self.sampler.pools) > 1 else np.bincount(self.grades, self._grade_weights)
         return np.pad(counts, (0, self.scale.size - len(counts)))
 
     def draws(self, first_step: int) -> Iterator[Draw]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,45 +24,75 @@ def name_groups(ids: Sequence[str], ties: Iterable[Iterable[str]], pairs: Iterab
     return pd.Series(list(ids)).groupby(connected_groups(len(ids), links)).transform("first").to_numpy()
 
 
-def _cross_validate(grades: np.ndarray, groups: np.ndarray, folds: int) -> np.ndarray:
-    if groups.max() + 1 < folds or np.bincount(grades).max() < folds:
-        raise AptosError(
-            f"data.folds is {folds}, too many for {pluralize(len(grades), 'photograph')} "
-            f"in {pluralize(groups.max() + 1, 'group')}. Lower it, or add photographs."
+def _shuffled_groups(rows: pd.DataFrame, seed: int) -> np.ndarray:
+    """Each row's group as a number. scikit-learn's own shuffle loses the stratification in some releases."""
+    names, groups = np.unique(rows["group"].to_numpy(str), return_inverse=True)
+    return np.random.default_rng(seed).permutation(len(names))[groups]
+
+
+def _strata(rows: pd.DataFrame, data: Data) -> np.ndarray:
+    """A number for each grade of each clinic. Without clinics it is the grade."""
+    clinics = np.unique(rows["clinic"].to_numpy(str), return_inverse=True)[1] if data.clinics else 0
+    return clinics * data.scale.size + rows["diagnosis"].to_numpy()
+
+
+def _cross_validate(strata: np.ndarray, groups: np.ndarray, data: Data) -> np.ndarray:
+    if np.bincount(strata).max() < data.folds:  # too few to spread each clinic's grades, so only the grades are
+        strata = strata % data.scale.size
+    number, commonest = groups.max() + 1, np.bincount(strata).max()
+    if (most := min(number, commonest)) < data.folds:
+        cause = (
+            f"{pluralize(len(strata), 'photograph')} form only {pluralize(number, 'group')} (patients and duplicates)"
+            if number <= commonest
+            else f"no grade has more than {pluralize(commonest, 'photograph')}"
         )
-    assigned = np.empty(len(grades), int)
+        fix = f"Lower it to {most}" if most > 1 else "Set data.holdout to 0 to train without folds"
+        raise AptosError(f"data.folds is {data.folds}, but {cause}. {fix}, or add photographs.")
+    assigned = np.empty(len(strata), int)
     with warnings.catch_warnings(action="ignore"):  # about a grade that is rarer than the folds are many
-        for fold, (_, held_out) in enumerate(StratifiedGroupKFold(folds).split(grades, grades, groups)):
+        for fold, (_, held_out) in enumerate(StratifiedGroupKFold(data.folds).split(strata, strata, groups)):
             assigned[held_out] = fold
     return assigned
 
 
-def _hold_out(grades: np.ndarray, groups: np.ndarray, share: float) -> np.ndarray:
-    """floor(share x rows) rows, or just under, drawn evenly from the groups of each worst grade."""
-    table = pd.Series(grades).groupby(groups).agg(["max", "size"])
+def _draw_share(strata: np.ndarray, groups: np.ndarray, share: float) -> np.ndarray:
+    """A mask of floor(share x rows) rows, or just under, drawn evenly from the groups of each worst grade."""
+    table = pd.Series(strata).groupby(groups).agg(["max", "size"])
     by_grade = table.groupby("max")["size"]
     table = table.iloc[np.argsort((by_grade.cumcount() + 0.5) / by_grade.transform("count"), kind="stable")]
-    chosen = table.index[table["size"].cumsum() <= int(share * len(grades) + 1e-9)]
-    if share and chosen.empty:
-        raise AptosError(f"data.holdout is {share}, which holds out none of {len(grades)} photographs. Raise it.")
-    return np.where(np.isin(groups, chosen), 0, NEVER_HELD_OUT)
+    return np.isin(groups, table.index[table["size"].cumsum() <= int(share * len(strata) + 1e-9)])
+
+
+def _hold_out(strata: np.ndarray, groups: np.ndarray, share: float) -> np.ndarray:
+    chosen = _draw_share(strata, groups, share)
+    if share and not chosen.any():
+        raise AptosError(f"data.holdout is {share}, which holds out none of {len(strata)} photographs. Raise it.")
+    return np.where(chosen, 0, NEVER_HELD_OUT)
+
+
+def _by_clinic(rows: pd.DataFrame, data: Data) -> np.ndarray:
+    if empty := [name for name in data.fold_clinics if not (rows["clinic"] == name).any()]:
+        raise AptosError(
+            f"data.fold_by is clinic, but {empty[0]!r} has no graded photograph to hold out. "
+            "Remove its sources, or give them `use: train`."
+        )
+    return rows["clinic"].map(data.fold_clinics.index).to_numpy(int)
 
 
 def assign_folds(rows: pd.DataFrame, data: Data) -> np.ndarray:
     """The fold that holds out each row. It depends only on the rows that can be held out, and on the fold seed."""
     folds = np.full(len(rows), NEVER_HELD_OUT)
     eligible = (rows["use"] != "train").to_numpy()
-    if not (rows["use"] == "both").any():  # nothing to rotate: one fold holds out the validation sources
-        return np.where(eligible, 0, folds)
-
-    grades = rows["diagnosis"].to_numpy()[eligible]
-    names, groups = np.unique(rows["group"].to_numpy(str)[eligible], return_inverse=True)
-    # The groups are shuffled here, because scikit-learn's own shuffle loses the stratification in some releases.
-    groups = np.random.default_rng(data.fold_seed).permutation(len(names))[groups]
-    if data.holdout is None:
-        folds[eligible] = _cross_validate(grades, groups, data.folds)
+    if data.fold_by == "clinic":
+        folds[eligible] = _by_clinic(rows[eligible], data)
+    elif not (rows["use"] == "both").any():  # nothing to rotate: one fold holds out the validation sources
+        folds[eligible] = 0
     else:
-        folds[eligible] = _hold_out(grades, groups, data.holdout)
+        strata, groups = _strata(rows[eligible], data), _shuffled_groups(rows[eligible], data.fold_seed)
+        if data.holdout is None:
+            folds[eligible] = _cross_validate(strata, groups, data)
+        else:
+            folds[eligible] = _hold_out(strata, groups, data.holdout)
     return folds
 
 
@@ -72,3 +103,37 @@ def split(rows: pd.DataFrame, fold: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     if training.empty:
         raise AptosError(f"Fold {fold} leaves nothing to train on: all photographs share a group with held-out ones.")
     return training, held_out
+
+
+class FoldRows(NamedTuple):
+    training: pd.DataFrame
+    validation: pd.DataFrame  # what may choose an epoch and cut points; with folds by group, the held-out rows
+    held_out: pd.DataFrame
+
+
+def _validation_slice(training: pd.DataFrame, data: Data) -> pd.DataFrame:
+    """`data.validation_share` of each training clinic. Sources with `use: train` serve only if no other can."""
+    graded = training[~training["pseudo"]]
+    if (graded["use"] == "both").any():
+        graded = graded[graded["use"] == "both"]
+    chosen: set[str] = set()
+    for _, clinic in graded.groupby("clinic"):
+        drawn = _draw_share(
+            clinic["diagnosis"].to_numpy(), _shuffled_groups(clinic, data.fold_seed), data.validation_share
+        )
+        chosen.update(clinic.loc[drawn, "group"])
+    return graded[graded["group"].isin(chosen)]
+
+
+def fold_rows(rows: pd.DataFrame, fold: int, data: Data) -> FoldRows:
+    """A fold's three parts. With folds by clinic, nothing of the held-out clinic is in the first two."""
+    training, held_out = split(rows, fold)
+    if data.fold_by == "group":
+        return FoldRows(training, held_out, held_out)
+    clinic = data.fold_clinics[fold]
+    training = training[~training["group"].isin(rows.loc[rows["clinic"] == clinic, "group"])]
+    validation = _validation_slice(training, data)
+    training = training[~training["group"].isin(validation["group"])]
+    if training.empty:
+        raise AptosError(f"Without the clinic {clinic!r} and copies of its photographs, nothing is left to train on.")
+    return FoldRows(training, validation, held_out)

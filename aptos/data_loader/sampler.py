@@ -31,6 +31,16 @@ def camera_weights(grades: ArrayLike, cameras: ArrayLike, balance: float) -> np.
     return rows.groupby("grade")["weight"].transform(_capped).to_numpy()
 
 
+def clinic_weights(clinics: ArrayLike, balance: float, pools: ArrayLike, earlier: ArrayLike = 1.0) -> np.ndarray:
+    """The `earlier` weights, changed so that at `balance` 1 every clinic is drawn equally often from each pool.
+
+    Each pool's mean is 1.
+    """
+    rows = pd.DataFrame({"pool": pools, "clinic": clinics, "weight": earlier})
+    rows["weight"] /= rows.groupby(["pool", "clinic"])["weight"].transform("sum") ** balance
+    return rows.groupby("pool")["weight"].transform(_capped).to_numpy()
+
+
 def class_counts(totals: ArrayLike, alpha: float, batch_size: int) -> np.ndarray:
     """How many of each grade a batch holds: the true mix at alpha 0, and equal shares of those present at 1."""
     totals = np.asarray(totals)

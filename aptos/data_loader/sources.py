@@ -40,6 +40,7 @@ def _read_source(source: Source, scale: GradeScale) -> tuple[pd.DataFrame, list[
     rows = labels.rows.assign(
         id_code=[source.prefix + name for name in labels.rows["id_code"]],
         patient=[name and source.prefix + name for name in labels.rows["patient"]],
+        clinic=source.clinic or "",
         use=["train" if pseudo else source.use for pseudo in labels.rows["pseudo"]],
         path=np.array(paths, dtype=object),
         cropped=[path is not None and is_cropped(path, source.cropped) for path in paths],
@@ -59,10 +60,22 @@ def _read_source(source: Source, scale: GradeScale) -> tuple[pd.DataFrame, list[
     return found, problems, missing
 
 
+def _told_apart(rows: pd.DataFrame) -> pd.Series:
+    """The ids, as `clinic/id` throughout each clinic that has an id in common with another."""
+    named = rows[rows["clinic"] != ""]
+    shared = named.groupby(named["id_code"].map(without_suffix))["clinic"].transform("nunique") > 1
+    clinics = sorted(set(named.loc[shared, "clinic"]))
+    if not clinics:
+        return rows["id_code"]
+    logger.info(f"The clinics {' and '.join(clinics)} use the same ids, so theirs are written as CLINIC/ID.")
+    return rows["id_code"].mask(rows["clinic"].isin(clinics), rows["clinic"] + "/" + rows["id_code"])
+
+
 def _repeated(rows: pd.DataFrame) -> list[str]:
     stems = rows["id_code"].map(without_suffix)
     return [
-        f"id {stem!r} is in both {' and '.join(twins['labels'])}; give one source a `prefix`"
+        f"id {stem!r} is in both {' and '.join(twins['labels'])}; "
+        "give one source a `prefix`, or give each its own `clinic`"
         for stem, twins in rows[stems.duplicated(keep=False)].groupby(stems)
     ]
 
@@ -75,7 +88,8 @@ def scan_sources(data: Data) -> tuple[pd.DataFrame, list[str], list[str]]:
     """
     tables, problems, missing = zip(*(_read_source(source, data.scale) for source in data.train), strict=True)
     rows = pd.concat(tables, ignore_index=True)
-    rows = rows.assign(late=rows["use"] == "train").sort_values(["late", "id_code"], ignore_index=True)
+    rows = rows.assign(id_code=_told_apart(rows), late=rows["use"] == "train")
+    rows = rows.sort_values(["late", "id_code"], ignore_index=True)
     bad_rows = [line for lines in problems for line in lines] + _repeated(rows)
     return rows.drop(columns="late"), bad_rows, [line for lines in missing for line in lines]
 
@@ -89,7 +103,8 @@ def refuse_data(problems: list[str]) -> None:
 def prepare_rows(data: Data) -> pd.DataFrame:
     """Fill the cache, and give one row per photograph; or list everything that is wrong with the data.
 
-    Beyond the label reader's, its columns are `use`, `path`, `cropped`, `digest`, `camera`, `group` and `fold`.
+    Beyond the label reader's, its columns are `clinic` (empty if the source names none), `use`, `path`, `cropped`,
+    `digest`, `camera`, `group` and `fold`.
     """
     rows, bad_rows, missing = scan_sources(data)
     cache = Cache(data.cache_dir, data.framing)
@@ -112,7 +127,9 @@ def prepare_rows(data: Data) -> pd.DataFrame:
     facts = pd.DataFrame([result for result in results if isinstance(result, Facts)])
     rows = rows.drop(index=list(unusable), columns="skip").reset_index(drop=True)
     rows = rows.assign(digest=facts["digest"], camera=facts["camera"])
-    ties, pairs = [rows["patient"]], []
+    # Each clinic numbers its own patients.
+    patients = [name and repr((clinic, name)) for clinic, name in zip(rows["clinic"], rows["patient"], strict=True)]
+    ties, pairs = [pd.Series(patients)], []
     if data.group_duplicates:
         ties.append(rows["digest"])
         pairs = cache.duplicates(rows["path"].tolist(), rows["digest"].tolist()).tolist()
@@ -124,4 +141,9 @@ def prepare_rows(data: Data) -> pd.DataFrame:
         f"{pluralize(len(rows), 'photograph')}: {facts['decoded'].sum():,} decoded, {(~facts['decoded']).sum():,} "
         f"already in {data.cache_dir}. {tied.sum():,} are duplicates or share a patient, and stay together."
     )
+    if crossing := (rows.groupby("group")["clinic"].transform("nunique") > 1).sum():
+        logger.info(
+            f"{pluralize(crossing, 'photograph')} are in groups that span clinics, because one picture is in both. "
+            "While one of a group is held out, none of it is trained on."
+        )
     return rows

@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from aptos.base.output_folders import FolderKind, check_folder
+from aptos.base.run import RUN_FILES
 from aptos.data_loader.synthetic import generate_photographs
 from aptos.inference.loading import load
 from aptos.main.configs import render_preset
@@ -11,18 +13,21 @@ from aptos.main.evaluation import evaluate
 from aptos.main.prediction import predict
 from aptos.main.training import train
 from aptos.utils.csv_files import write_table
-from aptos.utils.files import PathLike, check_replaceable, reserve_folder, write_text
+from aptos.utils.files import PathLike, reserve_folder, write_text
 
 logger = logging.getLogger(__name__)
 
 MARKER = ".aptos-demo"
+# Of an earlier demo, only the run is deleted. The generated data is written again, the same as before.
+_RUNS = tuple(f"{folder}/{name}" for folder in ("run", "run.new") for name in RUN_FILES)
+DEMO_FOLDER = FolderKind("a demo", (MARKER, "config.yml", "submission.csv", "data/**", *_RUNS))
 TRAIN_SIZE, TEST_SIZE = 750, 200
 
 
 def demo(out: PathLike | None = None, *, overwrite: bool = False) -> dict[str, Any]:
     """Generate photographs, train, predict and evaluate, in `out` or else a new folder under `saved`."""
     folder = reserve_folder(Path("saved/demo")) if out is None else Path(out)
-    check_replaceable(folder, (MARKER, "config.yml", "data", "run", "submission.csv"), "a demo", overwrite)
+    check_folder(folder, DEMO_FOLDER, [], overwrite)
     write_text(folder / MARKER, "Made by `aptos demo`.\n")
     data = folder / "data"
 

@@ -12,21 +12,22 @@ from pydantic import Field
 from aptos.base.config import UserPath
 from aptos.base.config_files import Overrides, with_overrides
 from aptos.base.grades import GradeScale, common_scale
+from aptos.base.output_folders import ENSEMBLE_FOLDER, check_folder
 from aptos.base.preprocessing import CropName, ImageSize
 from aptos.base.run import Run
 from aptos.base.schema import NonNegative, StrictModel, validate
 from aptos.data_loader.folds import name_groups
-from aptos.inference.ensemble_folder import ENSEMBLE_FILES, write_ensemble
+from aptos.inference.ensemble_folder import write_ensemble
 from aptos.inference.loading import load
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
+from aptos.main.ensemble_fitting import fit_across_parts, fit_by_clinic
 from aptos.main.results import write_results
-from aptos.model.cut_points import PARTS, choose_cut_points, cross_parts
+from aptos.model.cut_points import PARTS
 from aptos.model.description import CutPoints
-from aptos.model.ensemble_weights import fit_weights
 from aptos.model.metrics import paired_difference, scale_of, summarize
 from aptos.utils.errors import AptosError, pluralize
-from aptos.utils.files import PathLike, atomic_folder, check_replaceable
+from aptos.utils.files import PathLike, atomic_folder
 from aptos.utils.yaml_files import read_yaml
 
 logger = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ def ensemble_from_config(
 ) -> Path:
     """The mean within each group of an ensemble file, then the weighted mean of the groups."""
     settings = read_ensemble_config(config, overrides)
-    check_replaceable(Path(out), ENSEMBLE_FILES, "an ensemble", overwrite)
+    check_folder(out, ENSEMBLE_FOLDER, [config, *(path for one in settings.groups for path in one.models)], overwrite)
     members = _members(settings.groups)
     scale = common_scale({member.origin: member.description.scale for member in members})
     cut_points = settings.cut_points or scale.rounding
@@ -112,6 +113,16 @@ def _common_scores(runs: list[Run]) -> tuple[pd.DataFrame, np.ndarray, list[str]
     return rows.reset_index(), np.column_stack([table["score"] for table in tables]), notes
 
 
+def _held_out_by_clinic(runs: list[Run]) -> bool:
+    kinds = {run.metrics.get("fold_by", "group"): run for run in runs}
+    if len(kinds) > 1:
+        raise AptosError(
+            f"{kinds['clinic']} held out whole clinics and {kinds['group']} did not, so their scores cannot be fitted "
+            "together. Train them with the same data.fold_by, or set the weights yourself with -c ENSEMBLE.yml."
+        )
+    return "clinic" in kinds
+
+
 def _rounded_figures(rows: pd.DataFrame, scores: np.ndarray, fitted: np.ndarray, scale: GradeScale) -> dict[str, Any]:
     """The figures of `scores`, and how much the `fitted` ones gain over them."""
     figures = summarize(rows["target"], scale.round(scores), scale, groups=rows["group"])
@@ -123,18 +134,15 @@ def ensemble_from_runs(runs: Sequence[PathLike], out: PathLike, *, overwrite: bo
     """Fit non-negative weights on the runs' out-of-fold scores. Returns the ensemble's `metrics.json`."""
     if len({Path(run).resolve() for run in runs}) < max(2, len(runs)):
         raise AptosError("An ensemble needs two or more different runs. Name each once.")
-    check_replaceable(Path(out), ENSEMBLE_FILES, "an ensemble", overwrite)
-    scale = common_scale({str(run): scale_of(Run(run).metrics) for run in runs})
-    rows, scores, notes = _common_scores([Run(run) for run in runs])
-    truth, groups = rows["target"].to_numpy(), rows["group"].to_numpy()
-
-    def rescore(seen: np.ndarray) -> np.ndarray:
-        return scores @ fit_weights(scores[seen], truth[seen])
-
-    held_out = np.empty(len(rows))
-    for seen, unseen in cross_parts(groups):
-        held_out[unseen] = rescore(seen)[unseen]
-    cuts, weights = choose_cut_points(held_out, truth, groups, scale, rescore=rescore), fit_weights(scores, truth)
+    check_folder(out, ENSEMBLE_FOLDER, runs, overwrite)
+    folders = [Run(run) for run in runs]
+    scale = common_scale({str(run): scale_of(run.metrics) for run in folders})
+    by_clinic = _held_out_by_clinic(folders)
+    rows, scores, notes = _common_scores(folders)
+    if by_clinic:
+        held_out, weights, cuts, more_notes = fit_by_clinic(folders, rows, scores, scale)
+    else:
+        held_out, weights, cuts, more_notes = fit_across_parts(rows, scores, scale)
 
     comparison = {
         "members": [
@@ -144,8 +152,12 @@ def ensemble_from_runs(runs: Sequence[PathLike], out: PathLike, *, overwrite: bo
         "equal_weights": _rounded_figures(rows, scores.mean(axis=1), held_out, scale),
         "fitted_weights": _rounded_figures(rows, held_out, held_out, scale),
     }
-    data = f"{pluralize(len(rows), 'out-of-fold photograph')}, each scored with weights that were fitted on others"
+    others = "other clinics" if by_clinic else "others"
+    data = f"{pluralize(len(rows), 'out-of-fold photograph')}, each scored with weights that were fitted on {others}"
+    clinics = [name for name in folders[0].metrics.get("per_clinic", dict.fromkeys(rows.get("clinic", ()))) if name]
     members = _members([Group(models=[Path(run)], weight=weight) for run, weight in zip(runs, weights, strict=True)])
     with atomic_folder(out, overwrite) as folder:
         write_ensemble(folder, Predictor(members, cuts.cut_points))
-        return write_results(folder, rows.assign(score=held_out), cuts, scale, data, notes, **comparison)
+        return write_results(
+            folder, rows.assign(score=held_out), cuts, scale, data, notes + more_notes, clinics, **comparison
+        )

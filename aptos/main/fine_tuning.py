@@ -30,6 +30,10 @@ from aptos.utils.tensor_files import is_safetensors, read_torch
 
 logger = logging.getLogger(__name__)
 
+# Among a model's training photographs, this made-up one says that all the others are also known by their clinic.
+# Then an id that another clinic happens to use too is not mistaken for one of them.
+_KNOWS_CLINICS = pd.DataFrame({"stem": ["/clinics"], "diagnosis": [0]})
+
 
 def config_of(start: Path) -> ConfigLike:
     """The config that trained `start`, for `-r` without `-c`."""
@@ -63,10 +67,31 @@ def start_digest(config: Config, start: Path | None, fold: int) -> str:
     return file_hash(path) if isinstance(path, Path) and path.is_file() else ""
 
 
-def seen_before(description: ModelDescription, rows: pd.DataFrame, held_out: pd.DataFrame) -> pd.Series:
-    """For each held-out row, whether the weights were trained on it, or on another photograph of its group."""
-    seen = was_trained_on([description], rows.assign(stem=rows["id_code"].map(without_suffix)))
-    return held_out["group"].isin(rows.loc[seen, "group"])
+def _bare_ids(rows: pd.DataFrame) -> pd.Series:
+    """The ids as their label files have them, without the clinic that tells equal ones apart."""
+    pairs = zip(rows["id_code"], rows["clinic"], strict=True)
+    return pd.Series([name.removeprefix(f"{clinic}/") if clinic else name for name, clinic in pairs], rows.index)
+
+
+def _stems(rows: pd.DataFrame, with_clinic: bool) -> pd.DataFrame:
+    """The rows as a model's `trained_on` knows them."""
+    stems = _bare_ids(rows).map(without_suffix)
+    stems = stems.mask(with_clinic & (rows["clinic"] != ""), rows["clinic"] + "/" + stems)
+    return rows[["digest", "diagnosis"]].assign(stem=stems)
+
+
+def seen_before(
+    description: ModelDescription, rows: pd.DataFrame, training: pd.DataFrame, held_out: pd.DataFrame
+) -> pd.Series:
+    """For each held-out row, whether the starting weights were trained on it, or on another photograph of its group.
+
+    The description also records the fold's own `training` rows, so what those account for is left out.
+    """
+    by_clinic = bool(was_trained_on([description], _KNOWS_CLINICS)[0])
+    known, own = _stems(rows, by_clinic), _stems(training, by_clinic)
+    by_content = was_trained_on([description], known[["digest"]]) & ~known["digest"].isin(own["digest"])
+    by_name = was_trained_on([description], known[["stem", "diagnosis"]]) & ~known["stem"].isin(own["stem"])
+    return held_out["group"].isin(rows.loc[by_content | by_name, "group"])
 
 
 def chosen_normalization(config: Config, earlier: ModelDescription | None = None) -> Normalization:
@@ -87,8 +112,13 @@ class InitialWeights:
 
     def for_training(self, rows: pd.DataFrame, mix: np.ndarray) -> Grader:
         """The network at step 0. `mix` is how often each grade of `rows` will be drawn."""
-        rows = rows.assign(stem=rows["id_code"].map(without_suffix))
-        self.network.description = with_training_rows(self.network.description, rows)
+        description = self.network.description
+        # Earlier weights that know their photographs by id alone must go on being asked that way.
+        if (rows["clinic"] != "").all() and not description.trained_on:
+            description = with_training_rows(description, _KNOWS_CLINICS)
+        for with_clinic in (False, True):
+            description = with_training_rows(description, _stems(rows, with_clinic))
+        self.network.description = description
         if not self.has_head:
             self.network.start_head(mix)
         return self.network

@@ -8,17 +8,19 @@ from typing import Any
 
 import pandas as pd
 
-from aptos.base.run import Run, read_frame
+from aptos.base.outputs import check_outputs, model_inputs, page_kind
+from aptos.base.run import Run
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
 from aptos.inference.ensemble_folder import MANIFEST
 from aptos.inference.heat_maps import HeatMap, explain_stream
 from aptos.inference.loading import load
 from aptos.inference.predictor import Predictor
+from aptos.inference.run_folds import check_folds
 from aptos.model.provenance import was_trained_on
 from aptos.reporting.run_report import Mistake, render_run
 from aptos.utils.devices import DeviceConfig
 from aptos.utils.errors import AptosError, bullets, pluralize
-from aptos.utils.files import PathLike, check_writable, write_text
+from aptos.utils.files import PathLike, write_text
 from aptos.utils.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,8 @@ def _run_mapper(run: Run, moved: ImageFolder | None, device: str) -> Mapper:
     fold_model = cache(lambda fold: load(run.fold(fold).model, device=device))
 
     def maps(row: Any) -> list[HeatMap]:
+        if row.id_code not in recorded.index:
+            raise AptosError(f"{row.id_code}: is in oof.csv, but is none of the run's photographs.")
         path, digest = Path(recorded["path"][row.id_code]), recorded["digest"][row.id_code]
         try:
             file = _unchanged(path, digest)
@@ -56,7 +60,7 @@ def _run_mapper(run: Run, moved: ImageFolder | None, device: str) -> Mapper:
                 raise
             file = _unchanged(moved.find(path.name), digest)
         model = fold_model(row.fold)
-        cropped = next((source["cropped"] for source in sources if path.is_relative_to(source["images"])), None)
+        cropped = next((source.get("cropped") for source in sources if path.is_relative_to(source["images"])), None)
         return _heat_maps(model, file, cropped)
 
     return maps
@@ -69,11 +73,16 @@ def _ensemble_mapper(folder: Path, images: ImageFolder | None, device: str) -> M
     def maps(row: Any) -> list[HeatMap]:
         if images is None:
             raise AptosError("An ensemble does not record where its photographs are.")
-        photograph = pd.DataFrame({"stem": [without_suffix(row.id_code)], "diagnosis": row.target})
+        clinic = getattr(row, "clinic", "")
+        name = row.id_code.removeprefix(f"{clinic}/") if clinic else row.id_code
+        stem = without_suffix(f"{clinic}/{name}" if clinic else name)
+        photograph = pd.DataFrame({"stem": [stem], "diagnosis": row.target})
         members = [member for member in model.members if not was_trained_on([member.description], photograph)[0]]
         if not members:
             raise AptosError(f"{row.id_code}: every member started from weights that were trained on it.")
-        return _heat_maps(Predictor(members), images.find(row.id_code))
+        if name != row.id_code:
+            raise AptosError(f"{row.id_code}: several clinics use this id, so only a report on a run can show it.")
+        return _heat_maps(Predictor(members), images.find(name))
 
     return maps
 
@@ -107,9 +116,7 @@ def report(
     It shows the worst `mistakes` as photographs. `images` is their folder, for an ensemble or if they have moved.
     """
     run, out = Run(run), Path(out)
-    check_writable(out)
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise AptosError(f"{out}: name a page, ending in .html.")
+    check_outputs([out], [images, *model_inputs([run])], page_kind("a report on a run", "aptos report"))
     is_ensemble = (run.path / MANIFEST).is_file()
     if is_ensemble and not (run.path / "metrics.json").is_file():
         raise AptosError(
@@ -124,9 +131,10 @@ def report(
         name, setup, histories = run.path.resolve().name, [], {}
         mapper = _ensemble_mapper(run.path, folder, device)
     else:
-        record, files = run.record, {fold: run.fold(fold).history for fold in metrics["folds"]}
+        check_folds(run)
+        record, folds = run.record, {number: run.fold(number) for number in metrics["folds"]}
         name, setup = record.config["name"], _setup(record.config)
-        histories = {fold: read_frame(file) for fold, file in files.items() if file.is_file()}
+        histories = {number: fold.read_history() for number, fold in folds.items() if fold.history.is_file()}
         mapper = _run_mapper(run, folder, device)
         if left := sorted(set(record.folds) - set(metrics["folds"])):
             metrics["notes"].append(f"Unfinished, and not in these figures: fold {', '.join(map(str, left))}.")

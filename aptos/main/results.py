@@ -1,15 +1,19 @@
 """What a run or an ensemble says about itself: `oof.csv` and `metrics.json`."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from aptos.base.config import Config
 from aptos.base.grades import GradeScale
-from aptos.base.run import METRICS_VERSION, Run, read_frame
+from aptos.base.run import Run
+from aptos.base.stored_metrics import METRICS_VERSION
+from aptos.data_loader.folds import fold_rows
 from aptos.model.checkpoints import read_model
-from aptos.model.cut_points import CutChoice, choose_cut_points
+from aptos.model.cut_points import CutChoice, choose_cut_points, cut_each_fold
 from aptos.model.metrics import summarize
 from aptos.model.model_file import write_model
 from aptos.utils.csv_files import write_table
@@ -17,30 +21,61 @@ from aptos.utils.errors import pluralize
 from aptos.utils.files import write_json
 
 MAX_CAMERAS, MIN_CAMERA_SIZE = 12, 10  # rarer image sizes are pooled as "other"
+NO_CLINIC = "(no clinic)"
+
+
+def _part_figures(part: pd.DataFrame, scale: GradeScale, referable: bool = False) -> dict[str, Any]:
+    figures = summarize(part["target"], part["diagnosis"], scale, part["score"] if referable else None, part["group"])
+    return {
+        **{key: figures[key] for key in ("n", "qwk", "qwk_ci", "accuracy")},
+        "grades": [sum(row) for row in figures["confusion"]],
+        **({"referable": figures["referable"]} if referable else {}),
+    }
 
 
 def _figures_by(oof: pd.DataFrame, key: pd.Series, scale: GradeScale) -> dict[str, dict[str, Any]]:
-    table = {}
-    for name, part in oof.groupby(key):
-        figures = summarize(part["target"], part["diagnosis"], scale, groups=part["group"])
-        table[str(name)] = {key: figures[key] for key in ("n", "qwk", "qwk_ci", "accuracy")}
-        table[str(name)]["grades"] = [sum(row) for row in figures["confusion"]]
-    return table
+    return {str(name): _part_figures(part, scale) for name, part in oof.groupby(key)}
+
+
+def _clinic_figures(oof: pd.DataFrame, clinics: Sequence[str], scale: GradeScale) -> dict[str, Any]:
+    parts = {name or NO_CLINIC: oof[oof["clinic"] == name] for name in (*clinics, "") if name != NO_CLINIC}
+    table = {name: _part_figures(part, scale, referable=True) for name, part in parts.items() if len(part)}
+    defined = {name: row["qwk"] for name, row in table.items() if row["qwk"] is not None}
+    return {
+        "per_clinic": table,
+        "worst_clinic": min(table, key=lambda name: defined.get(name, np.inf)),
+        "clinic_mean_qwk": float(np.mean(list(defined.values()))) if defined else None,
+    }
 
 
 def write_results(
-    folder: Path, scored: pd.DataFrame, cuts: CutChoice, scale: GradeScale, data: str, notes: list[str], **more: Any
+    folder: Path,
+    scored: pd.DataFrame,
+    cuts: CutChoice,
+    scale: GradeScale,
+    data: str,
+    notes: list[str],
+    clinics: Sequence[str] = (),
+    **more: Any,
 ) -> dict[str, Any]:
-    """`scored` has `id_code`, `score`, `target`, `fold`, `group` and `camera`. `data` says what they are."""
-    oof = scored.assign(diagnosis=cuts.grades)[["id_code", "score", "diagnosis", "target", "fold", "group", "camera"]]
+    """`scored` has `id_code`, `score`, `target`, `fold`, `group`, `camera` and, with `clinics`, `clinic`.
+
+    `data` says what its rows are. `clinics` are all that the sources name, held out or not.
+    """
+    columns = ["id_code", "score", "diagnosis", "target", "fold", "group", "camera", *(["clinic"] if clinics else [])]
+    oof = scored.assign(diagnosis=cuts.grades)[columns]
     sizes = oof["camera"].value_counts()
     common = sizes[sizes >= MIN_CAMERA_SIZE].index[:MAX_CAMERAS]
     figures = summarize(oof["target"], oof["diagnosis"], scale, oof["score"], oof["group"])
+    by_clinic = bool(cuts.per_fold)
+    several = by_clinic or len(clinics) > 1 or (clinics and oof["clinic"].nunique() > 1)
     metrics = {
         "format_version": METRICS_VERSION,
         "data": data,
         **figures,
         "notes": figures["notes"] + notes,
+        "fold_by": "clinic" if by_clinic else "group",
+        **(_clinic_figures(oof, clinics, scale) if several else {}),
         "cut_points": cuts.report(),
         "per_fold": _figures_by(oof, oof["fold"], scale),
         "per_camera": _figures_by(oof, oof["camera"].where(oof["camera"].isin(common), "other"), scale),
@@ -51,51 +86,78 @@ def write_results(
     return metrics
 
 
+def _settle_cut_points(run: Run, config: Config, rows: pd.DataFrame, scored: pd.DataFrame) -> CutChoice:
+    """On the pooled held-out scores; or, with folds by clinic, for each fold on its slice of the training clinics."""
+    scale, fit = config.data.scale, config.training.cut_points == "fit"
+    score, target, group, folds = (scored[name].to_numpy() for name in ("score", "target", "group", "fold"))
+    if config.data.fold_by == "group":
+        return choose_cut_points(score, target, group, scale, fit)
+    per_fold = {}
+    for fold in sorted(set(folds.tolist())):
+        part = fold_rows(rows, fold, config.data).validation
+        part = part.merge(run.validation_scores(fold, part["id_code"]), on="id_code")
+        own, truth, groups, clinics = (part[name].to_numpy() for name in ("score", "diagnosis", "group", "clinic"))
+        per_fold[fold] = choose_cut_points(own, truth, groups, scale, fit, clinics=clinics)
+    return cut_each_fold(per_fold, score, target, folds, scale)
+
+
+def _chose_epoch_on_held_out(config: Config) -> bool:
+    training = config.training
+    chose = training.keep == "best" or training.early_stop is not None
+    return chose and config.data.fold_by == "group" and (training.monitor or "val_qwk").startswith("val_")
+
+
+def _run_notes(config: Config, rows: pd.DataFrame, scored: pd.DataFrame) -> Iterator[str]:
+    if _chose_epoch_on_held_out(config):
+        yield "The epoch was chosen on these same photographs, which flatters the score."
+    if seen := int(scored["seen"].sum()):
+        yield f"The starting weights were trained on {seen:,} of these photographs, which flatters the score."
+    if wild := int((~scored["score"].between(*config.data.scale.score_limits)).sum()):
+        yield f"{wild:,} of these scores lie far outside the scale of grades. Look at those photographs in oof.csv."
+    if rows["pseudo"].any():
+        yield "Training used pseudo-labels. If their model had seen these photographs, the score is flattered."
+    if not config.data.group_duplicates:
+        yield "Duplicates were not searched for, and may lie on both sides of a split."
+
+
+def _describe_data(config: Config, rows: pd.DataFrame, folds: list[int]) -> str:
+    held_out, data = rows[rows["fold"].isin(folds)], config.data
+    which = f"fold{'s' if len(folds) > 1 else ''} {', '.join(map(str, folds))} of {data.fold_count}"
+    if data.fold_by == "clinic":
+        origin = f"{', '.join(data.fold_clinics[fold] for fold in folds)}, scored without training on their clinic"
+    else:
+        origin = ", ".join(dict.fromkeys(held_out["labels"]))
+    return f"{pluralize(len(held_out), 'held-out photograph')} of {origin} ({which}; tta {config.training.tta})"
+
+
 def finish_run(run: Run, config: Config, rows: pd.DataFrame) -> None:
     """Pool the finished folds' scores, settle the cut points, and put them into the model files."""
     folds = [number for number in run.finished_folds if (rows["fold"] == number).any()]
     if not folds:
         return
-    scores = pd.concat(read_frame(run.fold(number).scores) for number in folds)
-    scored = rows[["id_code", "diagnosis", "fold", "group", "camera"]].rename(columns={"diagnosis": "target"})
+    scores = pd.concat(run.held_out_scores(number, rows.loc[rows["fold"] == number, "id_code"]) for number in folds)
+    scored = rows[["id_code", "diagnosis", "fold", "group", "camera", "clinic"]].rename(columns={"diagnosis": "target"})
     scored = scored.merge(scores, on="id_code")
-    score, target, group = (scored[name].to_numpy() for name in ("score", "target", "group"))
-    cuts = choose_cut_points(score, target, group, config.data.scale, fit=config.training.cut_points == "fit")
+    cuts = _settle_cut_points(run, config, rows, scored)
 
     epochs = {}
     for number in folds:
         description, weights = read_model(run.fold(number).model)
         epochs[str(number)] = description.epoch
-        if description.cut_points != cuts.cut_points:
-            write_model(
-                run.fold(number).model,
-                description.model_copy(update={"cut_points": cuts.cut_points}),
-                weights,
-            )
+        if description.cut_points != cuts.of_fold(number):
+            settled = description.model_copy(update={"cut_points": cuts.of_fold(number)})
+            write_model(run.fold(number).model, settled, weights)
 
-    training, notes = config.training, []
-    peeked = (training.monitor or "val_qwk").startswith("val_") and (
-        training.keep == "best" or training.early_stop is not None
-    )
-    if peeked:
-        notes.append("The epoch was chosen on these same photographs, which flatters the score.")
-    if seen := int(scored["seen"].sum()):
-        notes.append(f"The starting weights were trained on {seen:,} of these photographs, which flatters the score.")
-    if rows["pseudo"].any():
-        notes.append("Training used pseudo-labels. If their model had seen these photographs, the score is flattered.")
-    if not config.data.group_duplicates:
-        notes.append("Duplicates were not searched for, and may lie on both sides of a split.")
-    files = ", ".join(dict.fromkeys(rows.loc[rows["fold"].isin(folds), "labels"]))
-    which = f"fold{'s' if len(folds) > 1 else ''} {', '.join(map(str, folds))} of {rows['fold'].max() + 1}"
-    data = f"{pluralize(len(scored), 'held-out photograph')} of {files} ({which}; tta {training.tta})"
     write_results(
         run.path,
         scored,
         cuts,
         config.data.scale,
-        data,
-        notes,
+        _describe_data(config, rows, folds),
+        list(_run_notes(config, rows, scored)),
+        config.data.clinics,
         folds=folds,
         epochs=epochs,
-        epoch_chosen_on_held_out=peeked,
+        validated_on={str(number): len(fold_rows(rows, number, config.data).validation) for number in folds},
+        epoch_chosen_on_held_out=_chose_epoch_on_held_out(config),
     )

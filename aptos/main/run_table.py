@@ -9,11 +9,12 @@ from typing import Any
 
 import pandas as pd
 
-from aptos.base.run import RECORD, Run, read_frame
+from aptos.base.outputs import check_tables, table_kind
+from aptos.base.run import RECORD, Run
 from aptos.model.metrics import paired_difference
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError
-from aptos.utils.files import PathLike, check_writable
+from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +37,16 @@ def _dotted(tree: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 def _figures(run: Run) -> dict[str, Any]:
     asked, done = run.record.folds, run.finished_folds
-    histories = [run.fold(number).history for number in {*asked, *done}]
     row = {
         "folds": " ".join(map(str, done)),
         "finished": set(asked) <= set(done),
-        "minutes": sum(read_frame(path)["seconds"].sum() for path in histories if path.is_file()) / 60,
+        "minutes": run.minutes({*asked, *done}),
+        "notes": run.divergence.removeprefix(f"{run}: ") or None,
     }
     if (run.path / "metrics.json").is_file():
         metrics = run.metrics
-        row |= {"n": metrics["n"], "qwk": metrics["qwk"], "notes": " ".join(metrics["notes"])}
+        notes = " ".join(filter(None, [row["notes"], *metrics["notes"]]))
+        row |= {"n": len(run.oof), "qwk": metrics["qwk"], "notes": notes}
         row["qwk_low"], row["qwk_high"] = metrics["qwk_ci"]
     return row
 
@@ -67,9 +69,9 @@ def runs(folder: PathLike = "saved", out: PathLike | None = None, *, against: Pa
     """
     folder = Path(folder)
     if out:
-        check_writable(Path(out))
         if Path(out).suffix.lower() != ".csv" or (Path(out).parent / RECORD).exists():
             raise AptosError(f"{out}: a table is written here. Name a .csv file outside the run folders.")
+        check_tables([out], [], table_kind("a table of runs", "run", "folds", "finished"))
     baseline = Run(against).oof if against and Run(against).record else None
     rows, settings = [], []
     for run in (Run(path.parent) for path in sorted(folder.rglob(RECORD)) if not path.parent.name.startswith(".")):

@@ -5,10 +5,11 @@ A target between two grades, from mixup, label noise or a soft pseudo-label, cou
 
 import math
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
 from aptos.base.schema import Decay, NonNegative, Positive, StrictModel
@@ -92,9 +93,9 @@ class SmoothL1(Loss):
 class Robust(Loss):
     """Barron's general robust loss."""
 
-    alpha: float = 0.0
+    alpha: Annotated[float, Field(ge=-1000, le=1000)] = 0.0
     """Shape: 2 is squared error, and lower values care less about outliers."""
-    scale: Positive = 0.5
+    scale: Annotated[float, Field(ge=0.001, le=1000)] = 0.5
     """Width of the quadratic bowl, in grades."""
 
     def each(self, outputs: Tensor, targets: Tensor) -> Tensor:

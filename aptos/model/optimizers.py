@@ -7,14 +7,14 @@ from typing import Annotated, ClassVar, Self
 import torch
 from pydantic import Field, model_validator
 
-from aptos.base.schema import Count, Decay, NonNegative, Positive, Share, StrictModel
+from aptos.base.schema import Count, Decay, LearningRate, NonNegative, Positive, Share, StrictModel
 from aptos.model import ranger
 
 
 class Optimizer(StrictModel):
     make: ClassVar[Callable[..., torch.optim.Optimizer]]
 
-    lr: NonNegative = 1e-3
+    lr: LearningRate = 1e-3
     """Learning rate, which the schedule scales."""
     weight_decay: NonNegative = 0.0
     """Applied to every parameter."""
@@ -42,7 +42,7 @@ class AdamW(Adam):
     """torch's AdamW."""
 
     make = partial(torch.optim.AdamW, fused=True)
-    lr: NonNegative = 5e-4
+    lr: LearningRate = 5e-4
     """Learning rate, which the schedule scales."""
     weight_decay: NonNegative = 0.01
     """Applied to every parameter."""
@@ -92,7 +92,7 @@ class RMSprop(Optimizer):
     """torch's RMSprop."""
 
     make = torch.optim.RMSprop
-    lr: NonNegative = 1e-2
+    lr: LearningRate = 1e-2
     """Learning rate, which the schedule scales."""
     alpha: Decay = 0.99
     """Decay of the second moment."""

@@ -23,16 +23,17 @@ def _plot(x_label: str, y_label: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def learning_curves(histories: Mapping[int, pd.DataFrame], column: str, label: str) -> Figure:
-    """A column of each fold's history, in training and held out."""
+def learning_curves(histories: Mapping[int, pd.DataFrame], column: str, label: str, scored_on: str) -> Figure:
+    """A column of each fold's history, in training and on the photographs that `scored_on` names."""
     figure, axes = _plot("Epoch", label)
     for fold, history in histories.items():
         values = history.apply(pd.to_numeric, errors="coerce")  # an undefined QWK is an empty cell
-        (held_out,) = axes.plot(values["epoch"], values[f"val_{column}"], marker=".", label=f"Fold {fold}")
+        validated = values.get(f"val_{column}", values[column] * np.nan)
+        (held_out,) = axes.plot(values["epoch"], validated, marker=".", label=f"Fold {fold}")
         axes.plot(values["epoch"], values[column], "--", marker=".", markersize=3, color=held_out.get_color(), lw=1)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     colour = GREY if len(histories) > 1 else "C0"
-    styles = [Line2D([], [], color=colour, label="Held out"), Line2D([], [], color=colour, ls="--", label="Training")]
+    styles = [Line2D([], [], color=colour, label=scored_on), Line2D([], [], color=colour, ls="--", label="Training")]
     folds = axes.get_legend_handles_labels()[0] if 1 < len(histories) <= 10 else []  # then the colours repeat
     figure.legend(handles=styles + folds, loc="outside upper center", ncols=4, frameon=False, fontsize="small")
     return figure

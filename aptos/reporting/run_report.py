@@ -41,14 +41,17 @@ def render_run(
     plots = {"scores": run_plots.scores_by_grade(oof, metrics["cut_points"]["values"])}
     if metrics["referable"]["auroc"] is not None:
         plots["roc"] = run_plots.referable_roc(oof, metrics["referable"], scale_of(metrics))
+    by_clinic = metrics.get("fold_by") == "clinic"
     if histories:
-        plots["loss"] = run_plots.learning_curves(histories, "loss", "Loss")
-        plots["qwk"] = run_plots.learning_curves(histories, "qwk", "QWK")
+        scored_on = "Validation" if by_clinic else "Held out"
+        plots["loss"] = run_plots.learning_curves(histories, "loss", "Loss", scored_on)
+        plots["qwk"] = run_plots.learning_curves(histories, "qwk", "QWK", scored_on)
     return render(
         "run.html.j2",
         scale_of(metrics),
         name=name,
         setup=setup,
+        by_clinic=by_clinic,
         metrics=metrics,
         plots={key: figure_uri(figure) for key, figure in plots.items()},
         mistakes=mistakes,

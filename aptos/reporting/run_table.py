@@ -13,7 +13,7 @@ def _score(row: pd.Series, name: str, spec: str) -> str:
     return with_interval(row[name], [row[f"{name}_low"], row[f"{name}_high"]], spec)
 
 
-def _aligned(lines: Sequence[Sequence[str]]) -> list[str]:
+def aligned(lines: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
@@ -44,4 +44,4 @@ def runs_text(table: pd.DataFrame, settings: Sequence[str], baseline: int = 0) -
         )
     if others := " ".join(f"{key}={value}" for key, value in usual.items() if value):
         notes.insert(0, f"Otherwise: {others}")
-    return "\n".join([*_aligned(lines), *[""] * bool(notes), *notes])
+    return "\n".join([*aligned(lines), *[""] * bool(notes), *notes])

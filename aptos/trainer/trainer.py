@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.tensorboard import SummaryWriter
 
-from aptos.base.base_trainer import BaseTrainer, Figures
+from aptos.base.base_trainer import BaseTrainer, DivergedError, Figures
 from aptos.base.config import Config
 from aptos.base.run import FoldFolder
 from aptos.data_loader.augmentation import augment
@@ -71,17 +71,19 @@ class Trainer(BaseTrainer):
         self,
         network: Grader,
         batches: TrainingBatches,
-        held_out: pd.DataFrame,
+        validation: pd.DataFrame,
         config: Config,
         compute: DeviceConfig,
         folder: FoldFolder,
     ) -> None:
         settings, world = config.training, batches.world
-        monitor = settings.monitor or ("val_qwk" if len(held_out) else "loss")
+        monitor = settings.monitor or ("val_qwk" if len(validation) else "loss")
         super().__init__(settings, folder, batches.epoch_steps, monitor, world)
         self.config, self.compute, self.batches = config, compute, batches
+        # With folds by clinic, each training clinic is validated apart, and counts equally.
+        parts = [rows for _, rows in validation.groupby("clinic")] if config.data.fold_by == "clinic" else [validation]
         # Each process scores its own share, without padding, so that every photograph counts once.
-        self.held_out = CropDataset(held_out.iloc[world.rank :: world.size], config.data) if len(held_out) else None
+        self.validation = [CropDataset(rows.iloc[world.rank :: world.size], config.data) for rows in parts if len(rows)]
 
         recipe = Recipe.of(config)
         self.network, self.criterion = compute.place(network), recipe.loss.build().to(compute.device)
@@ -203,7 +205,7 @@ class Trainer(BaseTrainer):
     def _check_finite(self, *tensors: Tensor) -> None:
         if not all(tensor.isfinite().all() for tensor in tensors):
             kept = f"The last good checkpoint is {self.folder.last}." if self.folder.last.exists() else ""
-            raise AptosError(
+            raise DivergedError(
                 f"Training diverged in epoch {len(self.history) + 1}: the loss or the weights are not finite. Start a "
                 f"new run with a lower learning rate, or set training.clip_norm or training.precision=fp32. {kept}"
             )
@@ -213,8 +215,9 @@ class Trainer(BaseTrainer):
         self._check_finite(trained, *self.network.state_dict().values())
         self.metrics.totals.zero_()
         results = self.metrics.figures(trained) | {"lr": self.optimizers[0][0].param_groups[0]["lr"]}
-        if self.held_out is not None:
-            results |= self.metrics.figures(self._validate(self.held_out), "val_")
+        if self.validation:
+            parts = pd.DataFrame([self.metrics.figures(self._validate(crops), "val_") for crops in self.validation])
+            results |= {str(key): float(part.sum() if key == "val_n" else part.mean()) for key, part in parts.items()}
         if self.curves:
             for key, value in results.items():
                 tag = f"valid/{key.removeprefix('val_')}" if key.startswith("val_") else f"train/{key}"

@@ -17,6 +17,7 @@ from aptos.utils.errors import AptosError, first_line
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
+MAX_NESTING = 50  # lists and mappings inside each other, in JSON and YAML
 _PARTIAL_NAME = re.compile(r"^\.(.+)\.[0-9a-f]{8}\.partial$")
 
 
@@ -42,6 +43,8 @@ def atomic_file(path: PathLike, *, durable: bool = True) -> Iterator[IO[bytes]]:
             with path.open("wb") as stream:
                 yield stream
             return
+        if path.is_symlink():  # a rename would replace the link, and leave the file that it names as it was
+            path = Path(os.path.realpath(path))
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = _beside(path)
         try:
@@ -57,6 +60,21 @@ def atomic_file(path: PathLike, *, durable: bool = True) -> Iterator[IO[bytes]]:
         raise cannot_write(path, error) from error
 
 
+def move_folder(source: Path, path: Path, replace: bool) -> None:
+    """A folder that is replaced is deleted only once `source` has taken its place."""
+    old = _beside(path)
+    try:
+        if replace and path.exists():
+            path.rename(old)
+        elif os.name == "nt" and path.exists():  # elsewhere a rename takes an empty folder's place
+            path.rmdir()
+        source.rename(path)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+    shutil.rmtree(old, ignore_errors=True)
+
+
 @contextmanager
 def atomic_folder(path: PathLike, replace: bool) -> Iterator[Path]:
     """A new folder that appears at `path` only if the block ends well.
@@ -64,16 +82,11 @@ def atomic_folder(path: PathLike, replace: bool) -> Iterator[Path]:
     Unless `replace`, `path` must then be absent or empty, whatever another process has done meanwhile.
     """
     path = Path(path).resolve()
-    partial, old = _beside(path), _beside(path)
+    partial = _beside(path)
     try:
         partial.mkdir(parents=True)
         yield partial
-        if replace and path.exists():
-            path.rename(old)
-        elif os.name == "nt" and path.exists():  # elsewhere a rename takes an empty folder's place
-            path.rmdir()
-        partial.rename(path)
-        shutil.rmtree(old, ignore_errors=True)
+        move_folder(partial, path, replace)
     except OSError as error:
         if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
             raise AptosError(f"{path}: another process has filled it meanwhile. Name another folder.") from error
@@ -87,7 +100,7 @@ def check_writable(path: PathLike) -> None:
     path = Path(path)
     if path.is_dir():
         raise AptosError(f"{path} is a folder. Name a file to write.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
     if not (path.is_char_device() or path.is_fifo() or (folder.is_dir() and os.access(folder, os.W_OK))):
         raise AptosError(f"{path}: cannot be written, because {folder} is not a writable folder. Name another.")
 
@@ -145,12 +158,20 @@ def write_json(path: PathLike, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
+def _check_nesting(value: Any, room: int = MAX_NESTING) -> None:
+    if room < 0:
+        raise RecursionError
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_nesting(inner, room - 1)
+
+
 def read_json(path: Path, version: int) -> dict[str, Any]:
     """One of our JSON files, of format `version` or earlier."""
     try:
-        stored = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise AptosError(f"{path}: missing or damaged ({first_line(error)}). Restore it from a copy.") from error
+        _check_nesting(stored := json.loads(path.read_bytes()))
+    except (OSError, ValueError, RecursionError) as error:
+        reason = f"nested more than {MAX_NESTING} deep" if isinstance(error, RecursionError) else first_line(error)
+        raise AptosError(f"{path}: missing or damaged ({reason}). Restore it from a copy.") from error
     check_version(path, stored, version)
     return stored
 

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from aptos.utils.errors import AptosError, first_line
-from aptos.utils.files import PathLike
+from aptos.utils.files import MAX_NESTING, PathLike
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000
@@ -27,10 +27,12 @@ yaml.add_implicit_resolver(
 
 
 def _check_tree(root: yaml.Node) -> None:
-    """Refuse a key given twice, which YAML would settle silently, and aliases that multiply."""
-    stack, seen = [root], 1
+    """Refuse a key given twice, which YAML would settle silently, deep nesting, and aliases that multiply."""
+    stack, seen = [(root, 0)], 1
     while stack:
-        node = stack.pop()
+        node, depth = stack.pop()
+        if depth > MAX_NESTING:
+            raise RecursionError
         children = [] if isinstance(node, yaml.ScalarNode) else node.value
         if isinstance(node, yaml.MappingNode):
             keys: set[str] = set()
@@ -43,7 +45,7 @@ def _check_tree(root: yaml.Node) -> None:
         seen += len(children)
         if seen > MAX_VALUES:
             raise yaml.YAMLError(f"it expands to more than {MAX_VALUES:,} values")
-        stack.extend(children)
+        stack.extend((child, depth + 1) for child in children)
 
 
 def parse_yaml(text: str | bytes, where: str) -> Any:
@@ -57,8 +59,24 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise AptosError(f"{where}{line}: not valid YAML ({error.problem}). Mend that line.") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise AptosError(f"{where}: is nested, or expands, more than {MAX_NESTING} deep. Simplify it.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise AptosError(f"{where}: not valid YAML ({first_line(error)}). Save it as plain UTF-8 YAML.") from error
+
+
+def split_values(text: str, where: str) -> list[str]:
+    """`a,[1,2],'b,c'` as its three values, each still as YAML."""
+    try:
+        parse_yaml(listed := f"[{text}]", where)
+        root = yaml.compose(listed, _Loader)
+        if isinstance(root, yaml.SequenceNode):
+            return [listed[node.start_mark.index : node.end_mark.index] for node in root.value]
+    except AptosError:
+        pass
+    raise AptosError(
+        f"{where}: cannot tell the values in {text!r:.80} apart. Put commas between them, as in a,b or [1,2],[3,4]."
+    )
 
 
 def read_yaml(path: PathLike) -> dict[str, Any]:
