@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from aptos import __version__
-from aptos.cli import adaptation, audit, calibrate, data, kaggle, prediction, reports, scoring, training
+from aptos.cli import adaptation, audit, calibrate, data, kaggle, prediction, reports, scoring, sweep, training
 from aptos.utils.allocator import explain_lack_of_memory, keep_freed_memory
 from aptos.utils.errors import AptosError
 from aptos.utils.logs import configure_logging
@@ -18,6 +18,7 @@ TASKS: dict[str, list[click.Command]] = {
     "Set up your photographs and labels": [data.init, audit.audit, data.prepare, data.preview],
     "Train models": [
         training.train,
+        sweep.sweep,
         scoring.runs,
         scoring.ensemble,
     ],

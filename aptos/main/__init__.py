@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from aptos.main.previews import preview as preview
     from aptos.main.reports import report as report
     from aptos.main.run_table import runs as runs
+    from aptos.main.sweeps import sweep as sweep
     from aptos.main.training import continue_run as continue_run
     from aptos.main.training import prepare as prepare
     from aptos.main.training import train as train
@@ -60,6 +61,7 @@ _MODULES = {
     "runs": "aptos.main.run_table",
     "score_training_set": "aptos.main.legacy",
     "submit": "aptos.kaggle.submit",
+    "sweep": "aptos.main.sweeps",
     "train": "aptos.main.training",
     "upload": "aptos.kaggle.upload",
     "upload_run": "aptos.kaggle.legacy_upload",

@@ -1,0 +1,66 @@
+"""A sweep's table as text, and as a plot."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from aptos.reporting.run_plots import GREY, RIGHT
+from aptos.reporting.run_table import aligned
+from aptos.reporting.text import with_interval
+
+
+def _varied_keys(table: pd.DataFrame) -> list[str]:
+    return list(table.columns)[: list(table.columns).index("seeds")]
+
+
+def _clinic_columns(table: pd.DataFrame) -> dict[str, str]:
+    return {column.removesuffix("_qwk"): column for column in table.columns if column.endswith("_qwk")}
+
+
+def _cell(value: float, spec: str = ".3f") -> str:
+    return "-" if pd.isna(value) else format(value, spec)
+
+
+def _gain_cell(row: pd.Series) -> str:
+    if pd.isna(row["gain"]):
+        return "-"
+    noise = ", noise" if row["gain_low"] <= 0 <= row["gain_high"] else ""
+    return with_interval(row["gain"], [row["gain_low"], row["gain_high"]], "+.3f") + noise
+
+
+def sweep_text(table: pd.DataFrame) -> str:
+    keys, clinics = _varied_keys(table), _clinic_columns(table)
+    lines = [[*keys, "Seeds", "QWK", "SD", *clinics, "Minutes", "Gain over the first row (95%)"]]
+    for index, row in table.iterrows():
+        figures = [_cell(row[column]) for column in ("qwk", "qwk_sd", *clinics.values())]
+        gain = _gain_cell(row) if index else ""
+        lines.append([*row[keys], str(row["seeds"]), *figures, _cell(row["minutes"], ".1f"), gain])
+    notes = []
+    if len(table) > 1 and table["seeds"].min() == 1:
+        notes = ["", "With one seed, an interval leaves out how much training varies. Run it again with --seeds 3."]
+    return "\n".join([*aligned(lines), *notes])
+
+
+def sweep_figure(table: pd.DataFrame, seeds: Sequence[Sequence[float]]) -> Figure:
+    """Each combination's QWK by seed and by clinic, and beside it the gain. `seeds` has each row's QWKs."""
+    keys, clinics, places = _varied_keys(table), _clinic_columns(table), range(len(table))
+    figure = Figure(figsize=(9, min(60, 1.8 + 0.4 * len(table))), dpi=120, layout="constrained")
+    scores, gains = figure.subplots(1, 2, sharey=True)
+    scores.errorbar(table["qwk"], places, xerr=table["qwk_sd"].fillna(0), fmt="o", color=RIGHT, label="Mean and SD")
+    rows = [place for place, own in enumerate(seeds) for _ in own]
+    scores.plot([value for own in seeds for value in own], rows, "|", color=GREY, markersize=12, label="One seed")
+    for number, (name, column) in enumerate(clinics.items(), 1):
+        scores.plot(table[column], [place + 0.25 for place in places], "^", color=f"C{number}", label=f" {name}")
+    gains.axvline(0, color=GREY, linestyle=":", linewidth=1)
+    gains.errorbar(table["gain"], places, xerr=(table["gain_high"] - table["gain"]).fillna(0), fmt="o", color=RIGHT)
+    labels = [", ".join(value[:30] for value in row[keys]) for _, row in table.iterrows()]
+    scores.set_yticks(places, labels, parse_math=False)
+    scores.set(xlabel="QWK on held-out photographs", ylim=(len(table) - 0.4, -0.6))
+    gains.set(xlabel="Gain over the first row, with its 95% interval")
+    figure.suptitle(", ".join(keys), fontsize="medium", parse_math=False)
+    for text in figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize="small").get_texts():
+        text.set_parse_math(False)
+    for axes in (scores, gains):
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
