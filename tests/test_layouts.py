@@ -34,6 +34,7 @@ def photographs(*names):
         "ID,Right-Fundus,Left-Fundus,Grade OD,Grade OS\n7,b,a,2,0\n8,d,c,NA,3\n",
         "left_image,right_image,left,right\n7_left,7_right,0,2\n8_left,,3,\n",
         "patient,left_grade,right_grade\n7,0,2\n8,3,\n",
+        "Patient No.,MRN,left_grade,right_grade\n7.0,x,0,2\n8.0,y,3,\n",
         "id,left_grade,right_grade\n7,0,2\n8,3,\n",
         "patient,eye,grade\n7,OS,0\n7,OD,2\n8,L,3\n",
         "image,patient,laterality,grade\na,7,Left,0\nb,7,R,2\nc,8,OS,3\n",
@@ -90,8 +91,8 @@ def test_ungradable_codes_are_named_with_their_option_and_then_left_out(caplog):
 
 
 def test_patients_that_were_merged_cells_once_get_a_warning(caplog):
-    eyes("patient,image,grade\nP1,a,0\n,b,0\n")
-    assert "no patient in 1 row (first: row 3)" in caplog.text
+    eyes("patient,image,grade\nP1,a,0\n,b,0\n#REF!,c,0\n")
+    assert "no patient in 2 rows (first: row 3)" in caplog.text
 
 
 @pytest.mark.parametrize("seed", range(10))

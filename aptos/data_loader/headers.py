@@ -16,7 +16,10 @@ GRADE_COLUMNS = (
     *("diagnosis", "level", "grade", "label"),
     *("dr_grade", "dr_level", "dr_icdr", "icdr", "retinopathy_grade", "adjudicated_dr_grade"),
 )
-GROUP_COLUMNS = ("patient_id", "patient")
+GROUP_COLUMNS = (  # the earlier wins
+    *("patient_id", "patient", "patient_no", "patient_number", "patient_code"),
+    *("subject_id", "participant_id", "mrn"),
+)
 EYE_COLUMNS = ("eye", "laterality", "side", "eye_side", "image_laterality")
 EYE_IMAGE_COLUMNS = (*ID_COLUMNS, *PATH_COLUMNS)  # with a side before or after them
 EYE_GRADE_COLUMNS = (*GRADE_COLUMNS, "dr", "retinopathy", "")

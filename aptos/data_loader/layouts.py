@@ -5,6 +5,7 @@ or in a column of 0 and 1 for each grade.
 """
 
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -131,13 +132,21 @@ def _grade_candidates(table: Table, columns: Columns, scale: GradeScale, for_eac
     return found
 
 
+def _clean_patient(cell: str) -> str:
+    """Without the `.0` that a column of numbers with gaps gets. A spreadsheet's error, such as #REF!, is no patient."""
+    if cell.lower() in NO_VALUE or re.fullmatch(r"#[A-Z/0]+[!?]|[-?\u2013\u2014]+", cell):
+        return ""
+    return cell[:-2] if cell.endswith(".0") and cell[:-2].isdecimal() else cell
+
+
 def _patient_cells(table: Table, columns: Columns) -> np.ndarray | None:
-    cells = table.column(GROUP_COLUMNS, "--group-column (`group_column` in a config)", columns.group_column)
+    usual = [name for name in GROUP_COLUMNS if positions_of(table.header, [name])]
+    cells = table.column(usual, "--group-column (`group_column` in a config)", columns.group_column)
     if cells is None:
         return None
     if (dittos := map_cells(lambda cell: cell.lower() in _DITTO, cells, bool)).any():
         raise AptosError(f"{table.path}, row {table.numbers[dittos][0]}: the patient is a ditto mark. Write it out.")
-    return np.where(has_value(cells), cells, "")
+    return map_cells(_clean_patient, cells)
 
 
 def _eye_cells(table: Table, columns: Columns) -> np.ndarray:
@@ -258,7 +267,7 @@ def lay_out(table: Table, columns: Columns, scale: GradeScale | None = None) -> 
             raise table.doubt([name for index in rivals for name in options[index][0]], GRADE_OPTION)
         options = [options[rivals[0]]]
     rows = options[0][1]
-    cells = table.column(GROUP_COLUMNS, chosen=columns.group_column)
+    cells = _patient_cells(table, columns)
     empty = rows["row"][(rows["patient"] == "") & (rows["id_code"] != "")].to_numpy()
     if cells is not None and (cells != "").any() and len(empty := empty[cells[empty] == ""]):
         logger.warning(

@@ -13,11 +13,9 @@ from aptos.base.columns import Columns
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, describe_source, read_config
 from aptos.base.grades import read_scale
-from aptos.base.outputs import check_outputs
-from aptos.data_loader.images import SUFFIXES
+from aptos.base.outputs import CONFIG_FILE, check_outputs
 from aptos.data_loader.labels import scale_doubts
 from aptos.data_loader.sources import refuse_data, scan_sources
-from aptos.data_loader.workbooks import WORKBOOK_SUFFIXES
 from aptos.trainer.recipe import Recipe
 from aptos.utils.errors import AptosError, suggest
 from aptos.utils.files import PathLike, write_text
@@ -78,10 +76,8 @@ def init(
     if preset not in PRESETS:
         raise AptosError(f"preset cannot be {preset!r}. {suggest(preset, PRESETS)}")
     files, scale = stage_files(out, preset), read_scale(grades, referable)
-    check_outputs([*files], [labels, images])
+    check_outputs(files, [labels, images], CONFIG_FILE)
     for file in files:
-        if file.suffix.lower() in (".csv", ".tsv", *WORKBOOK_SUFFIXES, *SUFFIXES):
-            raise AptosError(f"{file}: a config is written here. Name a .yml file.")
         if file.exists() and not overwrite:
             raise AptosError(f"{file} exists. Name another file, or add --overwrite.")
     source: dict[str, Any] = {"labels": labels, "images": images, **({} if clinic is None else {"clinic": clinic})}

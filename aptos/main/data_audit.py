@@ -10,9 +10,10 @@ import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale, read_scale
+from aptos.base.output_folders import AUDIT_FOLDER
 from aptos.base.outputs import check_outputs
-from aptos.data_loader.duplicates import connected_groups, equal_pairs, find_duplicates, fingerprint
-from aptos.data_loader.id_matching import UNMATCHED, match_ids
+from aptos.data_loader.duplicates import connected_groups, equal_pairs, exported_pairs, find_duplicates, fingerprint
+from aptos.data_loader.id_matching import UNMATCHED, ids_with_folders, match_ids
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
 from aptos.data_loader.labels import Labels, scan_labels
 from aptos.data_loader.quality import FLAWS, Measures, measure
@@ -66,7 +67,7 @@ def audit(
     folder, such as the test set, that is searched for copies of them. `grades` is the number of grades, or their names.
     """
     out, scale = Path(out), read_scale(grades)
-    check_outputs([out / name for name in OUTPUTS], [labels])
+    check_outputs([out / name for name in OUTPUTS], [labels], writer=AUDIT_FOLDER)
     _check_earlier_audit(out)
     folders = {"images": ImageFolder(images)} | ({"against": ImageFolder(against)} if against else {})
     table = scan_labels(labels, columns, scale, images=images) if labels else None
@@ -109,7 +110,7 @@ def _check_earlier_audit(out: Path) -> None:
 
 def _entries(folder: ImageFolder, table: Labels | None = None) -> list[_Entry]:
     if table is None:
-        return [_Entry(id_code) for id_code in folder.ids]
+        return [_Entry(id_code) for id_code in ids_with_folders(folder)]
     rows = table.rows
     graded = list(map(_Entry, rows["id_code"], rows["diagnosis"].tolist(), rows["patient"]))
     taken = {without_suffix(entry.id_code) for entry in graded}
@@ -135,7 +136,8 @@ def _read(folder: ImageFolder, entries: list[_Entry]) -> tuple[list[_Seen], list
 def _group_copies(photographs: list[_Seen]) -> np.ndarray:
     matches = find_duplicates(len(photographs), lambda index: photographs[index].fingerprint)
     same_file = equal_pairs([seen.digest for seen in photographs])  # featureless ones too
-    return connected_groups(len(photographs), [(m.first, m.second) for m in matches] + same_file)
+    same_source = exported_pairs(seen.entry.id_code.rpartition("/")[2] for seen in photographs)
+    return connected_groups(len(photographs), [(m.first, m.second) for m in matches] + same_file + same_source)
 
 
 def _duplicates(own: list[_Seen], others: list[_Seen], groups: np.ndarray) -> list[dict[str, Any]]:
@@ -161,7 +163,7 @@ def _duplicates_table(findings: dict[str, Any]) -> pd.DataFrame:
 
 
 def _label_findings(table: Labels, folder: ImageFolder, scale: GradeScale) -> dict[str, Any]:
-    ids = folder.ids
+    ids = ids_with_folders(folder)
     listed = match_ids(ids, [*table.rows["id_code"], *table.ungraded])
     return {
         "grades": _per_grade(table.rows["diagnosis"].tolist(), scale),

@@ -1,7 +1,6 @@
 """`evaluate`: prediction files against true grades."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import pandas as pd
 
 from aptos.base.columns import Columns, listed_headers
 from aptos.base.grades import GradeScale, read_scale
-from aptos.base.outputs import check_outputs
+from aptos.base.outputs import check_outputs, page_kind
 from aptos.base.statuses import FLAGS, GRADED
 from aptos.data_loader.duplicates import connected_groups
 from aptos.data_loader.id_matching import match_ids
@@ -23,7 +22,7 @@ from aptos.utils.files import PathLike, write_text
 
 Predictions = PathLike | pd.DataFrame
 MAX_SUBGROUPS = 50
-REPORT_MARK = b"<title>aptos validation"  # near the start of the report, which may replace only its like
+VALIDATION_PAGE = page_kind("a validation report", "aptos validation")
 
 
 def _checked(frame: pd.DataFrame, scale: GradeScale, by: Sequence[str]) -> pd.DataFrame:
@@ -46,16 +45,6 @@ def _checked(frame: pd.DataFrame, scale: GradeScale, by: Sequence[str]) -> pd.Da
     texts = [name for name in ("id_code", "status", "group", "decision", *by) if name in frame and name not in numbers]
     text = {name: frame[name].astype(object).fillna("").astype(str) for name in texts}
     return frame[list(numbers)].astype(numbers).assign(**text).reset_index(drop=True)
-
-
-def _check_report(report: PathLike, inputs: list[PathLike | None]) -> None:
-    check_outputs([report], inputs)
-    if Path(report).suffix.lower() not in (".html", ".htm"):
-        raise AptosError(f"{report}: the report is a web page. Name a file that ends in .html.")
-    if Path(report).is_file():
-        with Path(report).open("rb") as file:
-            if (start := file.read(500)) and REPORT_MARK not in start:
-                raise AptosError(f"{report} exists and is not a report of `aptos evaluate`. Name another file.")
 
 
 def _resampled_groups(paired: Paired, others: Sequence[pd.DataFrame], groups: PathLike | None) -> np.ndarray:
@@ -178,7 +167,8 @@ def evaluate(
     scale, by = read_scale(grades, referable), listed_headers(by)
     given = [predictions] if against is None else [predictions, against]
     if report:
-        _check_report(report, [labels, groups, images, *(one for one in given if not isinstance(one, pd.DataFrame))])
+        files = [one for one in given if not isinstance(one, pd.DataFrame)]
+        check_outputs([report], [labels, groups, images, *files], VALIDATION_PAGE)
     elif images and per == "photograph":
         raise AptosError("--images is for the pictures in the report. Add --report FILE.html, or leave it out.")
     folder = ImageFolder(images) if images else None
@@ -219,8 +209,8 @@ def evaluate(
         "notes": notes,
     }
     if by:
-        files = f"{names[0]} and {labels}"
-        result["subgroups"] = {column: _subgroups(paired, rows, column, scale, files) for column in by}
+        both = f"{names[0]} and {labels}"
+        result["subgroups"] = {column: _subgroups(paired, rows, column, scale, both) for column in by}
     if others:
         difference = paired_difference(rows["target"], others[0]["diagnosis"], rows["diagnosis"], resampled)
         result["against"] = {"data": names[1], **_figures_of(others[0], scale), **difference}
