@@ -91,3 +91,9 @@ def test_pretraining_on_one_source_validates_on_all_of_another(dataset, own_data
     assert run.finished_folds == [0]
     assert set(run.oof["id_code"]) == set(read_csv(own_dataset / "train.csv")["id_code"])
     assert "on 45 photographs" in (run.path / "train.log").read_text()
+
+
+def test_too_few_of_any_grade_is_named_as_the_cause():
+    rows = pd.DataFrame({"diagnosis": range(5), "group": list("abcde"), "use": "both"})
+    with pytest.raises(AptosError, match=r"no grade has more than 1 photograph\. Set data\.holdout to 0"):
+        assign_folds(rows, settings(folds=2))

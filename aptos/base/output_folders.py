@@ -38,7 +38,7 @@ class FolderKind(NamedTuple):
         return any(_fits_pattern(name, pattern) for pattern in self.files)
 
 
-_MODEL_FOLDER_FILES = ("ensemble.json", "member-#.safetensors")
+_MODEL_FOLDER_FILES = ("ensemble.json", "member-#.safetensors", "member-#.onnx", "calibration.json")
 RUN_FOLDER = FolderKind("a run", RUN_FILES)
 ENSEMBLE_FOLDER = FolderKind("an ensemble", (*_MODEL_FOLDER_FILES, "oof.csv", "metrics.json"))
 KERNEL_FOLDER = FolderKind(
@@ -49,9 +49,8 @@ KERNEL_FOLDER = FolderKind(
         *(f"output/{name}" for name in ("submission.csv", "scores.csv", "report.json", "*.log")),
     ),
 )
-AUDIT_FOLDER = FolderKind("an audit", ("audit.json", "duplicates.csv", "report.html"))
 SWEEP_FOLDER = FolderKind("a sweep", ("sweep.json", "sweep.csv", "sweep.png", ".lock"))
-FOLDER_KINDS = (RUN_FOLDER, ENSEMBLE_FOLDER, KERNEL_FOLDER, AUDIT_FOLDER, SWEEP_FOLDER)
+FOLDER_KINDS = (RUN_FOLDER, ENSEMBLE_FOLDER, KERNEL_FOLDER, SWEEP_FOLDER)
 
 
 def real_path(path: PathLike) -> Path:

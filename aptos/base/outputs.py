@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from aptos.base.output_folders import FolderKind, check_not_owned, lies_inside, real_path
+from aptos.base.output_folders import FolderKind, check_not_owned, real_path
 from aptos.base.run import Run
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, check_writable
@@ -19,46 +19,47 @@ PHOTOGRAPH_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp"
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".parquet")
 _WEIGHT_SUFFIXES = (".safetensors", ".onnx", ".pt", ".pth", ".ckpt")
 _BINARY_SUFFIXES = (*PHOTOGRAPH_SUFFIXES, *_WORKBOOK_SUFFIXES, *_WEIGHT_SUFFIXES, ".zip", ".gz", ".pdf")
-_SNIFFED_BYTES = 4096
 Inputs = Iterable[PathLike | None]
 
 
 class FileKind(NamedTuple):
     what: str
-    suffix: str  # the usual one
-    start: bytes  # a regular expression that is found at the start of an earlier file of this kind
-    other_suffixes: Sequence[str] | None = None  # those that are refused; None for all but the usual one
+    suffixes: Sequence[str]  # the usual one first
+    start: bytes  # a regular expression that is found near the start of an earlier file of this kind
+    refused: Sequence[str] | None = None  # if given, any suffix but these will do
+    reach: int = 4096  # how many bytes count as the start
 
 
 def table_kind(what: str = "a table", *columns: str) -> FileKind:
     """A CSV file whose header has all these `columns`."""
     header = "".join(rf"(?=(.*,)?{re.escape(column)}[,\r\n])" for column in columns)
-    return FileKind(what, ".csv", rf"\A{header}".encode(), (*_BINARY_SUFFIXES, ".yml", ".yaml", ".json", ".html"))
+    return FileKind(what, [".csv"], rf"\A{header}".encode(), (*_BINARY_SUFFIXES, ".yml", ".yaml", ".json", ".html"))
 
 
 def page_kind(what: str, title: str) -> FileKind:
     """An HTML page whose title starts with `title`."""
-    return FileKind(what, ".html", f"<title>{re.escape(title)}".encode())
+    return FileKind(what, [".html", ".htm"], f"<title>{re.escape(title)}".encode())
 
 
-PLOT_FILE = FileKind("a picture", ".png", rb"Matplotlib")
-EXPORT_FILE = FileKind("an exported model", ".onnx", rb"\A\x08")
-CONFIG_FILE = FileKind("a config", ".yml", rb"(?m)^\w+:", (*_BINARY_SUFFIXES, ".csv", ".tsv", ".json", ".html"))
+# Matplotlib names itself in PNG and SVG, and has its own first line in PDF. A JPEG is told by our 110 dots an inch.
+PLOT_FILE = FileKind(
+    "a picture", [".png", ".jpg", ".jpeg", ".pdf", ".svg"], rb"Matplotlib|\A%PDF.*\n%\xac\xdc|JFIF\0...\0n\0n"
+)
+EXPORT_FILE = FileKind("an exported model", [".onnx"], rb"\n\x05aptos\x12", reach=2**31)  # the key of its manifest
+CONFIG_FILE = FileKind("a config", [".yml"], rb"", (*_BINARY_SUFFIXES, ".csv", ".tsv", ".txt", ".json", ".html"))
 
 
-def _check_suffix(path: Path, kind: FileKind) -> None:
-    suffix = ".html" if path.suffix.lower() == ".htm" else path.suffix.lower()
-    if suffix != kind.suffix if kind.other_suffixes is None else suffix in kind.other_suffixes:
-        raise AptosError(f"{path}: {kind.what} is written here. Name a {kind.suffix} file.")
-
-
-def _check_earlier(path: Path, kind: FileKind) -> None:
+def _check_kind(path: Path, kind: FileKind) -> None:
+    suffix = path.suffix.lower()
+    if suffix not in kind.suffixes if kind.refused is None else suffix in kind.refused:
+        raise AptosError(f"{path}: {kind.what} is written here. Name a {kind.suffixes[0]} file.")
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
-            if not re.search(kind.start, file.read(_SNIFFED_BYTES)):
-                raise AptosError(
-                    f"{path} exists, and is not {kind.what} that aptos wrote. Name another file, or delete it first."
-                )
+            start = file.read(min(kind.reach, path.stat().st_size))
+        if not re.search(kind.start, start):
+            raise AptosError(
+                f"{path} exists, and is not {kind.what} that aptos wrote. Name another file, or delete it first."
+            )
 
 
 def _identities(path: PathLike) -> set[object]:
@@ -75,10 +76,9 @@ def check_outputs(
 ) -> None:
     """Before the work: every output can be written, and would replace nothing but an earlier file of its `kind`.
 
-    `inputs` are files and folders. A `writer` may replace the files of an earlier folder of its own kind.
+    A `writer` may replace the files of an earlier folder of its own kind.
     """
-    sources = list(dict.fromkeys(map(Path, filter(None, inputs))))
-    folders = [path for path in sources if path.is_dir()]
+    sources = set(map(Path, filter(None, inputs)))
     taken = {mark: "an input of this command, or of its model" for path in sources for mark in _identities(path)}
     for path in map(Path, filter(None, outputs)):
         check_writable(path)
@@ -88,16 +88,7 @@ def check_outputs(
         taken |= dict.fromkeys(marks, "named twice")
         check_not_owned(path, writer)
         if kind:
-            _check_suffix(path, kind)
-            _check_earlier(path, kind)
-        if path.suffix.lower() in PHOTOGRAPH_SUFFIXES:
-            _check_outside(path, folders)
-
-
-def _check_outside(picture: Path, folders: Sequence[Path]) -> None:
-    for folder in folders:
-        if lies_inside(picture, folder):
-            raise AptosError(f"{picture}: in {folder} it would be taken for a photograph. Name a place outside it.")
+            _check_kind(path, kind)
 
 
 def check_tables(outputs: Inputs, inputs: Inputs, kind: FileKind | None = None) -> None:

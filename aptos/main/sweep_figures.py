@@ -43,8 +43,8 @@ class Outcome:
 
 def _paired_gain(firsts: Sequence[Outcome], others: Sequence[Outcome]) -> dict[str, float]:
     """Seed by seed, on the photographs that both held out. The 95% interval allows for both kinds of chance."""
-    rows = firsts[0].oof.join(others[0].oof["target"], how="inner", rsuffix="_other")
-    rows = rows[rows["target"] == rows["target_other"]]
+    rows = firsts[0].oof
+    rows = rows[rows["target"] == others[0].oof["target"].reindex(rows.index)]
     if rows.empty or firsts[0].by_clinic != others[0].by_clinic:
         return {}
     gains, variances = [], []
