@@ -104,6 +104,7 @@ def test_at_0_and_100_percent_the_interval_is_wilsons_for_the_patients(right):
     expected = stats.binomtest(10 * right, 10).proportion_ci(method="wilson")
     for name in REFERRAL_FIGURES:
         assert (found[name], found[f"{name}_ci"]) == (right, pytest.approx(tuple(expected)))
+    assert summarize([0, 4] * 5, [0, 4] * 5, DEFAULT_SCALE)["qwk_ci"] == pytest.approx([0.722, 1], abs=0.001)
 
 
 def test_a_patients_photographs_and_the_pooling_of_many_groups_leave_the_intervals_as_they_are(monkeypatch):

@@ -113,6 +113,7 @@ def _subgroups(paired: Paired, rows: pd.DataFrame, column: str, scale: GradeScal
             "shown. Name a column with fewer, such as camera or site, or put numbers such as ages into bands."
         )
     figures = {str(value): _figures_of(part, scale) for value, part in parts}
+    figures = dict(sorted(figures.items(), key=lambda item: item[0].zfill(20) if item[0].isdecimal() else item[0]))
     return {
         value: {key: one[key] for key in one if key not in ("scale", "referred_by")} for value, one in figures.items()
     }
@@ -191,8 +192,6 @@ def evaluate(
     rows, *others = (one.predicted.assign(target=paired.truth["diagnosis"], resampled=resampled) for one in pairs)
     figures = _figures_of(rows, scale)
     notes = figures.pop("notes") + scale_doubts(labels, truth.rows["diagnosis"], scale)
-    if figures["qwk"] == 1:
-        notes.append("Every grade is right, so resampling finds no spread in QWK. Further photographs may lower it.")
     for name, one in zip(names, pairs, strict=True):
         notes += one.notes + _status_notes(name, one.predicted, per)
     patients = paired.truth["patient"]
@@ -206,7 +205,7 @@ def evaluate(
             "labels_left_out": len(truth.ungraded),
             "patients": patients.nunique() if (patients != "").all() else None,
         },
-        "notes": notes,
+        "notes": list(dict.fromkeys(notes)),
     }
     if by:
         both = f"{names[0]} and {labels}"

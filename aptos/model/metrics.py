@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from aptos.base.grades import GradeScale
-from aptos.model.intervals import group_codes, resample_counts, share_interval
+from aptos.model.intervals import group_codes, resample_counts, share_interval, wilson_interval
 from aptos.model.intervals import interval as interval
 
 REFERRAL_FIGURES = ("sensitivity", "specificity", "auroc", "ppv", "npv")
@@ -131,6 +131,12 @@ def _notes(truth: np.ndarray, grades: np.ndarray) -> Iterator[str]:
         yield f"The model gives grade {grades[0]} to every photograph, which scores QWK 0."
 
 
+def _qwk_interval(truth: np.ndarray, grades: np.ndarray, groups: ArrayLike | None) -> list[float | None]:
+    if qwk(truth, grades) == 1:  # no resample has a mistake, but a share of all patients may be graded by chance
+        return list(wilson_interval(1.0, int(group_codes(groups, len(truth)).max()) + 1))
+    return interval(bootstrap(truth, [grades], groups))
+
+
 def summarize(
     truth: ArrayLike,
     grades: ArrayLike,
@@ -144,7 +150,7 @@ def summarize(
         "n": len(truth),
         "scale": scale.model_dump(mode="json"),
         "qwk": or_none(qwk(truth, grades)),
-        "qwk_ci": interval(bootstrap(truth, [grades], groups)),
+        "qwk_ci": _qwk_interval(truth, grades, groups),
         "accuracy": _share(truth == grades),
         "confusion": confusion(truth, grades, scale.size).tolist(),
         "referable": referral_figures(truth >= scale.referable, grades >= scale.referable, scores, groups),
