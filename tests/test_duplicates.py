@@ -129,6 +129,15 @@ def test_work_grows_linearly_with_the_copies_of_one_photograph(noise: int, tmp_p
     assert len(loads) <= 3 * len(prints)
 
 
+def test_dirt_on_the_lens_does_not_send_every_pair_to_a_second_look() -> None:
+    noise, loads = np.random.default_rng(0).standard_normal((601, 64, 64), np.float32), []
+    dirt, *own = (100 * (cv2.GaussianBlur(one, (0, 0), 0.8) - cv2.GaussianBlur(one, (0, 0), 1.6)) for one in noise)
+    prints = (dirt + own).clip(-127, 127).astype(np.int8)
+    prints[-1] = np.rot90(prints[0])
+    matches = find_duplicates(len(prints), lambda index: loads.append(index) or prints[index])
+    assert [match[:2] for match in matches] == [(0, 599)] and len(loads) < 2 * len(prints)
+
+
 def test_groups_follow_chains() -> None:
     assert connected_groups(5, [(3, 4), (0, 3)]).tolist() == [0, 1, 2, 0, 0]
     assert connected_groups(2, []).tolist() == [0, 1]

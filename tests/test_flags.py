@@ -44,6 +44,7 @@ PICTURES = {
         lambda: on_white(np.pad(np.hstack([eye(2, 0), eye(2, 1)]), [(9,), (9,), (0,)])),
         "several_retinas",
     ),
+    "two cut eyes, one above the other": (lambda: np.vstack([disc(0)[14:-14], disc(1)[14:-14]]), "several_retinas"),
     "four eyes": (lambda: np.tile(disc(0), (2, 2, 1)), "several_retinas"),
     "an eye with a black band": (lambda: eye(2) * (np.arange(96) // 8 != 5)[:, None, None], "several_retinas"),
     "a stretched eye": (lambda: cv2.resize(eye(2), (6000, 20)), "no_retina"),

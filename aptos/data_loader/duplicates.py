@@ -22,7 +22,7 @@ from aptos.data_loader.retina import locate, retina_mask
 from aptos.utils.progress import progress
 
 # Part of the cache key: raise it whenever a fingerprint gets other values than before.
-FINGERPRINT_VERSION = 2
+FINGERPRINT_VERSION = 3
 SIDE = 64
 CANDIDATE = 0.3  # correlation of two signatures from which the fingerprints are compared
 TURNED = 0.4  # correlation of two fingerprints at the best angle from which they are aligned
@@ -30,6 +30,7 @@ DUPLICATE = 0.72  # correlation of two aligned fingerprints from which they are 
 BLOCK = 256  # photographs compared with all others in one matrix product
 _EXPORTED = re.compile(r"(.+?)\.rf\.[0-9a-f]{32}")  # 17_left_jpg.rf.<hash>.jpg was made from 17_left.jpg
 _MAX_EXPORTED = 50  # more files than this from one name come from many photographs that were all called `image.jpg`
+_LARGE_SET = 500
 _MIN_DETAIL = 12  # standard deviation of a fingerprint, below which the picture is featureless
 
 
@@ -68,7 +69,8 @@ def _blur(image: np.ndarray, sigma: float) -> np.ndarray:
 
 def _mask_in_box(retina: np.ndarray) -> np.ndarray:
     """The retina's mask in its box. The border stands for the surround, which a box may not show."""
-    mask = retina_mask(np.pad(retina, ((6, 6), (6, 6), (0, 0))))[6:-6, 6:-6]
+    bright = cv2.convertScaleAbs(retina, alpha=max(1, 150 / max(1, cv2.mean(retina)[0])))  # dimming must not shrink it
+    mask = retina_mask(np.pad(bright, ((6, 6), (6, 6), (0, 0))))[6:-6, 6:-6]
     return np.ascontiguousarray(mask) if mask.any() else np.ones_like(mask)
 
 
@@ -153,12 +155,19 @@ def _compare(first: np.ndarray, second: np.ndarray) -> tuple[float, bool]:
 
 
 def _candidates(signatures: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each row, and the later rows that resemble it."""
+    """Each row, and the later rows that resemble it.
+
+    Dirt on a lens makes all of a camera's photographs a little alike, which in a large set gives millions of pairs.
+    There, what two rows share with the mean of all does not count, up to a limit that true copies still pass.
+    """
+    common = np.zeros(len(signatures), np.float32)
+    if len(signatures) > _LARGE_SET:
+        common = (signatures @ _unit(signatures.mean(axis=0))).clip(0, 0.6)
     starts = range(0, len(signatures), BLOCK)
     for start in progress(starts, "Searching for duplicates", len(starts), "block"):
-        close = signatures[start : start + BLOCK] @ signatures[start:].T >= CANDIDATE
-        for offset, row in enumerate(close):
-            yield start + offset, start + offset + 1 + np.flatnonzero(row[offset + 1 :])
+        for row, alike in enumerate(signatures[start : start + BLOCK] @ signatures[start:].T, start):
+            later = row + 1 + np.flatnonzero(alike[row - start + 1 :] >= CANDIDATE)
+            yield row, later[alike[later - start] >= CANDIDATE + common[row] * common[later]]
 
 
 def find_duplicates(number: int, load: Callable[[int], np.ndarray]) -> list[Match]:

@@ -19,11 +19,13 @@ _INSIDE, _CORNERS = _RADIUS <= 0.8, _RADIUS >= 1.28
 
 
 def _several_retinas(small: np.ndarray) -> bool:
-    """Whether what is lit has more than one centre, also where two retinas touch."""
-    depth = cv2.distanceTransform(np.pad(lit_pixels(small), 1).view(np.uint8), cv2.DIST_L2, 3)
-    return any(
-        cv2.connectedComponents((depth > share * depth.max()).view(np.uint8))[0] > 2 for share in (0.35, 0.6, 0.85)
-    )
+    """Whether what is lit has more than one centre or, as where two retinas touch, a waist."""
+    lit = lit_pixels(small)
+    depth = cv2.distanceTransform(np.pad(lit, 1).view(np.uint8), cv2.DIST_L2, 3)
+    edges = np.where((sides := np.array([lit, lit[:, ::-1], lit.T, lit.T[:, ::-1]])).any(2), sides.argmax(2), SIDE)
+    dents = edges - np.maximum(np.minimum.accumulate(edges, 1), np.minimum.accumulate(edges[:, ::-1], 1)[:, ::-1])
+    waist = np.minimum(dents[::2], dents[1::2]).max() >= 3  # a shadow dents one side only
+    return bool(waist) or cv2.connectedComponents((depth > 0.5 * depth.max()).view(np.uint8))[0] > 2
 
 
 def flag(photograph: Photograph, decode: int = 0) -> str:

@@ -89,7 +89,8 @@ def retina_mask(image: np.ndarray) -> np.ndarray:
 def _without_marks(image: np.ndarray, lit: np.ndarray) -> np.ndarray:
     """What is lit once the strips, labels and frames beside a whole retina are gone."""
     largest, hulls = _retinas(lit)
-    if not _is_disc(largest, fill=0.95):  # a white or grey mark may touch the retina, or be larger than it
+    # A white or grey mark may touch the retina, be larger than it, or be round.
+    if not _is_disc(largest, fill=0.95) or np.count_nonzero(hulls) > 1.14 * cv2.contourArea(largest):
         coloured = lit & (cv2.inRange(cv2.cvtColor(image, cv2.COLOR_RGB2HSV), (0, 0, 100), (255, 15, 255)) == 0)
         largest, hulls = _retinas(cv2.morphologyEx(coloured.view(np.uint8), cv2.MORPH_OPEN, np.ones((5, 5), np.uint8)))
     marks = lit & (cv2.dilate(hulls, np.ones((3, 3), np.uint8)) == 0)
