@@ -10,7 +10,6 @@ import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale, read_scale
-from aptos.base.output_folders import AUDIT_FOLDER
 from aptos.base.outputs import check_outputs
 from aptos.data_loader.duplicates import connected_groups, equal_pairs, exported_pairs, find_duplicates, fingerprint
 from aptos.data_loader.id_matching import UNMATCHED, ids_with_folders, match_ids
@@ -67,7 +66,7 @@ def audit(
     folder, such as the test set, that is searched for copies of them. `grades` is the number of grades, or their names.
     """
     out, scale = Path(out), read_scale(grades)
-    check_outputs([out / name for name in OUTPUTS], [labels], writer=AUDIT_FOLDER)
+    check_outputs([out / name for name in OUTPUTS], [labels])
     _check_earlier_audit(out)
     folders = {"images": ImageFolder(images)} | ({"against": ImageFolder(against)} if against else {})
     table = scan_labels(labels, columns, scale, images=images) if labels else None
