@@ -7,12 +7,15 @@ import logging
 import math
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, absolute_paths, input_paths, override_texts
@@ -200,7 +203,12 @@ def sweep(
     prepared: dict[str, pd.DataFrame] = {}
     # Every combination gets its first seed before any gets a second, so a sweep that is cut short still compares all.
     work = list(itertools.product(range(seeds), zip(combinations, outcomes, strict=True)))
-    with only_process(folder, "sweep"):
+    # On a terminal the bar stays below the runs' log, which would otherwise break into it.
+    package, live = logging.getLogger("aptos"), sys.stderr.isatty()
+    with (
+        only_process(folder, "sweep"),
+        logging_redirect_tqdm([package]) if live and package.handlers else nullcontext(),
+    ):
         for number, (place, (combination, own)) in enumerate(progress(work, "Sweep", total, "run"), 1):
             run, settings, trained = combination.runs[place], combination.seeded(place), True
             logger.info(f"Run {number} of {total}: {combination.label}, seed {settings.seed}.")

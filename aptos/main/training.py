@@ -137,7 +137,7 @@ class _Job:
         if self.config.data.fold_by == "clinic":
             logger.info(
                 f"Fold {fold} holds out the {len(held_out):,} photographs of {self.config.data.fold_clinics[fold]}, "
-                f"and is validated on {len(validation):,} of the training clinics'."
+                f"and is validated on {len(validation):,} photographs of the other clinics."
             )
         for doubt in _doubtful_settings(parts, self.config):
             logger.warning(f"Warning: {doubt}")

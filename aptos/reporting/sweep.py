@@ -63,4 +63,5 @@ def sweep_figure(table: pd.DataFrame, seeds: Sequence[Sequence[float]]) -> Figur
         text.set_parse_math(False)
     for axes in (scores, gains):
         axes.spines[["top", "right"]].set_visible(False)
+        axes.locator_params("x", nbins=5)
     return figure
