@@ -14,5 +14,6 @@ data:
 # Blur, exposure and the place of the optic disc are what is judged, so only turns and flips are harmless.
 augmentation: {zoom: [1, 1], brightness: 0.05, contrast: 0, saturation: 0.1}
 arch: {type: mobilenetv3_large_100.ra_in1k}
-optimizer: {type: adamw, args: {lr: 0.0007}}
-training: {epochs: 6, batch_size: 16, ema: 0.98, freeze_stages: 3, freeze_stages_after: 0.5, cut_points: round}
+optimizer: {type: adamw, args: {lr: 0.0003}}
+# The labels are noisy, so longer training learns them by heart.
+training: {epochs: 3, batch_size: 16, ema: 0.99, freeze_stages: 3, freeze_stages_after: 0.5, cut_points: round}
