@@ -26,7 +26,7 @@ def joined(pruning=None, **modules):
 
 def test_pruning_drops_unused_methods_table_entries_and_modules():
     text, result = joined(
-        Pruning({"SHAPES": ["square"]}, modules=["demo.extra"]),
+        Pruning({"SHAPES": ["square"]}, modules=["demo.extra"], methods=True),
         extra="VALUE = 1",
         shapes="""
             def square(x):

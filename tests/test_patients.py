@@ -9,7 +9,7 @@ import pytest
 from aptos import AptosError
 from aptos.base.grades import DEFAULT_SCALE
 from aptos.data_loader.eye_names import split_name
-from aptos.data_loader.id_matching import AMBIGUOUS, UNMATCHED, ids_with_folders, match_ids
+from aptos.data_loader.id_matching import AMBIGUOUS, UNMATCHED, match_ids
 from aptos.data_loader.images import ImageFolder
 from aptos.data_loader.labels import read_id_rows
 from aptos.data_loader.patients import identify, join_scores, join_truth
@@ -23,7 +23,7 @@ def folder_of(*names):
 
 
 def units_in(folder, per):
-    return identify(ids_with_folders(folder), per, folder=folder)["unit"].tolist()
+    return identify(folder.ids, per, folder=folder)["unit"].tolist()
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_an_id_that_finds_its_file_also_finds_that_files_score(seed):
     ]
     files += ["p1/left.jpg", "p2/left.jpg"]
     folder = folder_of(*files)
-    scored = ids_with_folders(folder)
+    scored = folder.ids
     spellings = [
         str,
         str.upper,

@@ -1,13 +1,11 @@
 """Pairing the ids of two tables, which may differ in sub-folder, suffix and letter case."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from aptos.data_loader.images import ImageFolder, id_key, without_suffix
+from aptos.data_loader.images import id_key, without_suffix
 
 UNMATCHED, AMBIGUOUS = -1, -2
 
@@ -61,18 +59,3 @@ def match_ids(ids: Iterable[str], others: Iterable[str]) -> np.ndarray:
             if finished():
                 return matches
     return matches
-
-
-def path_below_root(folder: ImageFolder, path: Path) -> str:
-    """A file's path inside the folder. Of a file that was named by itself, its own folder and its name."""
-    inside = path.is_relative_to(folder.root) and path != Path(folder.root)
-    return path.relative_to(folder.root).as_posix() if inside else "/".join(path.parts[-2:])
-
-
-def ids_with_folders(folder: ImageFolder) -> list[str]:
-    """As `folder.ids`, but a name that several sub-folders use starts with its sub-folder, as in `17/left`."""
-    paths = {without_suffix(path_below_root(folder, path)) for path in folder.files}
-    uses = Counter(path.rpartition("/")[2] for path in paths)
-    plain = [id_code for id_code in folder.ids if "/" not in id_code and uses[without_suffix(id_code)] < 2]
-    spelled_out = {id_code for id_code in folder.ids if "/" in id_code}
-    return sorted({*plain, *spelled_out, *(path for path in paths if uses[path.rpartition("/")[2]] > 1)})

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
@@ -89,11 +89,13 @@ class ImageFolder:
         roots = [root] if isinstance(root, str | os.PathLike) else root
         self.root = root if isinstance(root, str | os.PathLike) else "the list of files"
         self._paths: dict[str, list[str]] = defaultdict(list)
+        self._by_folder: dict[tuple[str, str], list[str]] = defaultdict(list)  # thousands may be called `left.jpg`
         for one in map(Path, roots):
             if not one.exists():
                 raise AptosError(f"{one}: no such folder or photograph. Check the path.")
             for path in _walk(one) if one.is_dir() else [str(one)]:
-                self._paths[id_key(path)].append(path)
+                self._paths[key := id_key(path)].append(path)
+                self._by_folder[Path(path).absolute().parent.name.casefold(), key].append(path)
         if not self._paths:
             raise AptosError(f"{self.root}: holds no photographs ({', '.join(SUFFIXES)}). Check the path.")
 
@@ -106,15 +108,23 @@ class ImageFolder:
 
     @property
     def ids(self) -> list[str]:
-        """The files' names without their suffixes. A file keeps its suffix where the id would lead to another file."""
-        stems = {file: without_suffix(file.name) for file in self.files}
-        matches = {stem: set(self._matches(stem)) for stem in set(stems.values())}
-        return sorted({stem if file in matches[stem] else file.name for file, stem in stems.items()})
+        """The files' names. An id has a sub-folder, as in `17/left`, or a suffix only where it needs one."""
+        files = self.files
+        folders = Counter(stem for stem, _ in {(without_suffix(file.name), file.parent) for file in files})
+        names = {file: self.below_root(file) if folders[without_suffix(file.name)] > 1 else file.name for file in files}
+        stems = {file: without_suffix(name) for file, name in names.items()}
+        return sorted({stem if file in self.matches(stem) else names[file] for file, stem in stems.items()})
 
-    def _matches(self, id_code: str) -> list[Path]:
+    def below_root(self, file: Path) -> str:
+        """A file's path inside the folder. Of a file that was named by itself, its own folder and its name."""
+        inside = file.is_relative_to(self.root) and file != Path(self.root)
+        return file.relative_to(self.root).as_posix() if inside else "/".join(file.parts[-2:])
+
+    def matches(self, id_code: str) -> list[Path]:
         """Suffix and letter case count only where they tell two files apart."""
-        paths = [Path(path) for path in self._paths.get(id_key(id_code), [])]
         *folders, name = re.split(r"[/\\]", id_code.removeprefix("./"))  # an id may name its sub-folder
+        nearby = self._by_folder.get((folders[-1].casefold(), id_key(id_code))) if folders else None
+        paths = [Path(path) for path in nearby or self._paths.get(id_key(id_code), [])]
         if own := [path for path in paths if folders and id_code in (path.name, without_suffix(path.name))]:
             return own  # a file's own name may hold a backslash
         within = {path: "/".join(path.absolute().parts[-len(folders) - 1 : -1]) for path in paths if folders}
@@ -131,7 +141,7 @@ class ImageFolder:
 
     def find(self, id_code: str) -> Path:
         """The one file with this id."""
-        paths = self._matches(id_code)
+        paths = self.matches(id_code)
         if not paths:
             raise PhotographError(id_code, "missing", f"no photograph with this id in {self.root}")
         if len(paths) > 1:
@@ -141,7 +151,7 @@ class ImageFolder:
 
     def unlisted(self, ids: Iterable[str]) -> list[str]:
         """The photographs to which none of `ids` leads."""
-        listed = {str(path) for id_code in ids for path in self._matches(id_code)}
+        listed = {str(path) for id_code in ids for path in self.matches(id_code)}
         return sorted(path for paths in self._paths.values() for path in paths if path not in listed)
 
 

@@ -24,7 +24,6 @@ from aptos.data_loader.headers import (
     positions_of,
     sided_positions,
 )
-from aptos.data_loader.id_matching import ids_with_folders
 from aptos.data_loader.images import ImageFolder, without_suffix
 from aptos.data_loader.layouts import has_value, id_cells, lay_out, map_cells
 from aptos.data_loader.tables import USUAL_COLUMNS, Table, read_table
@@ -161,7 +160,7 @@ def _refuse_predictions(table: Table, columns: Columns) -> None:
 
 def _with_photographs(rows: pd.DataFrame, images: PathLike | Sequence[str]) -> pd.DataFrame:
     """Give each eye's row to all photographs that are named after that eye. An eye without any keeps its row."""
-    ids = ids_with_folders(ImageFolder(images)) if isinstance(images, str | os.PathLike) else images
+    ids = ImageFolder(images).ids if isinstance(images, str | os.PathLike) else images
     found = [(id_code, *split_name(id_code)) for id_code in ids]
     photographs = pd.DataFrame(found, columns=["photograph", "key", "eye"], dtype=object)
     photographs["key"] = map_cells(str.casefold, photographs["key"])

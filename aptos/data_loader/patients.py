@@ -17,10 +17,8 @@ from aptos.base.statuses import GRADED, OK
 from aptos.data_loader.decoders import DICOM_SUFFIXES
 from aptos.data_loader.eye_names import eye_of_word, may_be_patient, split_name
 from aptos.data_loader.grade_words import cell_grade
-from aptos.data_loader.id_matching import ids_with_folders as ids_with_folders
-from aptos.data_loader.id_matching import match_ids, path_below_root
+from aptos.data_loader.id_matching import match_ids
 from aptos.data_loader.images import SUFFIXES, ImageFolder, PhotographError
-from aptos.data_loader.labels import read_id_rows as read_id_rows
 from aptos.data_loader.layouts import map_cells
 from aptos.utils.errors import AptosError, pluralize, suggest
 
@@ -81,8 +79,7 @@ def identify(
     """`id_code`, `patient`, `eye` and `unit` for each id, in order. What is unknown and not needed is "".
 
     Patient and eye come from `table` (the rows of `read_labels` or `read_id_rows`), else from the DICOM tags of the
-    files in `folder`, else from their names and sub-folders. Where names repeat across sub-folders, take the ids from
-    `ids_with_folders`.
+    files in `folder`, else from their names and sub-folders.
     """
     check_per(per)
     names = np.asarray(ids if isinstance(ids, pd.Series | np.ndarray) else list(ids), object)
@@ -102,8 +99,7 @@ def identify(
     rows = np.flatnonzero((patients == "") | (eyes == ""))
     files = _files_of(names[rows], folder)
     paths = [
-        path_below_root(folder, file) if folder and file else name
-        for file, name in zip(files, names[rows], strict=True)
+        folder.below_root(file) if folder and file else name for file, name in zip(files, names[rows], strict=True)
     ]
     if folder:
         fill(rows, map(_from_tags, files))

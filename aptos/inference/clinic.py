@@ -90,10 +90,11 @@ def _cross_validate(model: Predictor, rows: pd.DataFrame, per: str, sensitivity:
 
 
 def _scored_units(
-    model: Predictor, images: Images, truth: pd.DataFrame, units: pd.DataFrame, per: str, options: dict[str, Any]
+    model: Predictor, folder: ImageFolder, truth: pd.DataFrame, units: pd.DataFrame, per: str, options: dict[str, Any]
 ) -> tuple[pd.DataFrame, list[str]]:
     """The usable photographs, eyes or patients, with `score`, `target` and `patient`; and notes on the rest."""
-    scores, folder, notes = model.predict(images, ids=truth["id_code"].tolist(), **options), ImageFolder(images), []
+    files = sorted({file for name in truth["id_code"] for file in folder.matches(name)})  # the others need no label
+    scores, notes = model.predict(files or folder.files, ids=truth["id_code"].tolist(), **options), []
     usable = scores.loc[scores["status"] == OK, "id_code"]
     digests = pd.Series(in_threads(lambda name: Photograph(folder.find(name)).digest, usable), usable.index, dtype=str)
     if seen := was_trained_on([member.description for member in model.members], digests.to_frame("digest")).sum():
@@ -130,16 +131,17 @@ def calibrate_model(
         raise AptosError(f"--sensitivity must lie between 0 and 1, such as 0.9, got {sensitivity:g}.")
     if out is not None:
         check_replaceable(Path(out), ENSEMBLE_FILES, "a calibrated model", overwrite)
-    truth = read_labels(labels, columns or Columns(), model.scale).rows.reset_index(drop=True)
+    folder = ImageFolder(images)
+    truth = read_labels(labels, columns or Columns(), model.scale, images=folder.ids).rows.reset_index(drop=True)
     if truth["pseudo"].any():
         raise AptosError(f"{labels}: holds pseudo-labels, which are a model's opinion. Calibrate on true grades.")
-    units = identify(truth["id_code"], per, table=truth, folder=ImageFolder(images))
+    units = identify(truth["id_code"], per, table=truth, folder=folder)
     units["patient"] = units["patient"].where(units["patient"] != "", units["id_code"])
     _check_sample(
         join_truth(truth, units, per).rename(columns={"diagnosis": "target"}), model, labels, per, sensitivity
     )
 
-    rows, notes = _scored_units(model, images, truth, units, per, options)
+    rows, notes = _scored_units(model, folder, truth, units, per, options)
     notes += _check_sample(rows, model, labels, per, sensitivity)
     before, after = decided_by(model, rows), _cross_validate(model, rows, per, sensitivity)
     calibrated = fitted_to(model, rows, per, sensitivity)
@@ -158,10 +160,10 @@ def calibrate_model(
         "notes": notes,
     }
     if out is not None:
-        with atomic_folder(out, overwrite) as folder:
-            write_ensemble(folder, calibrated)
-            write_json(folder / CALIBRATION_REPORT, calibrated.calibration_report)
+        with atomic_folder(out, overwrite) as written:
+            write_ensemble(written, calibrated)
+            write_json(written / CALIBRATION_REPORT, calibrated.calibration_report)
             first = ["id_code", "score", "diagnosis", "status"]
             held_out = after[[*first, *after.columns.drop([*first, "target", "patient"])]]
-            write_table(folder / "oof.csv", held_out.assign(group=after["patient"]).round(6))
+            write_table(written / "oof.csv", held_out.assign(group=after["patient"]).round(6))
     return calibrated

@@ -18,7 +18,7 @@ from aptos.inference.score_table import score_table
 from aptos.inference.stream import CropBatch, CropStream, Images, PhotographStream
 from aptos.inference.views import stack_views, view_count
 from aptos.model.description import Calibration
-from aptos.utils.errors import AptosError, pluralize
+from aptos.utils.errors import AptosError, bullets, pluralize
 from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads
 
@@ -183,6 +183,10 @@ class Predictor:
             else None
         )
 
+        if ids is not None and (unlisted := stream.folder.unlisted(ids)):
+            logger.warning(
+                f"Warning: the ids leave {pluralize(len(unlisted), 'photograph')} without a row:\n{bullets(unlisted)}"
+            )
         on_batch = [partial(quality.flag, views=views)] if quality else []
         if adaptation is None:
             scores, summary = self.scores(stream, views, batch_size, on_batch), None

@@ -32,10 +32,11 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Pruning:
-    """What to leave out, beyond the definitions that nothing uses. Methods that no copied code names go too."""
+    """What to leave out, beyond the definitions that nothing uses."""
 
-    tables: Mapping[str, Collection[str]]  # of the dictionaries with these names, only these keys stay
+    tables: Mapping[str, Collection[str]] = field(default_factory=dict)  # of these dictionaries, only these keys stay
     modules: Collection[str] = ()  # a function that imports one of these raises an ImportError instead
+    methods: bool = False  # leave out the methods that no copied code names
 
 
 @dataclass
@@ -82,7 +83,7 @@ def _is_optional_method(node: ast.stmt) -> bool:
 
 
 class _Bundler:
-    def __init__(self, package: Path, libraries: Collection[str], pruning: Pruning | None) -> None:
+    def __init__(self, package: Path, libraries: Collection[str], pruning: Pruning) -> None:
         self.package, self.libraries, self.pruning = package, {*libraries, *sys.stdlib_module_names}, pruning
         self.modules: dict[str, _Module] = {}
         self.targets: dict[Target, str] = {}  # all that is used, with its name
@@ -143,13 +144,13 @@ class _Bundler:
         names, value = _defined_names(statement), getattr(statement, "value", None)
         self.targets.update({(module.name, name): name for name in names})
         parts: list[ast.AST] = [statement]
-        if self.pruning and isinstance(statement, ast.ClassDef):
+        if self.pruning.methods and isinstance(statement, ast.ClassDef):
             unused = [one for one in statement.body[1:] if _is_optional_method(one)]
             unused = [one for one in unused if _defined_names(one)[0] not in self.attributes]
             for method in unused:
                 self.unused_methods[_defined_names(method)[0]].append((module, method))
             parts = [child for child in ast.iter_child_nodes(statement) if child not in unused]
-        elif self.pruning and isinstance(value, ast.Dict) and names and names[0] in self.pruning.tables:
+        elif isinstance(value, ast.Dict) and names and names[0] in self.pruning.tables:
             parts = [child for child in ast.iter_child_nodes(statement) if child is not value]
             for key, entry in zip(value.keys, value.values, strict=True):
                 assert isinstance(key, ast.Constant)
@@ -176,7 +177,7 @@ class _Bundler:
 
     def _follow_inner_import(self, module: _Module, node: ast.Import | ast.ImportFrom) -> None:
         name, indent = _imported_modules(node)[0], " " * node.col_offset
-        if self.pruning and name in self.pruning.modules:
+        if name in self.pruning.modules:
             module.edits[module.span(node)] = f'{indent}raise ImportError("This script was made without {name}")'
         elif self._is_ours(node):
             for bound, target in self._bindings(module, node):
@@ -253,7 +254,7 @@ def bundle(
     No two may have one name, or a `reserved` one. Only the standard library and `libraries` are imported: inside a
     function, the import of another becomes an error that is raised if it is ever reached.
     """
-    bundler = _Bundler(package, libraries, pruning)
+    bundler = _Bundler(package, libraries, pruning or Pruning())
     roots = [(name.rpartition(".")[0], name.rpartition(".")[2]) for name in wanted]
     for root in roots:
         bundler.want(root, root[1])

@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from aptos.kaggle.bundler import bundle
-from aptos.kaggle.script import KAGGLE_LIBRARIES
+from aptos.kaggle.bundler import Pruning, bundle
+from aptos.kaggle.script import KAGGLE_LIBRARIES, NOT_ON_KAGGLE
 from aptos.utils.files import PathLike, write_text
 
 logger = logging.getLogger(__name__)
@@ -14,7 +14,9 @@ PASTED = ("aptos.inference.loading.load", "aptos.main.prediction.predict", "apto
 
 def flatten_to_text(folder: PathLike = "data") -> tuple[Path, Path]:
     """Write `flat-imports.txt` and `flat-code.txt`. Run in that order, they define `load`, `predict` and `evaluate`."""
-    source = bundle(PASTED, KAGGLE_LIBRARIES)
+    source = bundle(
+        PASTED, KAGGLE_LIBRARIES, pruning=Pruning(modules=[*NOT_ON_KAGGLE, "aptos.reporting.validation_report"])
+    )
     imports, code = Path(folder, "flat-imports.txt"), Path(folder, "flat-code.txt")
     write_text(imports, "".join(f"{line}\n" for line in sorted(source.imports, reverse=True)))
     write_text(code, source.code)

@@ -21,6 +21,7 @@ KAGGLE_LIBRARIES = (
     *("cv2", "numpy", "pandas", "PIL", "pydantic", "safetensors", "scipy", "sklearn", "timm", "torch", "torchvision"),
     *("tqdm", "yaml", "joblib", "pydantic_core"),
 )
+NOT_ON_KAGGLE = ("aptos.data_loader.dicom", "aptos.data_loader.damage")  # they need libraries that it lacks
 
 _TEMPLATE = '''\
 """Grades a competition's retina photographs, and writes submission.csv. Research software, not a medical device.
@@ -74,7 +75,7 @@ def _pruning(settings: KernelSettings, members: Sequence[ModelDescription]) -> P
         "POOLINGS": [member.pooling for member in members],
         **dict.fromkeys(("METHODS", "METHOD_SETTINGS"), methods),
     }
-    return Pruning(tables, modules=["aptos.data_loader.dicom"])
+    return Pruning(tables, NOT_ON_KAGGLE, methods=True)
 
 
 def script_text(settings: KernelSettings, members: Sequence[ModelDescription]) -> str:

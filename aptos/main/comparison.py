@@ -179,7 +179,9 @@ def compare(
             raise AptosError(f"The plot would replace {plot}, which no comparison wrote. Give -o another name.")
     sets = list(dict.fromkeys(shift for text in shifts or ["none"] for shift in read_shifts(text)))
     specs = _workable(model, methods or USUAL_METHODS, seed, asked=bool(methods))
-    truth = read_labels(labels, columns or Columns(), model.scale).rows.sort_values("id_code")
+    truth = read_labels(labels, columns or Columns(), model.scale, images=ImageFolder(images).ids).rows.sort_values(
+        "id_code"
+    )
     if truth["pseudo"].any():
         raise AptosError(f"{labels}: holds pseudo-labels, which are a model's opinion. Compare on true grades.")
     truth = truth.sample(min(limit or len(truth), len(truth)), random_state=seed).sort_values("id_code")

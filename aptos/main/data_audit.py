@@ -12,7 +12,7 @@ from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale, read_scale
 from aptos.base.outputs import check_outputs
 from aptos.data_loader.duplicates import connected_groups, equal_pairs, exported_pairs, find_duplicates, fingerprint
-from aptos.data_loader.id_matching import UNMATCHED, ids_with_folders, match_ids
+from aptos.data_loader.id_matching import UNMATCHED, match_ids
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
 from aptos.data_loader.labels import Labels, scan_labels
 from aptos.data_loader.quality import FLAWS, Measures, measure
@@ -109,7 +109,7 @@ def _check_earlier_audit(out: Path) -> None:
 
 def _entries(folder: ImageFolder, table: Labels | None = None) -> list[_Entry]:
     if table is None:
-        return [_Entry(id_code) for id_code in ids_with_folders(folder)]
+        return [_Entry(id_code) for id_code in folder.ids]
     rows = table.rows
     graded = list(map(_Entry, rows["id_code"], rows["diagnosis"].tolist(), rows["patient"]))
     taken = {without_suffix(entry.id_code) for entry in graded}
@@ -162,7 +162,7 @@ def _duplicates_table(findings: dict[str, Any]) -> pd.DataFrame:
 
 
 def _label_findings(table: Labels, folder: ImageFolder, scale: GradeScale) -> dict[str, Any]:
-    ids = ids_with_folders(folder)
+    ids = folder.ids
     listed = match_ids(ids, [*table.rows["id_code"], *table.ungraded])
     return {
         "grades": _per_grade(table.rows["diagnosis"].tolist(), scale),
