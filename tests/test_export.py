@@ -59,10 +59,11 @@ def assert_same_scores(model, file, photos, **options):
         *({"head": head} for head in HEADS),
         *({"pooling": pooling} for pooling in get_args(PoolingName)[1:]),
         *({"backbone": name, "img_size": 72} for name in SHIPPED),  # which halves to odd sizes
+        {"stride": 16, "pooling": "peak", "backbone": "mobilenetv3_large_100"},
         {"backbone": "test_vit", "img_size": 64},
         {"backbone": "vit_small_patch14_dinov2", "img_size": 70},
     ],
-    ids=lambda settings: next(iter(settings.values())),
+    ids=lambda settings: str(next(iter(settings.values()))),
 )
 def test_batches_of_1_and_7_give_torchs_outputs(settings):
     network = load_model(tiny_model_file(crop="none", **settings))

@@ -101,6 +101,17 @@ def test_the_flat_crop_keeps_a_lesion_and_loses_the_camera():
         assert np.abs(image - 128).max() < 20  # no colour, no slope and no rim
 
 
+def test_the_even_crop_gives_a_hazy_photograph_the_contrast_of_a_clear_one():
+    def contrast(name, haze):
+        image = np.full((300, 400, 3), (200, 100, 50), np.uint8)
+        image[:, np.arange(400) % 30 < 3] -= np.uint8(40 * (1 - haze))
+        image *= cv2.circle(np.zeros_like(image), (200, 150), 180, (1, 1, 1), cv2.FILLED)
+        return crop(save_image("a.png", image), name, 224)[70:150, 70:150].std()
+
+    assert contrast("flat", 0.6) < 0.5 * contrast("flat", 0)
+    assert contrast("even", 0.6) == pytest.approx(contrast("even", 0), rel=0.15)
+
+
 def test_a_retina_that_the_frame_cuts_stays_round():
     image = cv2.circle(np.zeros((300, 600, 3), np.uint8), (300, 150), 200, (200, 100, 50), cv2.FILLED)
     lit = crop(save_image("a.png", image), size=200).any(axis=2)

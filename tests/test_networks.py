@@ -11,7 +11,7 @@ from helpers import TINY, tiny_config, tiny_model_file, tiny_network, write_yaml
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 
-from aptos import AptosError
+from aptos import AptosError, main
 from aptos.base.config import HeadName, PoolingName
 from aptos.model.checkpoints import load_model
 from aptos.model.heads import HEADS
@@ -118,3 +118,27 @@ def test_files_that_are_no_models_are_refused_by_name():
             load_model(name)
     with pytest.raises(AptosError, match="Upgrade aptos"):
         load_model("later.safetensors")
+
+
+@pytest.mark.parametrize("backbone", ["mobilenetv3_small_050", "convnext_atto", "resnet10t"])
+def test_a_backbone_stops_at_its_stride_and_the_file_remembers_it(backbone):
+    network = load_model(tiny_model_file(backbone=backbone, img_size=64, stride=16, pooling="peak"))
+    assert network.backbone.as_map(network.features(images(64))).shape[2:] == (4, 4)
+    assert torch.allclose(network.for_prediction()(images(64)), network(images(64)), atol=1e-4)
+
+
+def test_a_stride_that_cannot_be_had_is_refused(dataset):
+    with pytest.raises(AptosError, match="cannot stop at that stride"):
+        tiny_network(backbone="efficientnet-b0", stride=16, pooling="peak")
+    with pytest.raises(AptosError, match="Set pooling to peak"):
+        main.load_config(tiny_config(dataset, {"arch.args.stride": 16}))
+
+
+def test_a_head_is_not_taken_from_another_stride():
+    assert not take_weights(tiny_network(stride=16, pooling="peak"), tiny_network(pooling="peak"), "earlier")
+
+
+def test_peak_pooling_keeps_one_small_response_in_a_large_map():
+    pool, small, large = POOLINGS["peak"](4, 0).eval(), torch.zeros(1, 4, 2, 2), torch.zeros(1, 4, 30, 30)
+    small[..., 0, 0] = large[..., 0, 0] = 1
+    assert pool(large).max().item() == pytest.approx(pool(small).max().item())

@@ -35,6 +35,7 @@ PARTS = {
     **{name: {"optimizer.type": name} for name in OPTIMIZERS},
     **{name: {"lr_scheduler": {"type": name, "args": SCHEDULE_ARGS.get(name)}} for name in SCHEDULES},
     **{name: {"arch.args.pooling": name} for name in ("gem", "max_avg")},
+    "peak": {"arch.args.pooling": "peak", "arch.args.stride": 16},
     "bf16": {"training.precision": "bf16"},
     "efficientnet-pytorch": {"arch.type": "efficientnet-b0"},
 }

@@ -15,7 +15,8 @@ from aptos.base.preprocessing import CropSpec, ImageSize, Normalization, ViewsNa
 from aptos.base.schema import Component, Count, CountOrZero, Decay, NonNegative, Positive, Share, StrictModel
 
 HeadName = Literal["regression", "ordinal", "logits", "regression_logits"]
-PoolingName = Literal["avg", "max_avg", "gem"]
+PoolingName = Literal["avg", "max_avg", "gem", "peak"]
+Stride = Literal[8, 16, 32]
 MonitorName = Literal["val_qwk", "val_loss", "val_accuracy", "val_mse", "qwk", "loss", "accuracy", "mse"]
 
 
@@ -155,6 +156,14 @@ class Augmentation(StrictModel):
     """Range of that rectangle's share of the image."""
     erase_aspect: Range = (0.5, 2.0)
     """Range of its height over its width."""
+    artefacts: Share = 0
+    """How often harmless dust, glare and sheen are painted on. It needs the `flat` or `even` crop."""
+    lesions: Share = 0
+    """Chance that lesions of grade 1, 2 or 3 are painted on a healthier eye, which then has that grade. Likewise."""
+
+    @property
+    def paints(self) -> bool:
+        return bool(self.artefacts or self.lesions)
 
 
 class Sampler(StrictModel):
@@ -175,10 +184,18 @@ class ArchArgs(StrictModel):
     """What the network outputs. Each head yields one score."""
     pooling: PoolingName = "avg"
     """How the feature map becomes a vector."""
+    stride: Stride | None = None
+    """Stop the backbone at its last feature map of this stride, which is finer and quicker than the whole."""
     dropout: Decay = 0
     """Dropout before the last layer."""
     drop_path: Decay = 0
     """Stochastic depth in the backbone."""
+
+    @model_validator(mode="after")
+    def _pools_a_map(self) -> Self:
+        if self.stride and self.pooling == "avg":
+            raise ValueError("has a stride, which the backbone's own pooling cannot follow. Set pooling to peak")
+        return self
 
 
 class Arch(StrictModel):
@@ -278,6 +295,15 @@ class Config(StrictModel):
             raise ValueError("data.train has only sources with `use: validate`. Add one to train on")
         if self.sampler.alpha is not None and self.training.batch_size < (size := self.data.scale.size):
             raise ValueError(f"sampler.alpha needs a training.batch_size of at least {size}, to hold every grade")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_painted(self) -> Self:
+        for key in ("artefacts", "lesions"):
+            if getattr(self.augmentation, key) and self.data.crop not in ("flat", "even"):
+                raise ValueError(f"augmentation.{key} needs data.crop flat or even. Change the crop, or set it to 0")
+        if self.augmentation.lesions and self.data.scale.size != 5:
+            raise ValueError("augmentation.lesions paints the grades of the five-grade scale. Set it to 0")
         return self
 
     @model_validator(mode="after")

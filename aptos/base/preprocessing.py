@@ -6,7 +6,7 @@ from pydantic import Field
 
 from aptos.base.schema import Positive, StrictModel
 
-CropName = Literal["none", "ben", "circle", "tight", "ben_tight", "flat"]
+CropName = Literal["none", "ben", "circle", "tight", "ben_tight", "flat", "even"]
 ViewsName = Literal["none", "rot90", "dihedral"]
 ImageSize = Annotated[int, Field(ge=32, le=2048)]
 
@@ -40,4 +40,5 @@ NORMALIZATION_2019: dict[CropName, Normalization] = {
     "tight": _TIGHT_2019,
     "ben_tight": _TIGHT_2019,
     "flat": IMAGENET,
+    "even": IMAGENET,
 }

@@ -86,7 +86,7 @@ referable_option = click.option(
 
 
 def legacy_model_options(command: Command) -> Command:
-    crops = choice("none", "ben", "circle", "tight", "ben_tight", "flat")
+    crops = choice("none", "ben", "circle", "tight", "ben_tight", "flat", "even")
     command = click.option("--img-size", type=click.IntRange(32, 2048), help="Input size, if not the model's own.")(
         command
     )

@@ -33,6 +33,8 @@ def _recolour(images: Tensor, settings: Augmentation, rng: np.random.Generator) 
     if settings.tint:
         matrix = matrix * (1 + settings.tint * rng.uniform(-1, 1, (len(images), 3, 1)))
     images = torch.einsum("bij,bjhw->bihw", _like(images, matrix), images)
+    if not settings.contrast:
+        return images
 
     retina = images.abs().amax(dim=1, keepdim=True) > 0.04
     mean = (images * retina).sum(dim=(2, 3), keepdim=True) / retina.sum(dim=(2, 3), keepdim=True).clamp(min=1)

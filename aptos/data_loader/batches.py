@@ -14,9 +14,10 @@ from joblib import cpu_count
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from aptos.base.config import Config, Data, Sampler
+from aptos.base.config import Augmentation, Config, Data, Sampler
 from aptos.data_loader.cache import Cache
 from aptos.data_loader.mixup import Mixup
+from aptos.data_loader.painting import paint
 from aptos.data_loader.sampler import BatchSampler, camera_weights, clinic_weights
 from aptos.utils.distributed import ProcessGroup
 from aptos.utils.errors import AptosError
@@ -31,6 +32,7 @@ GRACE_SECONDS = 30
 class Draw(NamedTuple):
     rows: list[int]  # with mixup, the sampled rows and then their partners
     weights: np.ndarray | None = None
+    position: tuple[int, ...] = ()  # in the run, which seeds the painting
 
 
 class Batch(NamedTuple):
@@ -42,7 +44,8 @@ class Batch(NamedTuple):
 class CropDataset(Dataset[Batch | AptosError]):
     """The cached crops of some rows, a batch at a time."""
 
-    def __init__(self, rows: pd.DataFrame, data: Data) -> None:
+    def __init__(self, rows: pd.DataFrame, data: Data, painting: Augmentation | None = None) -> None:
+        self.painting = painting if painting and painting.paints else None
         self.cache = Cache(data.cache_dir, data.framing)
         self.files = list(zip(rows["path"], rows["cropped"], rows["digest"], strict=True))
         self.targets = torch.tensor(rows["target"].to_numpy(np.float32))
@@ -51,10 +54,13 @@ class CropDataset(Dataset[Batch | AptosError]):
         return len(self.files)
 
     def load(self, draw: Draw) -> Batch:
-        crops = torch.from_numpy(np.stack([self.cache.crop(*self.files[row]) for row in draw.rows]))
+        crops = np.stack([self.cache.crop(*self.files[row]) for row in draw.rows])
+        targets = self.targets[draw.rows].numpy()
+        if self.painting:
+            crops, targets = paint(crops, targets, self.painting, generator(Stream.PAINT, *draw.position))
         return Batch(
-            crops,
-            self.targets[draw.rows],
+            torch.from_numpy(crops),
+            torch.from_numpy(targets),
             None if draw.weights is None else torch.tensor(draw.weights).float(),
         )
 
@@ -96,7 +102,8 @@ class TrainingBatches:
 
     def __init__(self, rows: pd.DataFrame, config: Config, fold: int, world: ProcessGroup) -> None:
         grades, training = rows["diagnosis"].to_numpy(), config.training
-        self.crops, self.world, self.seed = CropDataset(rows, config.data), world, (config.seed, fold)
+        self.crops = CropDataset(rows, config.data, config.augmentation)
+        self.world, self.seed = world, (config.seed, fold)
         self.workers, self.accumulate = config.data.workers, training.accumulate
         weights = _row_weights(rows, config.sampler)
         self.sampler = BatchSampler(
@@ -126,11 +133,12 @@ class TrainingBatches:
             self.sampler.set_epoch(epoch)
             start = self.world.rank + (skipped * self.per_step if epoch == first_epoch else 0)
             for index, rows in list(enumerate(self.sampler))[start :: self.world.size]:
+                position = (*self.seed, epoch, index)
                 if self.mixup is None:
-                    yield Draw(rows)
+                    yield Draw(rows, None, position)
                 else:
-                    partners, weights = self.mixup.draw(rows, generator(Stream.MIXUP, *self.seed, epoch, index))
-                    yield Draw(rows + partners, weights)
+                    partners, weights = self.mixup.draw(rows, generator(Stream.MIXUP, *position))
+                    yield Draw(rows + partners, weights, position)
 
     def stream(self, first_step: int, device: torch.device) -> Generator[Batch, None, None]:
         """Endless; close it to stop the workers."""

@@ -70,11 +70,16 @@ def _ben_tight(retina: np.ndarray, size: int) -> np.ndarray:
     return _resize(_square(disc, 0.85), size, size)
 
 
+def _inside_rim(image: np.ndarray, size: int) -> np.ndarray:
+    """(H, W) float32: 1 on the retina, and 0 on its rim and the surround."""
+    rim = np.ones((2 * (size // 64) + 3,) * 2, np.uint8)
+    return cv2.erode(_disc(retina_mask(image), 1, 0), rim, borderValue=(0,)).astype(np.float32)
+
+
 def _flat(retina: np.ndarray, size: int) -> np.ndarray:
     """Local contrast on grey. The camera's colour and lighting vanish, and the lesions stay."""
     image = _fit(retina, round(size / 0.9))
-    rim = np.ones((2 * (size // 64) + 3,) * 2, np.uint8)
-    inside = cv2.erode(_disc(retina_mask(image), 1, 0), rim, borderValue=(0,)).astype(np.float32)[..., None]
+    inside = _inside_rim(image, size)[..., None]
 
     # The local mean is of the retina alone. With the surround in it, as in `_sharpen`, the rim would glow.
     def smooth(values: np.ndarray) -> np.ndarray:
@@ -84,6 +89,31 @@ def _flat(retina: np.ndarray, size: int) -> np.ndarray:
     contrast = inside * (image - mean) / (cv2.cvtColor(mean, cv2.COLOR_RGB2GRAY)[..., None] + 10)
     top, left = (max(0, (side - size) // 2) for side in image.shape[:2])
     return (GREY + 360 * contrast[top : top + size, left : left + size]).round().clip(0, 255).astype(np.uint8)
+
+
+def _detail(contrast: np.ndarray) -> float:
+    """The mean strength of vessel-sized detail in the middle of the green channel, whatever the image's size."""
+    green = _fit(contrast[..., 1], 224)
+    band = cv2.GaussianBlur(green, (0, 0), 0.8) - cv2.GaussianBlur(green, (0, 0), 3)
+    return float(np.abs(_square(band, 0.64)).mean())
+
+
+def _even(retina: np.ndarray, size: int) -> np.ndarray:
+    """As `_flat`, but a hazy photograph and a clear one get the same contrast."""
+    image = _fit(retina, round(size / 0.9))
+    height, width = image.shape[:2]
+    inside = cv2.merge([_inside_rim(image, size)] * 3)
+
+    def smooth(values: np.ndarray) -> np.ndarray:  # at a quarter of the size, which is much quicker
+        small = _resize(values, max(1, width // 4), max(1, height // 4))
+        return cv2.GaussianBlur(small, (0, 0), size / 128, borderType=cv2.BORDER_CONSTANT)
+
+    mean = _resize(smooth(image * inside) / (smooth(inside) + 1e-4), width, height)
+    contrast = 360 * inside * (image - mean) / cv2.merge([cv2.cvtColor(mean, cv2.COLOR_RGB2GRAY) + 10] * 3)
+    top, left = (max(0, (side - size) // 2) for side in (height, width))
+    contrast = contrast[top : top + size, left : left + size]
+    gain = 5 / (_detail(contrast) + 0.5)  # at most 10, so that a blank photograph's grain stays faint
+    return (GREY + gain * contrast).round().clip(0, 255).astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -100,6 +130,7 @@ CROPS = {
     "tight": Crop(_tight),
     "ben_tight": Crop(_ben_tight, GREY),
     "flat": Crop(_flat, GREY),
+    "even": Crop(_even, GREY),
 }
 
 

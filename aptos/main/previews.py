@@ -11,6 +11,7 @@ from aptos.data_loader.augmentation import augment
 from aptos.data_loader.crops import CROPS, crop_photograph
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.mixup import Mixup, blend
+from aptos.data_loader.painting import paint
 from aptos.data_loader.sources import refuse_data, scan_sources
 from aptos.main.configs import load_config
 from aptos.main.fine_tuning import chosen_normalization
@@ -63,7 +64,10 @@ def preview(
     )
     for line in range(1, AUGMENTED_ROWS + 1):
         partners, weights = mixup.draw(chosen, rng) if mixup else ([], None)
-        batch = torch.from_numpy(np.stack([crop(row) for row in chosen + partners])).permute(0, 3, 1, 2) / 255
+        crops = np.stack([crop(row) for row in chosen + partners])
+        if settings.augmentation.paints:
+            crops, _ = paint(crops, rows["diagnosis"].to_numpy()[chosen + partners], settings.augmentation, rng)
+        batch = torch.from_numpy(crops).permute(0, 3, 1, 2) / 255
         batch = augment(batch, settings.augmentation, rng, background, fill)
         if weights is not None:
             batch = blend(batch, torch.tensor(weights).float())

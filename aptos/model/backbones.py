@@ -63,10 +63,21 @@ class TimmBackbone(nn.Module):
         if drop_path:
             options["drop_path_rate"] = drop_path
         self.net: Any = timm.create_model(_installed_name(name), num_classes=0, **options)
+        self.last_stage: int | None = None
+
+    def stop_at(self, stride: int) -> bool:
+        """Skip the layers after the last feature map of this stride, if timm knows of one. Their weights stay."""
+        stages = getattr(self.net, "feature_info", []) if hasattr(self.net, "forward_intermediates") else []
+        fitting = [number for number, stage in enumerate(stages) if stage["reduction"] == stride]
+        self.last_stage = max(fitting, default=None)
+        return bool(fitting)
 
     def forward(self, images: Tensor) -> Tensor:
         """Features in the backbone's own layout, for `as_map` or `pool`."""
-        return self.net.forward_features(images)
+        if self.last_stage is None:
+            return self.net.forward_features(images)
+        stages = [self.last_stage]
+        return self.net.forward_intermediates(images, indices=stages, stop_early=True, intermediates_only=True)[0]
 
     def pool(self, features: Tensor) -> Tensor:
         """(B, C), as the backbone pools for its own classifier."""
@@ -74,6 +85,8 @@ class TimmBackbone(nn.Module):
 
     def as_map(self, features: Tensor) -> Tensor:
         """(B, C, H, W)."""
+        if self.last_stage is not None:
+            return features
         if isinstance(features, list):  # one for each stage, of which EfficientViM's are (B, C, N)
             features = features[-1].mT if "EfficientViM" in type(self.net).__name__ else features[-1]
         if features.ndim == 3:  # tokens, (B, N, C), of which the last square number are patches
@@ -159,10 +172,10 @@ def rename_for(name: str, weights: Weights) -> Weights:
     return {keys.get(key, key): tensor for key, tensor in weights.items()}
 
 
-def build_backbone(name: str, img_size: int, drop_path: float = 0) -> Backbone:
+def build_backbone(name: str, img_size: int, drop_path: float = 0, stride: int | None = None) -> Backbone:
     """With random weights. Nothing is downloaded."""
     try:
-        return (
+        backbone = (
             ReferenceBackbone(name, drop_path)
             if name in EFFICIENTNET_PYTORCH
             else TimmBackbone(name, img_size, drop_path)
@@ -172,3 +185,6 @@ def build_backbone(name: str, img_size: int, drop_path: float = 0) -> Backbone:
             f"timm cannot build {name} for {img_size} px with drop_path {drop_path} ({first_line(error)}). "
             "Change data.img_size or arch.args.drop_path."
         ) from error
+    if stride and not (isinstance(backbone, TimmBackbone) and backbone.stop_at(stride)):
+        raise AptosError(f"arch.args.stride is {stride}, but {name} cannot stop at that stride. Set it to null.")
+    return backbone

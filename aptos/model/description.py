@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
-from aptos.base.config import HeadName, PoolingName
+from aptos.base.config import HeadName, PoolingName, Stride
 from aptos.base.grades import DEFAULT_SCALE, GradeScale
 from aptos.base.preprocessing import CropSpec, Normalization
 from aptos.base.schema import Decay, Positive, StrictModel
@@ -85,6 +85,7 @@ class ModelDescription(StrictModel):
     backbone: str
     head: HeadName = "regression"
     pooling: PoolingName = "avg"
+    stride: Stride | None = None
     signed_gem: bool = False
     """Whether `gem` keeps negative features in a backbone with layer norms. It does in every newly begun model."""
     dropout: Decay = 0

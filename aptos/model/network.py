@@ -31,7 +31,7 @@ class Grader(BaseModel):
             self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
 
         size = description.framing.img_size
-        self.backbone = build_backbone(description.backbone, size, description.drop_path)
+        self.backbone = build_backbone(description.backbone, size, description.drop_path, description.stride)
         width = self._measure_width(size)
         self.pool: nn.Module = nn.Dropout(description.dropout)  # `avg` is the backbone's own pooling
         if description.pooling != "avg":

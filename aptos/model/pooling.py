@@ -45,4 +45,25 @@ class MaxAvg(nn.Module):
         return self.dropout2(self.bn2(hidden))
 
 
-POOLINGS: dict[str, type[GeM | MaxAvg]] = {"gem": GeM, "max_avg": MaxAvg}
+class Peak(nn.Module):
+    """Detectors that look at each place by itself, and then the average and the maximum of each.
+
+    The average counts lesions. The maximum keeps a single small one, which the average of a large map would lose.
+    """
+
+    DETECTORS = 256
+
+    def __init__(self, channels: int, dropout: float) -> None:
+        super().__init__()
+        self.width = 2 * self.DETECTORS
+        self.detect = nn.Conv2d(channels, self.DETECTORS, 1, bias=False)
+        self.norm = nn.BatchNorm2d(self.DETECTORS)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, features: Tensor) -> Tensor:
+        found = self.norm(self.detect(features)).relu()
+        # A maximum is several times an average, and would otherwise take over the first steps of training.
+        return self.dropout(torch.cat([found.mean(dim=(2, 3)), found.amax(dim=(2, 3)) / 4], dim=1))
+
+
+POOLINGS: dict[str, type[GeM | MaxAvg | Peak]] = {"gem": GeM, "max_avg": MaxAvg, "peak": Peak}

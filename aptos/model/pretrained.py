@@ -151,9 +151,10 @@ def take_weights(network: Grader, other: Grader, where: object) -> bool:
     if not same_network(ours.backbone, theirs.backbone):
         raise AptosError(f"{where} is a {theirs.backbone}, but arch.type is {ours.backbone}. Make them agree.")
     network.backbone.net.load_state_dict(rename_for(ours.backbone, _at_size(other, ours.framing.img_size, where)))
-    if ours.pooling == theirs.pooling:
+    same_pooling = (ours.pooling, ours.stride) == (theirs.pooling, theirs.stride)
+    if same_pooling:
         network.pool.load_state_dict(other.pool.state_dict())
-    same_head = (ours.pooling, ours.head, ours.scale.size) == (theirs.pooling, theirs.head, theirs.scale.size)
+    same_head = same_pooling and (ours.head, ours.scale.size) == (theirs.head, theirs.scale.size)
     if same_head:
         network.fc.load_state_dict(other.fc.state_dict())
         if isinstance(network.pool, GeM) and isinstance(other.pool, GeM):  # the head needs the features that it knows

@@ -11,6 +11,7 @@ class Stream(IntEnum):
     ORDER = 2
     MIXUP = 3
     STEP = 4
+    PAINT = 5
 
 
 def generator(stream: Stream, *position: int) -> np.random.Generator:
