@@ -17,6 +17,7 @@ CHECKS = {
     "1-data": "len(rows) == findings['photographs'] > 0 and not findings['shortcut']['warning']",
     "2-training": "figures['qwk'] > 0.6",
     "3-adaptation": "len(table) == 10 and table['qwk'].max() > 0.6 and adapted.attrs['adaptation']",
+    "4-new-clinic": "len(patients) == figures['n'] == 70 and figures['qwk'] > 0.7 and 'decision' in patients",
 }
 
 

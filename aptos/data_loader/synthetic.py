@@ -84,11 +84,18 @@ def generate_photograph(grade: int, rng: np.random.Generator, height: int = 192)
     return (lit.clip(0, 255) * (from_centre <= 1)[..., None]).astype(np.uint8)
 
 
-def generate_photographs(folder: Path, number: int, seed: int, height: int = 192, suffix: str = ".png") -> pd.DataFrame:
-    """Write photographs into `folder`. Returns their `id_code` and `diagnosis`; the first five cover all grades."""
+def generate_photographs(
+    folder: Path, number: int, seed: int, height: int = 192, suffix: str = ".png", in_pairs: bool = False
+) -> pd.DataFrame:
+    """Write photographs into `folder`. Returns their `id_code` and `diagnosis`; the first five cover all grades.
+
+    With `in_pairs`, they are named as the two eyes of patients: `0_left`, `0_right`, `1_left` and so on.
+    """
     rng = np.random.default_rng(seed)
     grades = [*range(len(GRADE_MIX)), *rng.choice(len(GRADE_MIX), number, p=GRADE_MIX).tolist()][:number]
     ids = [rng.bytes(6).hex() for _ in grades]
+    if in_pairs:
+        ids = [f"{index // 2}_{('left', 'right')[index % 2]}" for index in range(number)]
 
     def write(index: int) -> None:
         image = generate_photograph(grades[index], np.random.default_rng([seed, index]), height)

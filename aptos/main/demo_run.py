@@ -33,7 +33,7 @@ def demo(out: PathLike | None = None, *, overwrite: bool = False) -> dict[str, A
 
     logger.info(f"Generating {TRAIN_SIZE} training and {TEST_SIZE} test photographs in {data}.")
     write_table(data / "train.csv", generate_photographs(data / "train_images", TRAIN_SIZE, seed=1))
-    test = generate_photographs(data / "test_images", TEST_SIZE, seed=2)
+    test = generate_photographs(data / "test_images", TEST_SIZE, seed=2, in_pairs=True)
     write_table(data / "test.csv", test[["id_code"]])
     write_table(data / "test_labels.csv", test)
     source = {"labels": data.absolute() / "train.csv", "images": data.absolute() / "train_images"}
