@@ -75,7 +75,9 @@ def skilled(copied: Run) -> Run:
     oof, metrics = copied.oof, copied.metrics
     oof["score"] = oof.target + np.random.default_rng(0).normal(0, 0.9, len(oof))
     cuts = choose_cut_points(oof.score.to_numpy(), oof.target.to_numpy(), oof.group.to_numpy(), DEFAULT_SCALE)
-    write_results(copied.path, oof, cuts, metrics["data"], ["A <u>note."], folds=[0, 1], epochs=metrics["epochs"])
+    write_results(
+        copied.path, oof, cuts, DEFAULT_SCALE, metrics["data"], ["A <u>note."], folds=[0, 1], epochs=metrics["epochs"]
+    )
     return copied
 
 
@@ -97,7 +99,7 @@ def test_the_figures_agree_with_scikit_learn(skilled):
 
 def test_the_plots_hold_the_runs_numbers(skilled):
     run, oof = skilled, skilled.oof
-    roc = run_plots.referable_roc(oof, run.metrics["referable"]).axes[0].lines[1]
+    roc = run_plots.referable_roc(oof, run.metrics["referable"], DEFAULT_SCALE).axes[0].lines[1]
     assert np.trapezoid(roc.get_ydata(), roc.get_xdata()) == pytest.approx(roc_auc_score(oof.target >= 2, oof.score))
     axes = run_plots.scores_by_grade(oof, [0.4, 1.7, 2.2, 3.1]).axes[0]
     scores, grades = np.asarray(axes.collections[0].get_offsets()).T
@@ -201,7 +203,7 @@ def test_what_cannot_be_reported_gets_a_message(cli, copied, tmp_path):
     main.ensemble_from_config(tmp_path / "ensemble.yml", tmp_path / "by-hand")
     assert "set by hand" in cli("report", tmp_path / "by-hand", "-o", out, status=1).stderr
     assert "not a run folder" in cli("report", tmp_path, "-o", out, status=1).stderr
-    assert "ending in .html" in cli("report", copied, "-o", copied.path / "oof.csv", status=1).stderr
+    assert "belongs to a run" in cli("report", copied, "-o", copied.path / "oof.csv", status=1).stderr
     (copied.path / "metrics.json").unlink()
     assert "--continue" in cli("report", copied, "-o", out, status=1).stderr
     copied.folds.assign(fold=-1).to_csv(copied.path / "folds.csv", index=False)

@@ -1,7 +1,7 @@
 """Calibrating a model to one clinic's labelled photographs, and measuring what that gains on other patients."""
 
 import logging
-from pathlib import Path
+import os
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,13 @@ import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import to_grades
+from aptos.base.output_folders import ENSEMBLE_FOLDER, check_folder
 from aptos.base.statuses import OK
 from aptos.data_loader.folds import name_groups
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.labels import read_labels
 from aptos.data_loader.patients import identify, join_scores, join_truth
-from aptos.inference.ensemble_folder import CALIBRATION_REPORT, ENSEMBLE_FILES, write_ensemble
+from aptos.inference.ensemble_folder import CALIBRATION_REPORT, write_ensemble
 from aptos.inference.predictor import Predictor
 from aptos.inference.referral import with_probabilities
 from aptos.inference.stream import Images
@@ -24,7 +25,7 @@ from aptos.model.metrics import expected_calibration_error, paired_difference, r
 from aptos.model.provenance import was_trained_on
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError, pluralize
-from aptos.utils.files import PathLike, atomic_folder, check_replaceable, write_json
+from aptos.utils.files import PathLike, atomic_folder, write_json
 from aptos.utils.progress import in_threads
 
 logger = logging.getLogger(__name__)
@@ -130,7 +131,9 @@ def calibrate_model(
     if sensitivity is not None and not 0 < sensitivity < 1:
         raise AptosError(f"--sensitivity must lie between 0 and 1, such as 0.9, got {sensitivity:g}.")
     if out is not None:
-        check_replaceable(Path(out), ENSEMBLE_FILES, "a calibrated model", overwrite)
+        photographs = [images] if isinstance(images, str | os.PathLike) else images
+        inputs = [labels, *photographs, *(member.origin for member in model.members)]
+        check_folder(out, ENSEMBLE_FOLDER._replace(what="a calibrated model"), inputs, overwrite)
     folder = ImageFolder(images)
     truth = read_labels(labels, columns or Columns(), model.scale, images=folder.ids).rows.reset_index(drop=True)
     if truth["pseudo"].any():

@@ -15,7 +15,6 @@ from aptos.utils.files import file_hash, read_json, write_json
 
 ENSEMBLE_VERSION = 2  # version 1 has no hashes and no calibration
 MANIFEST, CALIBRATION_REPORT = "ensemble.json", "calibration.json"
-ENSEMBLE_FILES = (MANIFEST, "member-*.safetensors", "member-*.onnx", "oof.csv", "metrics.json", CALIBRATION_REPORT)
 
 
 class ManifestEntry(StrictModel):

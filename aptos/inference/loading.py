@@ -16,6 +16,7 @@ from aptos.inference.ensemble_folder import is_ensemble, read_ensemble
 from aptos.inference.exported.member import exported_predictor
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
+from aptos.inference.run_folds import check_folds
 from aptos.model.description import mean_calibration
 from aptos.model.onnx_file import is_exported, read_export
 from aptos.utils.errors import AptosError
@@ -37,11 +38,14 @@ def model_files(path: Path) -> list[Path]:
         inside = sorted(found.parent for found in path.glob("*/run.json"))
         hint = f"Did you mean {inside[-1]}?" if inside else "Name a model file, a run folder or an ensemble folder."
         raise AptosError(f"{path}: holds no model. {hint}")
+    if run.exists:
+        check_folds(run)
     unfinished = sorted(set(run.record.folds) - set(run.finished_folds)) if run.exists else []
     if not run.finished_folds:
-        raise AptosError(f"{path}: no fold has finished. Go on with `aptos train --continue {path}`.")
+        raise AptosError(run.divergence or f"{path}: no fold has finished. Go on with `{run.continue_command}`.")
     if unfinished:
-        logger.warning(f"Warning: {path} is unfinished. Using folds {run.finished_folds}, without {unfinished}.")
+        warning = f"{path} is unfinished. Using folds {run.finished_folds}, without {unfinished}. {run.divergence}"
+        logger.warning(f"Warning: {warning.strip()}")
     return [run.fold(number).model for number in run.finished_folds]
 
 

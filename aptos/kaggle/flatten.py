@@ -8,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from aptos.base.adaptation import read_adaptation
+from aptos.base.output_folders import KERNEL_FOLDER, check_folder
 from aptos.base.preprocessing import CropName
 from aptos.base.schema import validate
 from aptos.inference.ensemble_folder import write_ensemble
@@ -16,7 +17,7 @@ from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
 from aptos.inference.torch_member import TorchMember
 from aptos.kaggle.environment import warn_of_kaggle_timm
-from aptos.kaggle.folder import CONTENTS, JOURNAL, KERNEL_FOLDER_FILES, SCRIPT, Contents, KernelFolder
+from aptos.kaggle.folder import CONTENTS, JOURNAL, SCRIPT, Contents, KernelFolder
 from aptos.kaggle.kernel.budget import GRACE
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.kaggle.metadata import (
@@ -36,13 +37,12 @@ from aptos.kaggle.upload import known_owner
 from aptos.model.pretrained import as_timm
 from aptos.utils.devices import DeviceConfig
 from aptos.utils.errors import AptosError, pluralize
-from aptos.utils.files import PathLike, atomic_folder, check_replaceable, file_hash, write_json, write_text
+from aptos.utils.files import PathLike, atomic_folder, file_hash, write_json, write_text
 from aptos.utils.locks import only_process
 
 logger = logging.getLogger(__name__)
 
 APTOS_HOURS = 9
-_WHAT = "a flattened model"
 
 
 def _for_kaggle(member: Member, weight: float) -> Member:
@@ -132,9 +132,7 @@ def flatten(
     """
     target, settings = KernelFolder(Path(out)), _checked_settings(options)
     name = check_slug(name or default_name(Path(model)), LONGEST_NAME)
-    check_replaceable(target.path, KERNEL_FOLDER_FILES, _WHAT, overwrite)
-    if Path(model).resolve().is_relative_to(target.path.resolve()):
-        raise AptosError(f"{model} lies inside {out}, which would be replaced. Name another folder to write.")
+    check_folder(target.path, KERNEL_FOLDER, [model, check_images], overwrite)
     owner = known_owner(owner) or NO_OWNER
     predictor = load(model, device=device, crop=crop, img_size=img_size)
     predictor.check_grade(settings.fallback_grade, "--fallback-grade")

@@ -10,11 +10,9 @@ from aptos.kaggle.kernel.inputs import hash_problems
 from aptos.kaggle.metadata import DATASET_METADATA, KERNEL_METADATA, read_metadata
 from aptos.utils.errors import AptosError, ProblemsError
 from aptos.utils.files import file_hash, read_json, write_json
-from aptos.utils.locks import LOCK
 
 CONTENTS_VERSION = 2
 CONTENTS, JOURNAL, SCRIPT = "flatten.json", "submit.json", "script.py"
-KERNEL_FOLDER_FILES = (CONTENTS, "kernel", "dataset", JOURNAL, "output", LOCK)
 
 
 class Contents(StrictModel):

@@ -5,11 +5,12 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from aptos.base.output_folders import FolderKind, check_folder
 from aptos.kaggle.client import Client
 from aptos.kaggle.metadata import DATASET_METADATA, STAGING, check_slug, slug_of, write_dataset_metadata
 from aptos.kaggle.upload import find_owner, send_dataset, wait_until_ready
 from aptos.utils.errors import AptosError
-from aptos.utils.files import PathLike, atomic_folder, check_replaceable
+from aptos.utils.files import PathLike, atomic_folder
 
 _STAGED = (DATASET_METADATA, "config.yaml", "config.yml", "*.pth", "*.safetensors")
 # Where a 2019 run, and one of today, has its config, an epoch and the model that it kept.
@@ -42,7 +43,7 @@ def upload_run(run: PathLike, epochs: Sequence[int] = (), *, owner: str | None =
     """
     files, run = _chosen_files(Path(run), epochs), Path(run).resolve()
     slug, staged = check_slug(name or slug_of(run.name)), STAGING / run.parent.name / run.name
-    check_replaceable(staged, _STAGED, "an upload", overwrite=True)
+    check_folder(staged, FolderKind("an upload", _STAGED), [run], overwrite=True)
     client = Client()
     owner = find_owner(client, owner)
     with atomic_folder(staged, replace=True) as folder:

@@ -16,7 +16,7 @@ from aptos.base.adaptation import METHOD_SETTINGS, Adaptation, EataSettings, rea
 from aptos.base.columns import Columns
 from aptos.base.config_files import with_overrides
 from aptos.base.grades import to_grades
-from aptos.base.outputs import check_tables
+from aptos.base.outputs import PLOT_FILE, check_outputs, check_tables, table_kind
 from aptos.data_loader.folds import name_groups
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.labels import read_labels
@@ -30,7 +30,7 @@ from aptos.model.provenance import was_trained_on
 from aptos.reporting.comparison import comparison_plot, comparison_text
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError, pluralize, suggest
-from aptos.utils.files import PathLike, atomic_file, check_writable
+from aptos.utils.files import PathLike, atomic_file
 from aptos.utils.progress import in_threads
 
 logger = logging.getLogger(__name__)
@@ -171,12 +171,11 @@ def compare(
     `methods` and `shifts` are as on the command line. `limit` takes so many photographs at random. The table is
     written to `out` after every method, with a plot beside it. `show` gets each shift's rows as text.
     """
+    check_tables([out], [labels], table_kind("a comparison", "shift", "method", "gain"))
     plot = Path(out).with_suffix(".png") if out else None
-    check_tables([out], [labels])
-    if out and plot:
-        check_writable(plot)
-        if plot.exists() and not Path(out).exists():
-            raise AptosError(f"The plot would replace {plot}, which no comparison wrote. Give -o another name.")
+    if out and plot and plot.exists() and not Path(out).exists():
+        raise AptosError(f"The plot would replace {plot}, which no comparison wrote. Give -o another name.")
+    check_outputs([plot], [labels], PLOT_FILE)
     sets = list(dict.fromkeys(shift for text in shifts or ["none"] for shift in read_shifts(text)))
     specs = _workable(model, methods or USUAL_METHODS, seed, asked=bool(methods))
     truth = read_labels(labels, columns or Columns(), model.scale, images=ImageFolder(images).ids).rows.sort_values(

@@ -9,7 +9,7 @@ import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import to_grades
-from aptos.base.outputs import check_outputs
+from aptos.base.outputs import PLOT_FILE, check_outputs
 from aptos.data_loader.images import PhotographError, without_suffix
 from aptos.data_loader.labels import read_ids
 from aptos.inference.heat_maps import Explanation, explain_stream
@@ -35,7 +35,7 @@ def _picture_paths(stream: PhotographStream, images: Images, out: Path) -> dict[
         with suppress(PhotographError):  # the stream names these
             photographs[id_code] = stream.folder.find(id_code)
     pictures = {id_code: out / (without_suffix(path.name) + SUFFIX) for id_code, path in photographs.items()}
-    check_outputs([*pictures.values()], [*photographs.values()])
+    check_outputs([*pictures.values()], [*photographs.values()], PLOT_FILE)
     return pictures
 
 

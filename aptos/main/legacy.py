@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from aptos.base.config import Config
-from aptos.base.config_files import ConfigLike, Overrides
+from aptos.base.config_files import ConfigLike, Overrides, input_paths
 from aptos.base.grades import to_grades
-from aptos.base.outputs import check_tables
+from aptos.base.outputs import check_tables, table_kind
 from aptos.data_loader.images import without_suffix
 from aptos.data_loader.labels import read_labels
 from aptos.inference.loading import load
@@ -31,6 +31,11 @@ def load_with_config(config: ConfigLike, model: PathLike, overrides: Overrides =
     return settings, load(model, device=settings.device, crop=settings.data.crop, img_size=settings.testing.img_size)
 
 
+def _inputs_of(settings: Config) -> list[Path]:
+    folder = settings.testing.data_dir
+    return [folder / "train.csv", folder / "test.csv", *input_paths(settings).values()]
+
+
 def predict_test_set(
     config: ConfigLike,
     model: PathLike,
@@ -43,6 +48,7 @@ def predict_test_set(
     """`aptos predict -c -m`: grade `test.csv` in `testing.data_dir`. Without `tta`, `testing.passes` sets the views."""
     settings, predictor = load_with_config(config, model, overrides)
     folder, views = settings.testing.data_dir, tta or settings.testing.passes
+    check_tables([options.get("out"), options.get("scores")], _inputs_of(settings))
     return predict(predictor, folder / "test_images", ids=ids or folder / "test.csv", tta=views, **options)
 
 
@@ -74,7 +80,7 @@ def score_training_set(
     """`aptos test`: score all of `train.csv` in `testing.data_dir`, and write a column for each pass."""
     settings, predictor = load_with_config(config, model, overrides)
     folder = settings.testing.data_dir
-    check_tables([out], [folder / "train.csv", folder / "test.csv"])
+    check_tables([out], _inputs_of(settings), table_kind("a table of `aptos test`", "id_code", "0", "target"))
     rows = read_labels(folder / "train.csv", scale=predictor.scale).rows
     scores = _pass_scores(predictor, folder / "train_images", rows["id_code"].tolist(), settings.testing.passes)
     passes = scores.clip(-CLAMP, predictor.scale.top + CLAMP)

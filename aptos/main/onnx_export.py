@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from aptos.base.grades import to_grades
+from aptos.base.outputs import EXPORT_FILE, check_outputs
 from aptos.base.preprocessing import CropName
 from aptos.data_loader.synthetic import generate_photographs
 from aptos.inference.exported.member import channels_first, exported_predictor
@@ -17,7 +18,7 @@ from aptos.inference.predictor import Predictor
 from aptos.inference.stream import CropBatch, Images
 from aptos.model.onnx_file import ExportManifest, describe, is_exported, require_onnx
 from aptos.utils.errors import AptosError, pluralize
-from aptos.utils.files import PathLike, atomic_file, check_writable
+from aptos.utils.files import PathLike, atomic_file
 
 logger = logging.getLogger(__name__)
 
@@ -88,9 +89,7 @@ def export(
     """Write `out`, a MODEL for ONNX Runtime. `int8` names photographs to quantise it with."""
     out = Path(out)
     require_onnx(out)
-    check_writable(out)
-    if out.suffix.lower() != ".onnx":
-        raise AptosError(f"{out}: an ONNX file is written here. End its name with .onnx.")
+    check_outputs([out], [model], EXPORT_FILE)
     if is_exported(Path(model)):
         raise AptosError(f"{model} is exported already. Name the run, ensemble or model file that it came from.")
     source = load(model, device="cpu", crop=crop, img_size=img_size)
@@ -104,6 +103,8 @@ def export(
         graph = quantise(graph, (_inputs(manifest, batch) for batch in halves[0]))
         outcome = _check_int8(source, exported_predictor(manifest, graph, model), int8, halves[1], model)
     describe(graph, manifest)
+    if out.is_file():
+        logger.warning(f"Warning: this replaces the earlier export in {out}.")
     with atomic_file(out) as file:
         size = file.write(graph.SerializeToString())
     logger.info(f"Wrote {pluralize(len(source.members), 'network')} to {out} ({size / 1e6:.1f} MB). {outcome}")

@@ -1,6 +1,7 @@
 """`predict`, `calibrate` and `pseudo-label`: putting a model to use on a folder of photographs."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,22 @@ import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale
-from aptos.base.outputs import check_tables
+from aptos.base.outputs import check_tables, model_inputs, table_kind
 from aptos.base.statuses import OK
+from aptos.base.submissions import check_submission, replacing_submission
+from aptos.data_loader.images import without_suffix
 from aptos.data_loader.labels import MODEL_LABELLED, read_id_rows, read_patients
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images
+from aptos.model.provenance import was_trained_on
 from aptos.utils.csv_files import write_submission, write_table
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
+
+SCORES_FILE = table_kind("a table of scores", "id_code", "score", "diagnosis", "status")
+PSEUDO_LABEL_FILE = table_kind("a table of pseudo-labels", "id_code", "confidence", "labelled_by")
 
 
 def grade_counts(grades: pd.Series, scale: GradeScale) -> str:
@@ -28,6 +35,15 @@ def _id_table(ids: PathLike | None, columns: Columns | None) -> pd.DataFrame | N
     if ids is None and columns and (given := columns.model_dump(exclude_defaults=True)):
         raise AptosError(f"--{next(iter(given)).replace('_', '-')} describes a table of ids. Name one with --ids.")
     return read_id_rows(ids, columns or Columns()) if ids else None
+
+
+def _are_learnt(model: Predictor, grades: dict[str, str]) -> bool:
+    """Whether the model was trained on some of these ids, each with just the grade that is given here."""
+    rows = pd.DataFrame({"stem": list(map(without_suffix, grades)), "diagnosis": list(grades.values())})
+    descriptions = [member.description for member in model.members]
+    each_grade = pd.concat(rows.assign(diagnosis=grade) for grade in range(model.scale.size))
+    known = was_trained_on(descriptions, each_grade).reshape(model.scale.size, len(rows)).any(axis=0)
+    return bool(known.any() and was_trained_on(descriptions, rows)[known].all())
 
 
 def calibrate(model: Predictor, images: Images, labels: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
@@ -54,13 +70,18 @@ def predict(
     """
     if options.get("probabilities") and not scores:
         scores = Path(out).with_name(f"{Path(out).stem}-scores.csv")
-    check_tables([out, scores], [ids])
+    inputs = [ids, *model_inputs(member.origin for member in model.members)]
+    check_tables([out, scores], inputs)
+    check_tables([scores], inputs, SCORES_FILE)
     table = _id_table(ids, columns)
-    result = model.predict(images, ids=None if table is None else table["id_code"].tolist(), patients=table, **options)
+    listed = None if table is None else table["id_code"].tolist()
+    check_submission(out, listed, partial(_are_learnt, model))
+    result = model.predict(images, ids=listed, patients=table, **options)
     if scores:
         write_table(scores, result.round(6))
         logger.info(f"Wrote the scores to {scores}.")
-    write_submission(out, result[["id_code", "diagnosis"]])
+    with replacing_submission(out):
+        write_submission(out, result[["id_code", "diagnosis"]])
     logger.info(f"Wrote {pluralize(len(result), 'grade')} to {out} ({grade_counts(result['diagnosis'], model.scale)}).")
     return result
 
@@ -84,7 +105,7 @@ def pseudo_label(
     """
     from aptos.model.calibration import confidence  # its SciPy would delay every `predict`
 
-    check_tables([out], [ids])
+    check_tables([out], [ids], PSEUDO_LABEL_FILE)
     if Path(out).is_file() and not overwrite:
         raise AptosError(f"{out} exists. Name another file, or add --overwrite.")
     listed = _id_table(ids, columns)

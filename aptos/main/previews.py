@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides
+from aptos.base.outputs import PLOT_FILE, check_outputs
 from aptos.data_loader.augmentation import augment
 from aptos.data_loader.crops import CROPS, crop_photograph
 from aptos.data_loader.images import ImageFolder, Photograph
@@ -44,6 +45,7 @@ def preview(
     """Draw `number` photographs of the config's data, of every grade; or of the folder `images`. No cache is needed."""
     settings = load_config(config, overrides)
     rows, rng = _candidates(settings, images), np.random.default_rng(settings.seed)
+    check_outputs([out], rows["path"], PLOT_FILE)
     shuffled = rows.sample(frac=1, random_state=rng)
     chosen = shuffled.groupby("diagnosis").cumcount().sort_values(kind="stable").index[:number].tolist()
     chosen.sort(key=lambda row: rows["diagnosis"][row])

@@ -23,7 +23,9 @@ def _plot(x_label: str, y_label: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def learning_curves(histories: Mapping[int, pd.DataFrame], column: str, label: str, scored_on: str) -> Figure:
+def learning_curves(
+    histories: Mapping[int, pd.DataFrame], column: str, label: str, scored_on: str = "Held out"
+) -> Figure:
     """A column of each fold's history, in training and on the photographs that `scored_on` names."""
     figure, axes = _plot("Epoch", label)
     for fold, history in histories.items():

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -103,25 +103,6 @@ def check_writable(path: PathLike) -> None:
     folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
     if not (path.is_char_device() or path.is_fifo() or (folder.is_dir() and os.access(folder, os.W_OK))):
         raise AptosError(f"{path}: cannot be written, because {folder} is not a writable folder. Name another.")
-
-
-def check_replaceable(folder: Path, own: Sequence[str], what: str, overwrite: bool) -> None:
-    """Allow an output folder that is new or empty or, on request, holds nothing but an earlier result.
-
-    `own` are patterns of the names that such a result has. The first marks it.
-    """
-    if folder.resolve() == Path.cwd():
-        raise AptosError(f"{folder} is the working folder. Name a new folder inside it for {what}.")
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return
-    if not (folder / own[0]).is_file():
-        raise AptosError(f"{folder} exists and is not {what}. Name a new or empty folder.")
-    if not overwrite:
-        raise AptosError(f"{folder} already holds {what}. Name another folder, or add --overwrite.")
-    patterns = [*own, f".*{PARTIAL}", ".DS_Store"]
-    foreign = sorted(path.name for path in folder.iterdir() if not any(map(path.match, patterns)))
-    if foreign:
-        raise AptosError(f"{folder} also holds {', '.join(foreign[:5])}, which would be lost. Move that out first.")
 
 
 def reserve_folder(path: Path) -> Path:
