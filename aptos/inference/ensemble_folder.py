@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from aptos.base.schema import Positive, StrictModel, validate
+from aptos.base.schema import StrictModel, validate
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
 from aptos.model.description import Calibration, CutPoints
@@ -20,7 +20,7 @@ MANIFEST, CALIBRATION_REPORT = "ensemble.json", "calibration.json"
 class ManifestEntry(StrictModel):
     file: Annotated[str, Field(pattern=r"^[\w-]+\.(safetensors|onnx)$")]
     """Beside the manifest."""
-    weight: Positive
+    weight: Annotated[float, Field(gt=0)]
     origin: str
     """Where it was copied from; for the reader only."""
     sha256: str | None = None
