@@ -56,6 +56,8 @@ def test_a_score_far_off_the_scale_is_not_ok_and_is_no_pseudo_label(cli, dataset
     assert "broken.safetensors may be broken" in cli("predict", model, one, "--scores", "scores.csv").stderr
     assert read_csv("scores.csv")["status"].tolist() == ["off_scale"]
     cli("pseudo-label", model, one, "-o", "labels.csv", status=1)
+    for command in ("export", "flatten"):
+        assert "far outside the scale" in cli(command, model, "-o", "out.onnx", status=1).stderr
 
 
 def test_huge_weights_do_not_overflow_and_a_swapped_member_is_noticed(dataset):

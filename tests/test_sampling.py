@@ -116,4 +116,4 @@ def test_the_sampled_photograph_outweighs_its_partner():
 def test_no_grade_is_starved_by_rounding(size):
     counts = class_counts([1434, 300, 808, 154, 234], 1, size)
     assert counts.sum() == size
-    assert counts.min() >= size / 5 * 0.66
+    assert counts.min() >= max(1, size // 5 - (size >= 20))

@@ -15,7 +15,7 @@ from aptos.data_loader.images import Photograph
 from aptos.data_loader.retina import locate, retina_mask
 
 # Part of the cache key: raise it whenever a crop gives other pixels than before.
-CROPS_VERSION = 3
+CROPS_VERSION = 4
 BLACK, GREY = 0, 128
 
 

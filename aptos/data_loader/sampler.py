@@ -48,7 +48,7 @@ def class_counts(totals: ArrayLike, alpha: float, batch_size: int) -> np.ndarray
     exact = batch_size * (alpha * present / present.sum() + (1 - alpha) * totals / totals.sum())
     counts = np.round(exact).astype(int)
     counts[counts.argmax()] += batch_size - counts.sum()  # as in 2019
-    if (counts <= np.minimum(exact - 1, exact * 2 / 3)).any():  # that starved a grade: use largest remainders
+    if ((counts <= exact - 1) & (counts <= exact * 2 / 3)).any():  # that starved a grade: use largest remainders
         counts = exact.astype(int)
         counts[np.argsort(counts - exact, kind="stable")[: batch_size - counts.sum()]] += 1
     return counts

@@ -127,6 +127,7 @@ def prepare_rows(data: Data) -> pd.DataFrame:
     facts = pd.DataFrame([result for result in results if isinstance(result, Facts)])
     rows = rows.drop(index=list(unusable), columns="skip").reset_index(drop=True)
     rows = rows.assign(digest=facts["digest"], camera=facts["camera"])
+    cache.tidy(rows["path"], rows["digest"])
     # Each clinic numbers its own patients.
     patients = [name and repr((clinic, name)) for clinic, name in zip(rows["clinic"], rows["patient"], strict=True)]
     ties, pairs = [pd.Series(patients)], []

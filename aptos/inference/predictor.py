@@ -24,7 +24,7 @@ from aptos.utils.progress import in_threads
 
 logger = logging.getLogger(__name__)
 
-DIVERGED = 100  # a score of this size is no grade at all, however little its member weighs
+DIVERGED = 1e5  # a score of this size is no grade at all, however little its member weighs
 
 
 def _check_options(ids: Sequence[str] | None, on_error: str, batch_size: int | None) -> None:

@@ -1,7 +1,7 @@
 """From a score for each photograph to the table that `predict` returns."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ import pandas as pd
 from aptos.base.grades import to_grades
 from aptos.base.statuses import FLAGS, OK
 from aptos.inference.stream import CropStream
-from aptos.utils.errors import bullets, pluralize
+from aptos.utils.errors import AptosError, bullets, pluralize
 
 logger = logging.getLogger(__name__)
 
@@ -44,3 +44,9 @@ def score_table(
     if len(graded) >= SUSPICIOUS_RUN and graded.nunique() == 1:
         logger.warning(f"Warning: the model gave grade {graded.iloc[0]} to all {len(graded):,} photographs.")
     return result
+
+
+def refuse_off_scale(statuses: Iterable[str | None], origin: str) -> None:
+    """Before a model is handed on: it must not give every photograph of a trial a score far outside the scale."""
+    if set(statuses) == {"off_scale"}:
+        raise AptosError(f"{origin} gives scores far outside the scale, so it is broken. Use an earlier model.")

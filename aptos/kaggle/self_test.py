@@ -19,6 +19,7 @@ from aptos.data_loader.labels import read_predictions
 from aptos.data_loader.synthetic import generate_photographs
 from aptos.inference.adaptation.auto import FEWEST
 from aptos.inference.predictor import Predictor
+from aptos.inference.score_table import refuse_off_scale
 from aptos.kaggle.folder import KernelFolder
 from aptos.kaggle.kernel.outputs import SCORES
 from aptos.kaggle.kernel.run import DEVICES_VARIABLE, HOURS_VARIABLE, INPUT_VARIABLE
@@ -106,6 +107,7 @@ def run_self_test(
                 fix = "Check the model, or name other photographs with --check-images."
                 raise ProblemsError(heading, error.problems, fix) from error
 
+        refuse_off_scale(expected["status"], model.members[0].origin)
         shutil.copytree(folder.dataset, root / "datasets/owner" / settings.dataset)
         script = shutil.copy(folder.script, temporary)
         working.mkdir()

@@ -1,7 +1,6 @@
 """`submit`: from a flattened folder to a score, in steps that a second run does not repeat."""
 
 import logging
-import shutil
 import uuid
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from aptos.inference.adaptation.summary import summary_text
 from aptos.kaggle.client import Client, ClientError, KernelStatus, Submission
 from aptos.kaggle.folder import JOURNAL, KernelFolder, open_folder
 from aptos.kaggle.journal import Attempt, Journal
-from aptos.kaggle.kernel.outputs import SUBMISSION
+from aptos.kaggle.kernel.outputs import REPORT, SCORES, SUBMISSION
 from aptos.kaggle.metadata import APTOS, NO_OWNER
 from aptos.kaggle.output_check import grade_problems, log_tail, output_problems, read_report
 from aptos.kaggle.polling import wait_for
@@ -51,7 +50,8 @@ class _Steps:
         logger.info(f"Pushed the kernel: {self.page}")
 
     def fetch_output(self, version: int) -> None:
-        shutil.rmtree(self.folder.output, ignore_errors=True)  # an earlier run's must not pass for this one's
+        for name in (SUBMISSION, SCORES, REPORT, f"{self.ref.partition('/')[2]}.log"):
+            (self.folder.output / name).unlink(missing_ok=True)  # an earlier run's must not pass for this one's
         self.client.kernel_output(self.ref, version, self.folder.output)
 
     def wait_for_run(self, version: int) -> None:

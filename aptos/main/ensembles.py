@@ -23,8 +23,9 @@ from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
 from aptos.main.ensemble_fitting import fit_across_parts, fit_by_clinic
 from aptos.main.results import write_results
+from aptos.model.calibration import fit_probabilities
 from aptos.model.cut_points import PARTS
-from aptos.model.description import CutPoints
+from aptos.model.description import CutPoints, mean_calibration
 from aptos.model.metrics import paired_difference, scale_of, summarize
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, atomic_folder
@@ -85,8 +86,9 @@ def ensemble_from_config(
         raise AptosError(
             f"{config}: cut_points has {len(cut_points)} scores, but {scale.size} grades need {scale.top}."
         )
+    calibration = mean_calibration([one.description.calibration for one in members], [one.weight for one in members])
     with atomic_folder(out, overwrite) as folder:
-        write_ensemble(folder, Predictor(members, cut_points))
+        write_ensemble(folder, Predictor(members, cut_points, calibration))
     logger.info(f"Wrote an ensemble of {pluralize(len(members), 'network')} to {out}.")
     return Path(out)
 
@@ -156,8 +158,9 @@ def ensemble_from_runs(runs: Sequence[PathLike], out: PathLike, *, overwrite: bo
     data = f"{pluralize(len(rows), 'out-of-fold photograph')}, each scored with weights that were fitted on {others}"
     clinics = [name for name in folders[0].metrics.get("per_clinic", dict.fromkeys(rows.get("clinic", ()))) if name]
     members = _members([Group(models=[Path(run)], weight=weight) for run, weight in zip(runs, weights, strict=True)])
+    calibration = fit_probabilities(held_out, rows["target"].to_numpy(), rows["group"].to_numpy(), scale)
     with atomic_folder(out, overwrite) as folder:
-        write_ensemble(folder, Predictor(members, cuts.cut_points))
+        write_ensemble(folder, Predictor(members, cuts.cut_points, calibration))
         return write_results(
             folder, rows.assign(score=held_out), cuts, scale, data, notes + more_notes, clinics, **comparison
         )

@@ -13,7 +13,7 @@ from aptos.base.preprocessing import NORMALIZATION_2019, Normalization
 from aptos.base.run import Run
 from aptos.data_loader.images import without_suffix
 from aptos.inference.ensemble_folder import is_ensemble
-from aptos.inference.loading import model_files
+from aptos.inference.loading import load, model_files
 from aptos.model.backbones import default_normalization
 from aptos.model.checkpoints import load_model
 from aptos.model.description import ModelDescription
@@ -43,7 +43,7 @@ def config_of(start: Path) -> ConfigLike:
         stored = read_torch(start)
         if is_legacy_checkpoint(stored) and isinstance(stored.get("config"), dict):
             return stored["config"]
-    for run in map(Run, [start, *model_files(start)[0].absolute().parents[:2]]):
+    for run in map(Run, [] if is_ensemble(start) else [start, *model_files(start)[0].absolute().parents[:2]]):
         if run.config_file.is_file() and run.exists:
             return run.config_file
     raise AptosError(f"{start}: is not inside a run folder, so its config is unknown. Name one with -c.")
@@ -51,14 +51,18 @@ def config_of(start: Path) -> ConfigLike:
 
 def start_file(start: Path, fold: int) -> Path:
     """Fold K starts from fold K, which held out the same photographs. A single model serves every fold."""
-    if is_ensemble(start):
-        raise AptosError(f"{start}: an ensemble cannot be fine-tuned. Name one of its member files.")
-    files, own = model_files(start), Run(start).fold(fold).model
-    if len(files) > 1 and own not in files:
+    if is_ensemble(start):  # a calibrated model is one too
+        members = load(start, device="cpu").members
+        own = [member for member in members if len(members) == 1 or member.description.fold == fold]
+        if len(own) != 1:
+            raise AptosError(f"{start}: has {len(own)} networks for fold {fold}. Name one of its member files with -r.")
+        return Path(own[0].origin)
+    files, same_fold = model_files(start), Run(start).fold(fold).model
+    if len(files) > 1 and same_fold not in files:
         raise AptosError(
             f"{start}: has no finished fold {fold} to start from. Train it, or name one model file with -r."
         )
-    return own if own in files else files[0]
+    return same_fold if same_fold in files else files[0]
 
 
 def start_digest(config: Config, start: Path | None, fold: int) -> str:

@@ -15,6 +15,7 @@ from aptos.inference.exported.quantising import quantise
 from aptos.inference.exported.writing import manifest_of, trace
 from aptos.inference.loading import load
 from aptos.inference.predictor import Predictor
+from aptos.inference.score_table import refuse_off_scale
 from aptos.inference.stream import CropBatch, Images
 from aptos.model.onnx_file import ExportManifest, describe, is_exported, require_onnx
 from aptos.utils.errors import AptosError, pluralize
@@ -32,12 +33,13 @@ def _one_view(model: Predictor, images: Images, ids: list[str] | None = None) ->
     stream = model.stream(images, ids)
     scores = model.scores(stream, 1)
     stream.refuse_failures()
+    refuse_off_scale(map(stream.flags.get, stream.ids), model.members[0].origin)
     return scores
 
 
 def _check(model: Predictor, exported: Predictor, where: object) -> float:
     """The largest difference from torch in any member's score, on generated photographs."""
-    differences = []
+    differences, limits = [], model.scale.score_limits  # beyond them, no two runtimes agree
     with tempfile.TemporaryDirectory(prefix="aptos-") as folder:
         generate_photographs(Path(folder), max(BATCH_SIZES), seed=0)
         for original, member in zip(model.members, exported.members, strict=True):
@@ -45,7 +47,7 @@ def _check(model: Predictor, exported: Predictor, where: object) -> float:
             for size in BATCH_SIZES:
                 member.batch_size = size
                 alone = Predictor([member])
-                differences.append(np.abs(alone.scores(alone.stream(folder), 1) - expected))
+                differences.append(np.abs(alone.scores(alone.stream(folder), 1).clip(*limits) - expected.clip(*limits)))
     if not (largest := float(np.max(differences))) <= TOLERANCE:
         raise AptosError(
             f"{where}: in ONNX Runtime its scores differ from torch's by up to {largest:.2g}, so nothing "

@@ -11,7 +11,7 @@ import pandas as pd
 from aptos.base.outputs import check_outputs, model_inputs, page_kind
 from aptos.base.run import Run
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
-from aptos.inference.ensemble_folder import MANIFEST
+from aptos.inference.ensemble_folder import CALIBRATION_REPORT, MANIFEST
 from aptos.inference.heat_maps import HeatMap, explain_stream
 from aptos.inference.loading import load
 from aptos.inference.predictor import Predictor
@@ -118,6 +118,11 @@ def report(
     run, out = Run(run), Path(out)
     check_outputs([out], [images, *model_inputs([run])], page_kind("a report on a run", "aptos report"))
     is_ensemble = (run.path / MANIFEST).is_file()
+    if (run.path / CALIBRATION_REPORT).is_file():
+        raise AptosError(
+            f"{run} is a calibrated model, not a run. For a report on it, use `aptos evaluate {run.path / 'oof.csv'} "
+            "LABELS --report FILE.html`."
+        )
     if is_ensemble and not (run.path / "metrics.json").is_file():
         raise AptosError(
             f"{run}: its weights were set by hand, so it has no held-out scores. "

@@ -12,8 +12,10 @@ from aptos.base.grades import GradeScale
 from aptos.base.run import Run
 from aptos.base.stored_metrics import METRICS_VERSION
 from aptos.data_loader.folds import fold_rows
+from aptos.model.calibration import fit_probabilities
 from aptos.model.checkpoints import read_model
 from aptos.model.cut_points import CutChoice, choose_cut_points, cut_each_fold
+from aptos.model.description import Calibration
 from aptos.model.metrics import summarize
 from aptos.model.model_file import write_model
 from aptos.utils.csv_files import write_table
@@ -86,19 +88,35 @@ def write_results(
     return metrics
 
 
-def _settle_cut_points(run: Run, config: Config, rows: pd.DataFrame, scored: pd.DataFrame) -> CutChoice:
-    """On the pooled held-out scores; or, with folds by clinic, for each fold on its slice of the training clinics."""
+def _slice_scores(run: Run, config: Config, rows: pd.DataFrame, fold: int) -> pd.DataFrame:
+    """With folds by clinic: a fold's scores of the slice of its training clinics that it was not trained on."""
+    part = fold_rows(rows, fold, config.data).validation
+    return part.assign(target=part["diagnosis"]).merge(run.validation_scores(fold, part["id_code"]), on="id_code")
+
+
+def _fit_scores(part: pd.DataFrame, config: Config) -> tuple[CutChoice, Calibration | None]:
     scale, fit = config.data.scale, config.training.cut_points == "fit"
-    score, target, group, folds = (scored[name].to_numpy() for name in ("score", "target", "group", "fold"))
+    scores, truth, groups = (part[name].to_numpy() for name in ("score", "target", "group"))
+    clinics = part["clinic"].to_numpy() if config.data.fold_by == "clinic" else None
+    calibration = fit_probabilities(scores, truth, groups, scale) if len(part) else None
+    return choose_cut_points(scores, truth, groups, scale, fit, clinics=clinics), calibration
+
+
+def _fit_folds(
+    run: Run, config: Config, rows: pd.DataFrame, scored: pd.DataFrame
+) -> tuple[CutChoice, dict[int, Calibration | None]]:
+    """Cut points, and each fold's probabilities.
+
+    They come from the pooled held-out scores or, with folds by clinic, from each fold's slice of its training clinics.
+    """
+    folds = sorted(set(scored["fold"].tolist()))
     if config.data.fold_by == "group":
-        return choose_cut_points(score, target, group, scale, fit)
-    per_fold = {}
-    for fold in sorted(set(folds.tolist())):
-        part = fold_rows(rows, fold, config.data).validation
-        part = part.merge(run.validation_scores(fold, part["id_code"]), on="id_code")
-        own, truth, groups, clinics = (part[name].to_numpy() for name in ("score", "diagnosis", "group", "clinic"))
-        per_fold[fold] = choose_cut_points(own, truth, groups, scale, fit, clinics=clinics)
-    return cut_each_fold(per_fold, score, target, folds, scale)
+        cuts, calibration = _fit_scores(scored, config)
+        return cuts, dict.fromkeys(folds, calibration)
+    fits = {fold: _fit_scores(_slice_scores(run, config, rows, fold), config) for fold in folds}
+    scores, truth, own_folds = (scored[name].to_numpy() for name in ("score", "target", "fold"))
+    cuts = cut_each_fold({fold: own for fold, (own, _) in fits.items()}, scores, truth, own_folds, config.data.scale)
+    return cuts, {fold: calibration for fold, (_, calibration) in fits.items()}
 
 
 def _chose_epoch_on_held_out(config: Config) -> bool:
@@ -131,21 +149,23 @@ def _describe_data(config: Config, rows: pd.DataFrame, folds: list[int]) -> str:
 
 
 def finish_run(run: Run, config: Config, rows: pd.DataFrame) -> None:
-    """Pool the finished folds' scores, settle the cut points, and put them into the model files."""
+    """Pool the finished folds' scores, fit cut points and probabilities, and put them into the model files."""
     folds = [number for number in run.finished_folds if (rows["fold"] == number).any()]
     if not folds:
         return
     scores = pd.concat(run.held_out_scores(number, rows.loc[rows["fold"] == number, "id_code"]) for number in folds)
     scored = rows[["id_code", "diagnosis", "fold", "group", "camera", "clinic"]].rename(columns={"diagnosis": "target"})
     scored = scored.merge(scores, on="id_code")
-    cuts = _settle_cut_points(run, config, rows, scored)
+    cuts, calibrations = _fit_folds(run, config, rows, scored)
 
     epochs = {}
     for number in folds:
         description, weights = read_model(run.fold(number).model)
         epochs[str(number)] = description.epoch
-        if description.cut_points != cuts.of_fold(number):
-            settled = description.model_copy(update={"cut_points": cuts.of_fold(number)})
+        settled = description.model_copy(
+            update={"cut_points": cuts.of_fold(number), "calibration": calibrations[number]}
+        )
+        if settled != description:
             write_model(run.fold(number).model, settled, weights)
 
     write_results(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from contextlib import nullcontext
 from datetime import datetime
@@ -27,12 +28,14 @@ from aptos.utils.files import (
 )
 from aptos.utils.locks import only_process
 
+logger = logging.getLogger(__name__)
+
 # Settings that cannot change the weights. The data may move, because it is compared by content.
 _FREE_KEYS = re.compile(
     r"(device|save_dir|data\.(workers|cache_dir|train\.\d+\.(labels|images))"
     r"|training\.(save_minutes|tensorboard)|testing\.\w+) "
 )
-_WHAT_CHANGED = {"digest": "its photograph", "target": "its grade", "group": "its group", "fold": "its fold"}
+_WHAT_CHANGED = {"digest": "its photograph", "target": "its grade"}
 _SUCCESSOR = ".new"
 
 
@@ -140,7 +143,11 @@ def check_same_config(run: Run, config: Config) -> None:
         raise ProblemsError(f"{run} cannot be continued, because its config has changed:", changes, fix)
 
 
-def check_same_data(run: Run, rows: pd.DataFrame) -> None:
+def with_stored_folds(run: Run, rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows with the run's own groups and folds, once it is clear that the data has not changed.
+
+    Another release may find other duplicates or patients, and so would split the same data differently.
+    """
     before, now = (
         run.folds.merge(run.photographs, on="id_code").set_index("id_code"),
         rows.set_index("id_code"),
@@ -149,9 +156,16 @@ def check_same_data(run: Run, rows: pd.DataFrame) -> None:
     changes += [f"{name}: is new" for name in now.index.difference(before.index)]
     common = before.index.intersection(now.index)
     for column, what in _WHAT_CHANGED.items():
-        if column in ("digest", "target") or not changes:  # groups and folds follow from the rest
-            differing = common[before.loc[common, column] != now.loc[common, column]]
-            changes += [f"{name}: {what} has changed" for name in differing]
+        differing = common[before.loc[common, column] != now.loc[common, column]]
+        changes += [f"{name}: {what} has changed" for name in differing]
     if changes:
         fix = "Put the data back as it was, or start a new run."
         raise ProblemsError(f"{run} cannot be continued, because its data has changed:", changes, fix)
+    stored = rows.assign(**{column: rows["id_code"].map(before[column]) for column in ("group", "fold")})
+    rotating = stored["fold"].where(stored["fold"] >= 0)
+    if split := int((rotating.groupby(rows["group"]).transform("nunique") > 1).sum()):
+        logger.warning(
+            f"Warning: {run} keeps its folds, although {split:,} photographs that are now known to be copies or of one "
+            "patient lie in different ones. That flatters its score; a new run would keep them together."
+        )
+    return stored

@@ -28,12 +28,12 @@ from aptos.main.results import finish_run
 from aptos.main.run_setup import (
     check_destination,
     check_same_config,
-    check_same_data,
     create_run,
     replaced_by,
     run_fingerprint,
     successor,
     take_place,
+    with_stored_folds,
     write_setup,
 )
 from aptos.model.checkpoints import read_model
@@ -313,7 +313,7 @@ def continue_run(
                 raise AptosError(f"{origin} is not what {run} was started from. Put it back, or start a new run.")
 
     rows = world.on_rank_zero(lambda: prepare_rows(settings.data))
-    check_same_data(run, rows)
+    rows = with_stored_folds(run, rows)
     changes = {"folds": folds, "start": start, "start_digests": digests, "config": settings.model_dump(mode="json")}
     record = record.model_copy(update=changes)
     return _Job(run, settings, record, rows, compute, world).complete({}, jobs)
