@@ -96,7 +96,7 @@ def test_a_training_scripts_checkpoint_loads_without_running_its_code(weights, s
     assert holds(started_from(SCRIPTS[script](weights) | BESIDE), weights)
     assert not Path("made").exists()
     number = sum(tensor.is_floating_point() for tensor in weights.values()) - 2  # without the classifier
-    assert f"{number} of {number} tensors match" in caplog.text
+    assert f"{number} of {number} tensors match" in network.origin
 
 
 @pytest.mark.parametrize("saving", [{"_use_new_zipfile_serialization": False}, {"pickle_protocol": 5}])

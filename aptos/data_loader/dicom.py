@@ -9,7 +9,7 @@ import zlib
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 import cv2
 import numpy as np
@@ -23,7 +23,7 @@ from aptos.utils.errors import AptosError, first_line
 _CODECS = "pip install pylibjpeg pylibjpeg-libjpeg pylibjpeg-openjpeg"
 
 
-def _read_dataset(file: IO[bytes], pixels: bool) -> Any:
+def _read_dataset(file: BinaryIO, pixels: bool) -> Any:
     """Also from a file that has no preamble, or does not name its transfer syntax."""
     from pydicom import dcmread, uid
     from pydicom.filereader import read_dataset, read_preamble

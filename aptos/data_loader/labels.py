@@ -58,7 +58,7 @@ def _id_faults(ids: Sequence[str] | np.ndarray, numbers: np.ndarray) -> Faults:
     codes = pd.factorize(np.array(list(map(without_suffix, ids)), object))[0]
     first = np.unique(codes, return_index=True)[1][codes]
     faults = {
-        int(at): f"id {ids[at]!r} is repeated from row {numbers[first[at]]}"
+        int(at): f"id {ids[int(at)]!r} is repeated from row {numbers[first[at]]}"
         for at in np.flatnonzero(first != np.arange(len(codes)))
     }
     return faults | dict.fromkeys(np.flatnonzero(np.asarray(ids, object) == "").tolist(), "has no id")

@@ -48,7 +48,7 @@ def read_ensemble(folder: Path, open_member: Callable[[Path], Member]) -> Predic
 
 
 def write_ensemble(folder: Path, model: Predictor) -> None:
-    entries = []
+    entries: list[ManifestEntry] = []
     for member, weight in zip(model.members, model.weights.tolist(), strict=True):
         if weight:
             file = member.save(folder / f"member-{len(entries)}")

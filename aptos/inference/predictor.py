@@ -70,7 +70,7 @@ class Predictor:
     @property
     def referral_threshold(self) -> float:
         """The lowest score that is referred."""
-        chosen = self.calibration and self.calibration.referral_threshold
+        chosen = self.calibration.referral_threshold if self.calibration else None
         return self.cut_points[self.scale.referable - 1] if chosen is None else chosen
 
     def stream(

@@ -1,7 +1,7 @@
 """The text of the kernel's script: a few settings, and the package's own source."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from pprint import pformat
 from textwrap import fill
@@ -69,17 +69,18 @@ def _literal(settings: KernelSettings) -> str:
 
 def _pruning(settings: KernelSettings, members: Sequence[ModelDescription]) -> Pruning:
     methods = [settings.adapt["method"]] if settings.adapt else []
-    tables = {
+    tables: dict[str, Sequence[str]] = {
         "CROPS": [member.framing.crop for member in members],
         "HEADS": ["regression", *(member.head for member in members)],  # an adapted member's is the first
         "POOLINGS": [member.pooling for member in members],
-        **dict.fromkeys(("METHODS", "METHOD_SETTINGS"), methods),
+        "METHODS": methods,
+        "METHOD_SETTINGS": methods,
     }
     return Pruning(tables, NOT_ON_KAGGLE, methods=True)
 
 
 def script_text(settings: KernelSettings, members: Sequence[ModelDescription]) -> str:
-    entries = [run_kernel, *([AdaptingRun] if settings.adapt else [])]
+    entries: list[Callable[..., object]] = [run_kernel, *([AdaptingRun] if settings.adapt else [])]
     wanted = [f"{entry.__module__}.{entry.__name__}" for entry in reversed(entries)]
     source = bundle(wanted, KAGGLE_LIBRARIES, ["SETTINGS"], _pruning(settings, members))
     text = _TEMPLATE.format(

@@ -133,7 +133,7 @@ def config_changes(before: Config, now: Config, data_too: bool = True) -> list[s
     for tree in trees:
         if isinstance(tree["arch"]["args"]["pretrained"], str):
             tree["arch"]["args"]["pretrained"] = "a file"
-    return [line for line in differences(*trees) if not _FREE_KEYS.match(line)]
+    return [line for line in differences(trees[0], trees[1]) if not _FREE_KEYS.match(line)]
 
 
 def check_same_config(run: Run, config: Config) -> None:

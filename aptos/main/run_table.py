@@ -45,7 +45,7 @@ def _figures(run: Run) -> dict[str, Any]:
     }
     if (run.path / "metrics.json").is_file():
         metrics = run.metrics
-        notes = " ".join(filter(None, [row["notes"], *metrics["notes"]]))
+        notes = " ".join(filter(None, [str(row["notes"] or ""), *metrics["notes"]]))
         row |= {"n": len(run.oof), "qwk": metrics["qwk"], "notes": notes}
         row["qwk_low"], row["qwk_high"] = metrics["qwk_ci"]
     return row

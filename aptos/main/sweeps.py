@@ -24,7 +24,7 @@ from aptos.base.outputs import check_outputs
 from aptos.base.run import RECORD, Run
 from aptos.data_loader.sources import prepare_rows
 from aptos.main.configs import load_config
-from aptos.main.run_setup import check_same_data, config_changes
+from aptos.main.run_setup import config_changes, with_stored_folds
 from aptos.main.sweep_figures import Outcome, sweep_table
 from aptos.main.training import Folds, chosen_folds, continue_run, train
 from aptos.reporting.contact_sheet import save_figure
@@ -150,7 +150,7 @@ def _complete(run: Run, config: Config, folds: list[int], jobs: int, prepared: d
     else:
         if (key := config.data.model_dump_json()) not in prepared:
             prepared[key] = prepare_rows(config.data)
-        check_same_data(run, prepared[key])
+        with_stored_folds(run, prepared[key])  # it refuses a run whose data has changed
         return False
     return True
 

@@ -157,7 +157,7 @@ class _Job:
         logger.info(
             f"Fold {fold}: training {self.config.arch.type} ({trainer.network.parameter_count / 1e6:.1f} M parameters) "
             f"on {pluralize(len(trainer.batches.crops), 'photograph')}, "
-            f"{pluralize(trainer.epoch_steps, 'step')} an epoch, on {self.compute}."
+            f"{pluralize(trainer.epoch_steps, 'step')} an epoch, on {self.compute}. {trainer.network.origin}".strip()
         )
         if isinstance(Recipe.of(self.config).lr_scheduler, Table):
             logger.info(

@@ -83,7 +83,7 @@ def referral_figures(
     counts = resample_counts(cells, 4 + 2 * levels, units)
 
     def groups_among(rows: np.ndarray) -> int:
-        return np.count_nonzero(np.bincount(units[rows]))
+        return int(np.count_nonzero(np.bincount(units[rows])))
 
     found: dict[str, tuple[float, list[float | None]]] = {}
     for name, (right, wrong) in {"sensitivity": (3, 2), "specificity": (0, 1), "ppv": (3, 1), "npv": (0, 2)}.items():

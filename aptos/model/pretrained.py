@@ -117,7 +117,6 @@ def pretrained_network(description: ModelDescription, pretrained: bool | Path) -
     weights, network = rename_for(name, weights), Grader(description)
     network.backbone.net.load_state_dict(weights)
     network.origin = origin
-    logger.info(origin)
     return network
 
 

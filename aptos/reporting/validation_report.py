@@ -1,7 +1,7 @@
 """The page that `aptos evaluate --report` writes. `figures` is what `evaluate` returns."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ def _reliability_plot(calibration: Mapping[str, Any]) -> Figure:
     return figure
 
 
-def _worst_disagreements(rows: pd.DataFrame, members: pd.DataFrame, folder: ImageFolder) -> list[dict[str, Any]]:
+def _worst_disagreements(rows: pd.DataFrame, members: pd.DataFrame, folder: ImageFolder) -> list[dict[Hashable, Any]]:
     """The furthest from their label, and among those the ones that were graded too low."""
     wrong = rows[rows["graded"] & (rows["diagnosis"] != rows["target"])]
     miss = wrong["target"] - wrong["diagnosis"]
