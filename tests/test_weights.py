@@ -3,7 +3,6 @@
 import argparse
 import enum
 import json
-import logging
 import os
 from collections import defaultdict, deque
 from pathlib import Path
@@ -91,9 +90,9 @@ SCRIPTS = {
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_a_training_scripts_checkpoint_loads_without_running_its_code(weights, script, caplog):
-    caplog.set_level(logging.INFO, "aptos")
-    assert holds(started_from(SCRIPTS[script](weights) | BESIDE), weights)
+def test_a_training_scripts_checkpoint_loads_without_running_its_code(weights, script):
+    network = started_from(SCRIPTS[script](weights) | BESIDE)
+    assert holds(network, weights)
     assert not Path("made").exists()
     number = sum(tensor.is_floating_point() for tensor in weights.values()) - 2  # without the classifier
     assert f"{number} of {number} tensors match" in network.origin
