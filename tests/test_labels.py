@@ -5,7 +5,7 @@ import pytest
 
 from aptos import AptosError
 from aptos.base.columns import Columns
-from aptos.data_loader.labels import patient_of, read_ids, read_labels
+from aptos.data_loader.labels import read_ids, read_labels
 from aptos.utils.csv_files import write_submission
 
 
@@ -93,11 +93,6 @@ def test_other_columns_and_encodings_are_options():
 
 def test_ids_keep_their_order_and_spelling():
     assert read_ids(table("id_code\nb.PNG\n007\na\n")) == ["b.PNG", "007", "a"]
-
-
-def test_patients_are_read_from_ids_that_name_an_eye():
-    assert patient_of("10_left") == patient_of("10_RIGHT.jpeg") == "10"
-    assert patient_of("IDRiD_001") == patient_of("000c1434d8d7") == ""
 
 
 def test_an_id_that_looks_like_a_formula_is_written_exactly_and_warned_of(caplog):

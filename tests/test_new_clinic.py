@@ -71,6 +71,24 @@ def test_the_calibration_survives_export_flatten_and_fine_tuning(calibrated, abl
     assert main.train(config, "tuned", start=folder, overrides={"training.epochs": 1}).finished_folds == [0]
 
 
+def test_labels_may_name_eyes_or_patients_and_an_earlier_sample_is_remembered(calibrated, clinic):
+    model, labels = aptos.load(calibrated[0]), read_csv(clinic[1])
+    labels["diagnosis"].groupby(labels["id_code"].str[:-3].rename("id_code")).max().to_csv("patients.csv")
+    reports = [
+        model.calibrate(clinic[0], one, per="patient", tta="none").calibration_report
+        for one in (clinic[1], "patients.csv")
+    ]
+    assert reports[0]["cut_points"]["after"] == pytest.approx(reports[1]["cut_points"]["after"], abs=1e-4)
+    notes = " ".join(reports[1]["notes"])
+    assert "calibrated on 60 of these" in notes
+    assert "threshold is not kept" in notes
+
+
+def test_evaluate_refuses_probabilities_on_another_scale(calibrated, clinic):
+    with pytest.raises(AptosError, match="Add --grades 5 --referable 2"):
+        aptos.evaluate(calibrated[0] / "oof.csv", clinic[1], referable=1)
+
+
 def test_too_few_referable_cases_are_counted(able_model, clinic, cli):
     labels = read_csv(clinic[1])
     pd.concat([labels.query("diagnosis < 2"), labels.query("diagnosis >= 2").head(6)]).to_csv("few.csv", index=False)
@@ -148,7 +166,7 @@ def test_what_cannot_be_graded_is_never_routine_and_never_hides_a_sick_eye(calib
         "twice": "routine",
     }
 
-    reversed_names = Predictor([Sharpness(model.members[0].description, poor, ["good", "poor"])])
+    reversed_names = Predictor([Sharpness(model.members[0].description, poor, ["sharp", "blurred"])])
     statuses = model.predict("images", on_error="fallback", quality_model=reversed_names).set_index("id_code")["status"]
     assert set(statuses.index[statuses == "ok"]) == poor
     with pytest.raises(AptosError, match="a quality model has two"):

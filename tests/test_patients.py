@@ -75,6 +75,19 @@ def test_other_folders_are_not_taken_for_patients(folders):
         units_in(folder_of(f"{folders[0]}a.jpg", f"{folders[1]}b.jpg"), "patient")
 
 
+def test_patients_are_never_merged_by_their_file_names():
+    assert units_in(folder_of("P1/fundus_left.png", "P2/fundus_left.png"), "patient") == ["P1", "P2"]
+    with pytest.raises(AptosError, match="delhi/17_left and pune/17_left are named as one eye"):
+        identify(["delhi/17_left", "pune/17_left"], "patient")
+
+
+def test_many_small_folders_group_photographs_unasked_and_grade_folders_do_not():
+    patients = identify([f"P{n}/a{n}{take}" for n in range(12) for take in "xy"], "photograph")["patient"]
+    assert patients.nunique() == 12
+    with pytest.raises(AptosError, match="Cannot tell the patient"):
+        identify([f"{grade}/a{grade}" for grade in range(6)], "patient")
+
+
 def test_dicom_tags_win_over_names():
     pydicom = pytest.importorskip("pydicom")
     folder, tags = folder_of("1_left.dcm"), pydicom.Dataset()
@@ -110,7 +123,7 @@ def test_an_eye_joins_its_best_photographs():
 
 def test_a_patient_is_the_worse_eye_and_a_fallback_never_outranks_a_score():
     assert joined("patient") == [
-        ["1", 2.0, 2, "ok", "refer"],
+        ["1", 2.0, 2, "one_eye_ungraded", "refer"],
         ["2", 3.0, 3, "no_retina", "retake"],
         ["3", 4.0, 4, "missing", "retake"],
         ["4", 0.7, 1, "ok", "routine"],

@@ -8,6 +8,7 @@ FLAGS = {
     "several_retinas": "shows several retinas, or one in pieces",
     "wide_field": "looks like a wide-field laser scan, not a colour photograph",
     "off_scale": "has a score far outside the scale",
+    "one_eye_ungraded": "is a patient of whom only one eye could be graded",
     "poor_quality": "is too poor to grade",
 }
 GRADED = (OK, *FLAGS)  # the statuses of a grade that the model gave, unlike a fallback

@@ -15,7 +15,7 @@ from aptos.cli.options import (
     overwrite_option,
     tta_option,
 )
-from aptos.cli.prediction import on_error_option, per_option
+from aptos.cli.prediction import on_error_option, per_option, quality_options
 
 
 @click.command()
@@ -31,6 +31,7 @@ from aptos.cli.prediction import on_error_option, per_option
 )
 @per_option
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
+@quality_options
 @tta_option
 @on_error_option
 @overwrite_option

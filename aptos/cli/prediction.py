@@ -37,6 +37,21 @@ per_option = click.option(
 )
 
 
+def quality_options(command: Command) -> Command:
+    model = click.option(
+        "--quality-model",
+        type=PATH,
+        metavar="MODEL",
+        help="A model of two grades, poor and good. A photograph that it finds poor gets the status poor_quality.",
+    )
+    grade = click.option(
+        "--poor-grade",
+        type=click.IntRange(0, 1),
+        help="The quality model's grade for a poor photograph.  [default: by its names, or else 0]",
+    )
+    return model(grade(command))
+
+
 def _grading_options(command: Command) -> Command:
     options = (
         click.option("--ids", type=PATH, help="A CSV file of the ids to grade, in order, such as test.csv."),
@@ -80,17 +95,7 @@ def _grading_options(command: Command) -> Command:
     is_flag=True,
     help="Add each grade's probability, p_referable and a decision (refer, routine or retake) to the scores file.",
 )
-@click.option(
-    "--quality-model",
-    type=PATH,
-    metavar="MODEL",
-    help="A model of two grades, poor and good. A photograph that it finds poor gets the status poor_quality.",
-)
-@click.option(
-    "--poor-grade",
-    type=click.IntRange(0, 1),
-    help="The quality model's grade for a poor photograph.  [default: by its names, or else 0]",
-)
+@quality_options
 @click.option(
     "--fallback-grade",
     type=click.IntRange(0),

@@ -22,7 +22,7 @@ _PATIENT_AND_SIDE = [
     )
 ]
 _SET_FOLDER = re.compile(
-    r"(?:(?:train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|images?|imgs?|photos?|photographs|fundus|data|set|raw"
+    r"(?:(?:train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|images?|imgs?|photos?|photographs|fundus|retina|eye|scan|pic(?:ture)?|data|set|raw"
     r"|original|resized|cropped|batch|site|clinic|camera|grade|class|level)[\W_\d]*)+|\.*",
     re.IGNORECASE,
 )
@@ -48,7 +48,9 @@ def split_name(id_code: str) -> tuple[str, str]:
         return folders[-1], EYE_WORDS[alone["eye"].casefold()]
     for pattern in _PATIENT_AND_SIDE:
         if match := pattern.fullmatch(name):
-            return match["patient"], EYE_WORDS[match["eye"].casefold()]
+            # In P17/fundus_left, the folder is the patient.
+            by_folder = folders and may_be_patient(folders[-1]) and not may_be_patient(match["patient"])
+            return folders[-1] if by_folder else match["patient"], EYE_WORDS[match["eye"].casefold()]
     if folders and (eye := eye_of_word(folders[-1])):
         if len(folders) > 1 and may_be_patient(folders[-2]):  # 17/left/a
             return folders[-2], eye

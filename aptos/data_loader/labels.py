@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -71,11 +72,6 @@ def _lines(path: PathLike, numbers: np.ndarray, faults: Faults) -> list[str]:
 def _refuse(path: PathLike, problems: list[str]) -> None:
     if problems:
         raise ProblemsError(f"{path} has {pluralize(len(problems), 'bad row')}:", problems, "Mend or remove them.")
-
-
-def patient_of(id_code: str) -> str:
-    """The `10` of `10_left`; "" for an id that does not name an eye."""
-    return split_name(id_code)[0].casefold()
 
 
 def _people(rows: pd.DataFrame) -> pd.DataFrame:
@@ -302,6 +298,11 @@ def _numbers_in(cells: np.ndarray) -> np.ndarray:
         return map_cells(cell_number, cells, float)
 
 
+def is_grade_chance(header: object) -> bool:
+    """Whether a column of a scores file holds one grade's probability, as `p0` does."""
+    return re.fullmatch(r"p\d{1,2}", str(header)) is not None
+
+
 def read_predictions(path: PathLike, scale: GradeScale = DEFAULT_SCALE, *, extras: Sequence[str] = ()) -> pd.DataFrame:
     """A submission or scores file: `id_code` and `diagnosis`.
 
@@ -318,7 +319,8 @@ def read_predictions(path: PathLike, scale: GradeScale = DEFAULT_SCALE, *, extra
             faults.setdefault(at, f"id {ids[at]!r} has the {name} {shown[at]!r:.40}{rule}")
 
     check(np.isin(grades, range(scale.size)), "grade", cells, f"; grades are 0 to {scale.top}")
-    names = ("score", "status", "group", "p_referable", "decision", *(set(extras) - {"id_code", "diagnosis"}))
+    names = ("score", "status", "group", "p_referable", "decision", *filter(is_grade_chance, table.header))
+    names += tuple(set(extras) - {"id_code", "diagnosis"})
     found = {name: column for name in names if (column := table.column([name])) is not None}
     if (text := found.get("score")) is not None:
         found["score"] = _numbers_in(text)

@@ -4,6 +4,7 @@ A *unit* is what gets one row: a photograph, an eye (`17_left`) or a patient (`1
 """
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 PER = ("photograph", "eye", "patient")
 MAX_PER_PATIENT = 60  # photographs. A folder with more is taken to be a site, a batch or a grade.
+_ANONYMOUS = re.compile(r"(anon[a-z]*|unknown|none|n/?a|patient|0+)$", re.IGNORECASE)
 _USABLE, _FLAGGED, _FALLBACK = 0, 1, 2
 
 
@@ -50,16 +52,19 @@ def _from_tags(file: Path | None) -> tuple[str, str]:
     return patient_and_eye(file)
 
 
-def _from_folders(paths: Sequence[str]) -> list[str]:
-    """The folder of each path, if there is plainly one folder for each patient; else "" for all."""
+def _from_folders(paths: Sequence[str], fewest: int) -> list[str]:
+    """The folder of each path, if there is plainly one for each of at least `fewest` patients; else "" for all."""
     parts = [path.replace("\\", "/").split("/")[:-1] for path in paths]
     parts = [folders[:-1] if folders and eye_of_word(folders[-1]) else folders for folders in parts]
     names = [folders[-1] if folders else "" for folders in parts]
     sizes = Counter(filter(None, names))
-    grades = [name for name in sizes if cell_grade(name, DEFAULT_SCALE) in range(DEFAULT_SCALE.size)]
-    by_grade = len(grades) == len(sizes) and ("0" in grades or not "".join(grades).isdecimal())
+    numbered = all(name.isdecimal() for name in sizes)
+    words = all(cell_grade(name, DEFAULT_SCALE) in range(DEFAULT_SCALE.size) for name in sizes)
+    by_grade = "0" in sizes and max(map(len, sizes)) == 1 if numbered else words
     side_by_side = len({tuple(folders[:-1]) for folders in parts if folders}) == 1
-    if by_grade or not side_by_side or max(sizes.values()) > MAX_PER_PATIENT or not all(map(may_be_patient, sizes)):
+    if len(sizes) < fewest or by_grade or not side_by_side:
+        return [""] * len(paths)
+    if max(sizes.values()) > MAX_PER_PATIENT or not all(map(may_be_patient, sizes)):
         return [""] * len(paths)
     logger.info(f"Took each of {pluralize(len(sizes), 'sub-folder')}, such as {next(iter(sizes))}, for one patient.")
     return names
@@ -71,6 +76,21 @@ def _cannot_tell(what: str, unknown: np.ndarray, total: int) -> AptosError:
         "Give the table of ids or labels the columns `patient` and `eye` (`predict` reads it with --ids), "
         "or name the files like 17_left.jpg, 17_l1.jpg or 17/left.jpg. DICOM files give both by their tags."
     )
+
+
+def _check_one_patient_each(paths: Sequence[str], patients: np.ndarray, eyes: np.ndarray) -> None:
+    """`delhi/17_left` and `pune/17_left` are two patients, and so are `P1/1_OS` and `P2/1_OS`."""
+    first: dict[tuple[str, str], str] = {}
+    for path, patient, eye in zip(paths, patients, eyes, strict=True):
+        folder, _, name = path.rpartition("/")
+        if folder and patient and split_name(name)[0].casefold() == patient.casefold():
+            other = first.setdefault((patient.casefold(), eye), path)
+            if other.rpartition("/")[0] != folder:
+                raise AptosError(
+                    f"{other} and {path} are named as one eye of patient {patient}, but lie in different folders. If "
+                    "they are one eye, put them into one folder. If not, give the table of ids or labels a column "
+                    "`patient` that tells them apart."
+                )
 
 
 def identify(
@@ -102,10 +122,16 @@ def identify(
         folder.below_root(file) if folder and file else name for file, name in zip(files, names[rows], strict=True)
     ]
     if folder:
-        fill(rows, map(_from_tags, files))
+        tags = list(map(_from_tags, files))
+        uses = Counter(patient for patient, _ in tags)  # an export may give everybody one id, such as ANONYMOUS
+        sound = {name for name, n in uses.items() if n <= MAX_PER_PATIENT and not _ANONYMOUS.match(name)}
+        fill(rows, ((patient if patient in sound else "", eye) for patient, eye in tags))
     fill(rows, map(split_name, paths))
-    if per != "photograph" and (patients == "").any():
-        fill(rows, ((name, "") for name in _from_folders(paths)))
+    if (patients == "").any():  # unasked, a few folders are likelier to be batches than patients
+        fill(rows, ((name, "") for name in _from_folders(paths, 10 if per == "photograph" else 1)))
+    if per != "photograph":
+        known = dict(zip(rows.tolist(), paths, strict=True))
+        _check_one_patient_each([known.get(row, name) for row, name in enumerate(names)], patients, eyes)
 
     if per != "photograph" and (patients == "").any():
         raise _cannot_tell("patient", names[patients == ""], len(names))
@@ -141,7 +167,8 @@ def join_scores(
 
     `scores` has those four columns for each photograph, and `units` comes from `identify`. An eye has the mean score
     of its `ok` photographs; failing that, of its flagged ones; failing that, the fallback. A patient has the score and
-    status of the worse eye, where a fallback never outranks a real score. Units keep the order of the photographs,
+    status of the worse eye, where a fallback never outranks a real score; if only the other eye
+    is not `ok`, the status is `one_eye_ungraded`. Units keep the order of the photographs,
     and are sorted if those are.
 
     An eye without an `ok` photograph is `retake`. A patient is `refer` if either eye is, else `retake` if either is.
@@ -163,9 +190,9 @@ def join_scores(
     worse = _first_by(owner, eye_tier == _FALLBACK, -eye_score, eye_tier)
     fallback_grades = scores["diagnosis"].to_numpy(int)[best][worse]
     grades = np.where(eye_tier[worse] == _FALLBACK, fallback_grades, to_grades(eye_score[worse], cut_points))
-    joined = pd.DataFrame(
-        {"id_code": names, "score": eye_score[worse], "diagnosis": grades, "status": status[best][worse]}
-    )
+    lacks_an_eye = (np.bincount(owner, eye_tier != _USABLE) > 0) & (eye_tier[worse] == _USABLE)
+    statuses = np.where(lacks_an_eye, "one_eye_ungraded", status[best][worse])
+    joined = pd.DataFrame({"id_code": names, "score": eye_score[worse], "diagnosis": grades, "status": statuses})
     if threshold is not None:
         urgency = np.zeros(len(names), int)
         np.maximum.at(urgency, owner, np.where(eye_tier != _USABLE, 1, 2 * (eye_score >= threshold)))

@@ -13,6 +13,7 @@ from aptos.data_loader.crops import is_cropped
 from aptos.data_loader.folds import assign_folds, name_groups
 from aptos.data_loader.images import ImageFolder, PhotographError, without_suffix
 from aptos.data_loader.labels import scan_labels
+from aptos.data_loader.patients import identify
 from aptos.utils.errors import AptosError, ProblemsError, bullets, pluralize
 from aptos.utils.progress import in_threads, progress
 
@@ -37,9 +38,10 @@ def _read_source(source: Source, scale: GradeScale) -> tuple[pd.DataFrame, list[
         except PhotographError as error:
             paths.append(None)
             missing.append(str(error))
+    patients = identify(labels.rows["id_code"], "photograph", table=labels.rows, folder=folder)["patient"]
     rows = labels.rows.assign(
         id_code=[source.prefix + name for name in labels.rows["id_code"]],
-        patient=[name and source.prefix + name for name in labels.rows["patient"]],
+        patient=[name and source.prefix + name.casefold() for name in patients],
         clinic=source.clinic or "",
         use=["train" if pseudo else source.use for pseudo in labels.rows["pseudo"]],
         path=np.array(paths, dtype=object),

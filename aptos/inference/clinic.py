@@ -12,8 +12,9 @@ from aptos.base.grades import to_grades
 from aptos.base.output_folders import ENSEMBLE_FOLDER, check_folder
 from aptos.base.statuses import OK
 from aptos.data_loader.folds import name_groups
+from aptos.data_loader.id_matching import match_ids
 from aptos.data_loader.images import ImageFolder, Photograph
-from aptos.data_loader.labels import read_labels
+from aptos.data_loader.labels import Labels, read_labels
 from aptos.data_loader.patients import identify, join_scores, join_truth
 from aptos.inference.ensemble_folder import CALIBRATION_REPORT, write_ensemble
 from aptos.inference.predictor import Predictor
@@ -22,7 +23,7 @@ from aptos.inference.stream import Images
 from aptos.model.calibration import fit_clinic, referable_needed
 from aptos.model.cut_points import PARTS, cross_parts
 from aptos.model.metrics import expected_calibration_error, paired_difference, referral_figures, summarize
-from aptos.model.provenance import was_trained_on
+from aptos.model.provenance import was_trained_on, with_training_rows
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, atomic_folder, write_json
@@ -90,29 +91,59 @@ def _cross_validate(model: Predictor, rows: pd.DataFrame, per: str, sensitivity:
     return pd.concat(decided).sort_index()
 
 
+def _sample(labels: Labels, folder: ImageFolder, per: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The photographs to score, as `identify` gives them, and the `target` and `patient` of each unit, by `id_code`.
+
+    An eye is scored from all its photographs, as `predict` will score it, also those that have no grade.
+    """
+    rows = labels.rows
+    if per != "photograph" and not any(map(folder.matches, rows["id_code"])):  # the labels name eyes or patients
+        if per == "patient":
+            rows = rows.assign(patient_name=rows["patient_name"].replace("", None).fillna(rows["id_code"]), eye="left")
+        photographs, labelled = identify(folder.ids, per, folder=folder), identify(rows["id_code"], per, table=rows)
+    else:
+        listed = rows if per == "photograph" else pd.concat([rows, labels.left_out.query("patient != ''")])
+        photographs = identify(listed["id_code"], per, table=listed, folder=folder)
+        labelled = photographs[: len(rows)]
+    truth = join_truth(rows, labelled, per).rename(columns={"diagnosis": "target"})
+    truth["patient"] = truth["patient"].where(truth["patient"] != "", truth["id_code"])
+    at = match_ids(names := photographs["unit"].unique(), truth["id_code"])
+    if len(lacking := truth["id_code"].drop(at[at >= 0])):
+        raise AptosError(
+            f"{folder.root} has no photograph of {pluralize(len(lacking), per)} (first: {lacking.iloc[0]})."
+        )
+    photographs = photographs.assign(
+        unit=photographs["unit"].map(dict(zip(names[at >= 0], truth["id_code"][at[at >= 0]], strict=True)))
+    )
+    return photographs.dropna(subset="unit").reset_index(drop=True), truth
+
+
 def _scored_units(
-    model: Predictor, folder: ImageFolder, truth: pd.DataFrame, units: pd.DataFrame, per: str, options: dict[str, Any]
-) -> tuple[pd.DataFrame, list[str]]:
-    """The usable photographs, eyes or patients, with `score`, `target` and `patient`; and notes on the rest."""
-    files = sorted({file for name in truth["id_code"] for file in folder.matches(name)})  # the others need no label
-    scores, notes = model.predict(files or folder.files, ids=truth["id_code"].tolist(), **options), []
+    model: Predictor, folder: ImageFolder, units: pd.DataFrame, truth: pd.DataFrame, per: str, options: dict[str, Any]
+) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
+    """The usable units with `score`, `target` and `patient`; the `digest` of each usable photograph; and notes."""
+    files = sorted({file for name in units["id_code"] for file in folder.matches(name)})  # the others need no label
+    scores, notes = model.predict(files or folder.files, ids=units["id_code"].tolist(), **options), []
     usable = scores.loc[scores["status"] == OK, "id_code"]
     digests = pd.Series(in_threads(lambda name: Photograph(folder.find(name)).digest, usable), usable.index, dtype=str)
-    if seen := was_trained_on([member.description for member in model.members], digests.to_frame("digest")).sum():
-        notes.append(
-            f"Warning: the model was trained on {seen:,} of these photographs, so the calibration is too confident "
-            "and the figures flatter. Use photographs that it has not seen."
-        )
+    for verb, fitted in (("trained", [one.description for one in model.members]), ("calibrated", [model.calibration])):
+        if seen := was_trained_on(fitted, digests.to_frame("digest")).sum():
+            notes.append(
+                f"Warning: the model was {verb} on {seen:,} of these photographs, so the figures flatter it. Start "
+                "from a model that has not seen them."
+            )
+    if (units["patient"] == "").any():
+        notes.append("Where the patient is not known, each photograph counted as a patient of its own.")
     # Copies of one file count as one patient, so that none is scored by a fit on its twin.
-    groups = name_groups(units["unit"].tolist(), [units["patient"], digests.reindex(units.index, fill_value="")])
-    rows = join_scores(scores, units, per, model.cut_points, model.referral_threshold).set_index("id_code")
-    rows["target"] = join_truth(truth, units, per).set_index("id_code")["diagnosis"]
-    rows["patient"] = pd.Series(groups).groupby(units["unit"]).first()
-    left_out = (rows["status"] != OK) | (rows["decision"] == "retake")
-    notes.append(
-        f"Not graded, and left out: {left_out.sum():,} of {pluralize(len(rows), per)} ({left_out.mean():.1%})."
-    )
-    return rows[~left_out].reset_index(), notes
+    patients = units["unit"].map(truth.set_index("id_code")["patient"])
+    groups = name_groups(patients.tolist(), [patients, digests.reindex(units.index, fill_value="")])
+    rows = join_scores(scores, units, per, model.cut_points).merge(truth[["id_code", "target"]])
+    rows["patient"] = rows["id_code"].map(dict(zip(units["unit"], groups, strict=True)))
+    left_out = rows.loc[rows["status"] != OK, "status"]
+    causes = "".join(f"; {number:,} {status}" for status, number in left_out.value_counts().items())
+    share = f"{len(left_out):,} of {pluralize(len(rows), per)} ({len(left_out) / len(rows):.1%}{causes})"
+    notes.append(f"Not graded, and left out: {share}.")
+    return rows.drop(left_out.index).reset_index(drop=True), digests.to_frame("digest"), notes
 
 
 def calibrate_model(
@@ -128,6 +159,8 @@ def calibrate_model(
     **options: Any,
 ) -> Predictor:
     """What `Predictor.calibrate` does."""
+    if not isinstance(labels, str | os.PathLike):
+        raise AptosError("labels must name a file. Save a DataFrame with its to_csv first.")
     if sensitivity is not None and not 0 < sensitivity < 1:
         raise AptosError(f"--sensitivity must lie between 0 and 1, such as 0.9, got {sensitivity:g}.")
     if out is not None:
@@ -135,19 +168,23 @@ def calibrate_model(
         inputs = [labels, *photographs, *(member.origin for member in model.members)]
         check_folder(out, ENSEMBLE_FOLDER._replace(what="a calibrated model"), inputs, overwrite)
     folder = ImageFolder(images)
-    truth = read_labels(labels, columns or Columns(), model.scale, images=folder.ids).rows.reset_index(drop=True)
-    if truth["pseudo"].any():
+    table = read_labels(labels, columns or Columns(), model.scale, images=folder.ids)
+    if table.rows["pseudo"].any():
         raise AptosError(f"{labels}: holds pseudo-labels, which are a model's opinion. Calibrate on true grades.")
-    units = identify(truth["id_code"], per, table=truth, folder=folder)
-    units["patient"] = units["patient"].where(units["patient"] != "", units["id_code"])
-    _check_sample(
-        join_truth(truth, units, per).rename(columns={"diagnosis": "target"}), model, labels, per, sensitivity
-    )
+    units, truth = _sample(table, folder, per)
+    _check_sample(truth, model, labels, per, sensitivity)
 
-    rows, notes = _scored_units(model, folder, truth, units, per, options)
-    notes += _check_sample(rows, model, labels, per, sensitivity)
+    rows, digests, notes = _scored_units(model, folder, units, truth, per, options)
+    try:
+        notes += _check_sample(rows, model, labels, per, sensitivity)
+    except AptosError as error:
+        raise AptosError(f"{notes[-1]} Without those, {error}") from error
+    if not sensitivity and model.calibration and model.calibration.referral_threshold is not None:
+        notes.append("The model's referral threshold is not kept. To choose a new one, add --sensitivity.")
     before, after = decided_by(model, rows), _cross_validate(model, rows, per, sensitivity)
     calibrated = fitted_to(model, rows, per, sensitivity)
+    assert calibrated.calibration is not None
+    calibrated.calibration = with_training_rows(calibrated.calibration, digests)
     calibrated.calibration_report = {
         "format_version": REPORT_FORMAT,
         "data": f"{pluralize(len(rows), per)} of {labels}, each graded by a calibration on the other patients",

@@ -13,7 +13,7 @@ from aptos.base.preprocessing import CropSpec
 from aptos.inference.stream import CropBatch, CropStream
 from aptos.model.description import ModelDescription
 from aptos.model.heads import HEADS
-from aptos.utils.errors import AptosError
+from aptos.model.onnx_file import needs_weights
 
 if TYPE_CHECKING:
     from torch import nn
@@ -63,10 +63,7 @@ class Member(ABC):
     @property
     def network(self) -> "Grader":
         """The torch network, for work that needs weights or gradients."""
-        raise AptosError(
-            f"{self.origin} is an exported model, which can only predict, with TTA or voting. "
-            "Name the run, ensemble or model file that it was exported from."
-        )
+        raise needs_weights(self.origin)
 
     @cached_property
     def compute(self) -> "DeviceConfig":

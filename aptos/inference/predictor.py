@@ -1,16 +1,18 @@
 """The one way from photographs to scores and grades, for every command. This module does not import torch."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from aptos.base.adaptation import AdaptationLike, Online, read_adaptation
 from aptos.base.grades import common_scale
+from aptos.data_loader.labels import read_id_rows
 from aptos.data_loader.patients import identify, join_scores
 from aptos.inference.member import Member
 from aptos.inference.referral import decisions_text, quality_check, with_probabilities
@@ -21,6 +23,9 @@ from aptos.model.description import Calibration
 from aptos.utils.errors import AptosError, bullets, pluralize
 from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads
+
+if TYPE_CHECKING:
+    from aptos.utils.devices import DeviceConfig
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +77,11 @@ class Predictor:
         """The lowest score that is referred."""
         chosen = self.calibration.referral_threshold if self.calibration else None
         return self.cut_points[self.scale.referable - 1] if chosen is None else chosen
+
+    @property
+    def compute(self) -> "DeviceConfig":
+        """The device and precision of the torch networks."""
+        return self.members[0].compute
 
     def stream(
         self, images: Images, ids: Sequence[str] | None = None, cropped: bool | None = None, strict: bool = True
@@ -148,7 +158,7 @@ class Predictor:
         batch_size: int | None = None,
         cropped: bool | None = None,
         per: str = "photograph",
-        patients: pd.DataFrame | None = None,
+        patients: pd.DataFrame | PathLike | None = None,
         probabilities: bool = False,
         quality_model: "Predictor | PathLike | None" = None,
         poor_grade: int | None = None,
@@ -169,6 +179,10 @@ class Predictor:
         """
         _check_options(ids, on_error, batch_size)
         self.check_grade(fallback_grade, "The fallback grade")
+        if isinstance(patients, str | os.PathLike):
+            patients = read_id_rows(patients)
+        if patients is not None and "id_code" not in patients:
+            raise AptosError("The table `patients` needs the columns id_code and patient, and may have eye.")
         if probabilities:
             self._check_calibration(per)
         adaptation, views = read_adaptation(adapt, come), view_count(tta)
@@ -215,7 +229,7 @@ class Predictor:
         if self.calibration.referral_threshold is not None and self.calibration.per != per:
             logger.warning(
                 f"Warning: the referral threshold was chosen per {self.calibration.per}, so its sensitivity per {per} "
-                f"will differ. Calibrate with --per {per} to choose it for that."
+                f"will differ. To choose it for that, calibrate the original model with --per {per}."
             )
 
     def calibrate(self, images: Images, labels: PathLike, out: PathLike | None = None, **options: Any) -> "Predictor":

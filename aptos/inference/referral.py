@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,8 +18,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_POOR_WORDS = ("poor", "bad", "ungrad", "reject", "retake", "unusable", "inadequate", "insufficient")
-_GOOD_WORDS = ("good", "ok", "gradable", "gradeable", "accept", "usable", "adequate", "sufficient")
+_POOR_NAME = re.compile(r"poor|bad|low|blur|reject|retake|un|in(adequate|sufficient)|not?\b|non", re.IGNORECASE)
+_GOOD_NAME = re.compile(
+    r"good|ok|high|sharp|clear|fine|excellent|grade?able|accept|usable|adequate|suffic", re.IGNORECASE
+)
 
 
 class QualityCheck:
@@ -32,14 +35,16 @@ class QualityCheck:
                 "Train one with `data.grades: [poor, good]`, as experiments/quality.yml does."
             )
         if poor_grade is None:
-            first, second = (name.casefold() for name in model.scale.names)
-            poor_grade = int(second.startswith(_POOR_WORDS) or first.startswith(_GOOD_WORDS))
+            first, second = (bool(_POOR_NAME.match(name)) - bool(_GOOD_NAME.match(name)) for name in model.scale.names)
+            if first == second and not isinstance(model.scale.grades, int):
+                raise AptosError(f"{origin} has {model.scale.describe()}. Say which is the poor one with --poor-grade.")
+            poor_grade = int(second > first)
             logger.info(f"Taking grade {poor_grade} of {origin} to mean poor quality. --poor-grade changes that.")
         model.check_grade(poor_grade, "--poor-grade")
         self.poor_grade = poor_grade
 
     def flag(self, batch: CropBatch, views: int) -> None:
-        grades = self.model.score_batch(batch, views) >= self.model.cut_points[0]
+        grades = self.model.score_batch(batch, views) >= self.model.referral_threshold
         for id_code, grade in zip(batch.ids, grades, strict=True):
             if grade == self.poor_grade:
                 batch.stream.flags.setdefault(id_code, "poor_quality")

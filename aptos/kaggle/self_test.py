@@ -113,7 +113,7 @@ def run_self_test(
         working.mkdir()
         variables = {
             INPUT_VARIABLE: str(root),
-            DEVICES_VARIABLE: str(model.members[0].compute.device),
+            DEVICES_VARIABLE: str(model.compute.device),
             HOURS_VARIABLE: "1000",
         }
         run = subprocess.run(

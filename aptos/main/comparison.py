@@ -91,7 +91,7 @@ def _check_photographs(model: Predictor, stream: PhotographStream) -> None:
         pass
     stream.refuse_failures()
     digests = pd.DataFrame({"digest": in_threads(lambda name: Photograph(stream.folder.find(name)).digest, stream.ids)})
-    if seen := was_trained_on([member.description for member in model.members], digests).sum():
+    if seen := was_trained_on([model.calibration, *(member.description for member in model.members)], digests).sum():
         logger.warning(
             f"Warning: the model was trained on {seen:,} of these {len(stream.ids):,} photographs, so the figures "
             "flatter it. Use photographs that it has not seen, such as one fold's with that fold's model."
@@ -126,7 +126,7 @@ def _rows(
             continue
         seconds, grades = (
             (time.perf_counter() - started) / len(scores),
-            to_grades(np.nan_to_num(scores), model.cut_points),
+            to_grades(np.nan_to_num(scores, nan=-np.inf), model.cut_points),
         )
         if spec.name == BASELINE:
             if stream.model_failed:

@@ -17,7 +17,7 @@ from aptos.base.preprocessing import CropName, ImageSize
 from aptos.base.run import Run
 from aptos.base.schema import NonNegative, StrictModel, validate
 from aptos.data_loader.folds import name_groups
-from aptos.inference.ensemble_folder import write_ensemble
+from aptos.inference.ensemble_folder import CALIBRATION_REPORT, write_ensemble
 from aptos.inference.loading import load
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
@@ -25,7 +25,7 @@ from aptos.main.ensemble_fitting import fit_across_parts, fit_by_clinic
 from aptos.main.results import write_results
 from aptos.model.calibration import fit_probabilities
 from aptos.model.cut_points import PARTS
-from aptos.model.description import CutPoints, mean_calibration
+from aptos.model.description import Calibration, CutPoints, mean_calibration
 from aptos.model.metrics import paired_difference, scale_of, summarize
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, atomic_folder
@@ -63,14 +63,20 @@ def read_ensemble_config(path: PathLike, overrides: Overrides = ()) -> EnsembleC
     return config
 
 
-def _members(groups: Sequence[Group]) -> list[Member]:
-    members, largest = [], max(group.weight for group in groups)
+def _members(groups: Sequence[Group]) -> tuple[list[Member], Calibration | None]:
+    """The members of all models, each with its share of the whole, and the mean of the models' calibrations."""
+    members, calibrations, weights, largest = [], [], [], max(group.weight for group in groups)
     for group in (group for group in groups if group.weight):
         for path in group.models:
             model = load(path, device="cpu", crop=group.crop, img_size=group.img_size)
-            shares = model.weights * (group.weight / largest / len(group.models))
-            members += [member.with_weight(share) for member, share in zip(model.members, shares.tolist(), strict=True)]
-    return members
+            calibrations.append(model.calibration)
+            weights.append(group.weight / largest / len(group.models))
+            shares = (model.weights * weights[-1]).tolist()
+            members += [member.with_weight(share) for member, share in zip(model.members, shares, strict=True)]
+            if (path / CALIBRATION_REPORT).is_file():
+                logger.warning(f"Warning: an ensemble does not keep the cut points of {path}. Calibrate it again.")
+    common_scale({member.origin: member.description.scale for member in members})
+    return members, mean_calibration(calibrations, weights)
 
 
 def ensemble_from_config(
@@ -79,14 +85,13 @@ def ensemble_from_config(
     """The mean within each group of an ensemble file, then the weighted mean of the groups."""
     settings = read_ensemble_config(config, overrides)
     check_folder(out, ENSEMBLE_FOLDER, [config, *(path for one in settings.groups for path in one.models)], overwrite)
-    members = _members(settings.groups)
-    scale = common_scale({member.origin: member.description.scale for member in members})
+    members, calibration = _members(settings.groups)
+    scale = members[0].description.scale
     cut_points = settings.cut_points or scale.rounding
     if len(cut_points) != scale.top:
         raise AptosError(
             f"{config}: cut_points has {len(cut_points)} scores, but {scale.size} grades need {scale.top}."
         )
-    calibration = mean_calibration([one.description.calibration for one in members], [one.weight for one in members])
     with atomic_folder(out, overwrite) as folder:
         write_ensemble(folder, Predictor(members, cut_points, calibration))
     logger.info(f"Wrote an ensemble of {pluralize(len(members), 'network')} to {out}.")
@@ -157,7 +162,7 @@ def ensemble_from_runs(runs: Sequence[PathLike], out: PathLike, *, overwrite: bo
     others = "other clinics" if by_clinic else "others"
     data = f"{pluralize(len(rows), 'out-of-fold photograph')}, each scored with weights that were fitted on {others}"
     clinics = [name for name in folders[0].metrics.get("per_clinic", dict.fromkeys(rows.get("clinic", ()))) if name]
-    members = _members([Group(models=[Path(run)], weight=weight) for run, weight in zip(runs, weights, strict=True)])
+    members, _ = _members([Group(models=[Path(run)], weight=weight) for run, weight in zip(runs, weights, strict=True)])
     calibration = fit_probabilities(held_out, rows["target"].to_numpy(), rows["group"].to_numpy(), scale)
     with atomic_folder(out, overwrite) as folder:
         write_ensemble(folder, Predictor(members, cuts.cut_points, calibration))

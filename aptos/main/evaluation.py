@@ -13,7 +13,14 @@ from aptos.base.statuses import FLAGS, GRADED
 from aptos.data_loader.duplicates import connected_groups
 from aptos.data_loader.id_matching import match_ids
 from aptos.data_loader.images import ImageFolder
-from aptos.data_loader.labels import DECISIONS, read_groups, read_labels, read_predictions, scale_doubts
+from aptos.data_loader.labels import (
+    DECISIONS,
+    is_grade_chance,
+    read_groups,
+    read_labels,
+    read_predictions,
+    scale_doubts,
+)
 from aptos.data_loader.patients import check_per
 from aptos.main.evaluation_rows import MIXED, Paired, pair_up
 from aptos.model.metrics import expected_calibration_error, paired_difference, referral_figures, reliability, summarize
@@ -45,6 +52,19 @@ def _checked(frame: pd.DataFrame, scale: GradeScale, by: Sequence[str]) -> pd.Da
     texts = [name for name in ("id_code", "status", "group", "decision", *by) if name in frame and name not in numbers]
     text = {name: frame[name].astype(object).fillna("").astype(str) for name in texts}
     return frame[list(numbers)].astype(numbers).assign(**text).reset_index(drop=True)
+
+
+def _check_scale(name: str, table: pd.DataFrame, scale: GradeScale) -> None:
+    """Probabilities show the model's scale: there is one for each grade, and `p_referable` is the sum of the last."""
+    chances = table[sorted(filter(is_grade_chance, map(str, table)), key=lambda column: int(column[1:]))][:1000]
+    if chances.shape[1] < 2 or "p_referable" not in table:
+        return
+    from_grade = chances.apply(pd.to_numeric, errors="coerce").to_numpy()[:, ::-1].cumsum(axis=1)[:, -2::-1]
+    gaps = np.nansum(np.abs(from_grade - table["p_referable"][:1000].to_numpy(float)[:, None]), axis=0)
+    referable = scale.referable if gaps[: scale.referable][-1] <= gaps.min() + 1e-3 else int(gaps.argmin()) + 1
+    if (chances.shape[1], referable) != (scale.size, scale.referable):
+        options = f"--grades {chances.shape[1]} --referable {int(gaps.argmin()) + 1}"
+        raise AptosError(f"{name} is from a model on another scale than {scale.describe()}. Add {options}.")
 
 
 def _resampled_groups(paired: Paired, others: Sequence[pd.DataFrame], groups: PathLike | None) -> np.ndarray:
@@ -178,6 +198,9 @@ def evaluate(
         _checked(one, scale, by) if isinstance(one, pd.DataFrame) else read_predictions(one, scale, extras=by)
         for one in given
     ]
+    for name, one, table in zip(names, given, tables, strict=True):
+        _check_scale(name, one if isinstance(one, pd.DataFrame) else table, scale)
+    tables = [table.drop(columns=[one for one in filter(is_grade_chance, table) if one not in by]) for table in tables]
     truth = read_labels(labels, columns or Columns(), scale, images=tables[0]["id_code"].tolist(), extras=by)
     if truth.rows["pseudo"].any():
         raise AptosError(f"{labels}: holds pseudo-labels, which are a model's opinion. Evaluate on true grades.")

@@ -122,9 +122,10 @@ def _identify_both(
     except AptosError as error:
         raise AptosError(f"{error} If each row of both files is one {per} already, leave out --per.") from error
     own = units.iloc[: len(labels.rows)]
-    if per == "patient" and len(strangers):
-        as_patients = match_ids(strangers, own["unit"].unique()) >= 0
-        if as_patients.sum() > (at >= 0).sum():
+    if per == "patient":  # where both are numbered, an id may be a patient's and also a photograph's
+        patients = own["unit"].unique()
+        as_patients, as_photographs = (match_ids(predicted["id_code"], patients) >= 0).sum(), (at >= 0).sum()
+        if as_patients > as_photographs or as_patients == as_photographs == len(patients) < len(own):
             return own, None
     extra = pd.Index(units["id_code"].iloc[len(own) :]).get_indexer(predicted["id_code"])
     rows = np.where(at >= 0, at, np.where(extra >= 0, extra + len(own), -1))
@@ -154,7 +155,9 @@ def pair_up(
         counts["flagged"] = int(predicted["status"].isin(FLAGS).sum())
     first, other = predicted["id_code"].iloc[0], truth["id_code"].iloc[0]
 
-    if per != "photograph":
+    if per == "photograph" and (folder or truth["id_code"].str.contains("/").any()):  # for the intervals
+        truth = truth.assign(patient=identify(truth["id_code"], per, table=truth, folder=folder)["patient"].to_numpy())
+    elif per != "photograph":
         own, units = _identify_both(labels, predicted, at, per, folder)
         if units is None:
             members, supplied_as = own, per

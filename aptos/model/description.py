@@ -60,6 +60,8 @@ class Calibration(StrictModel):
     """The lowest score that is referred. By default the cut point of the referable grade."""
     per: Literal["photograph", "eye", "patient"] = "photograph"
     """What it was fitted on."""
+    trained_on: Packed | None = Field(None, repr=False)
+    """Encoded hashes of a clinic's photographs that `calibrate` fitted it on."""
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         """(N, grades), for (N,) scores."""

@@ -3,11 +3,14 @@
 import base64
 import hashlib
 from collections.abc import Iterable
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
-from aptos.model.description import ModelDescription
+from aptos.model.description import Calibration, ModelDescription
+
+Fitted = TypeVar("Fitted", ModelDescription, Calibration)
 
 
 def _short_hash(text: str) -> int:
@@ -25,17 +28,17 @@ def _row_hashes(rows: pd.DataFrame) -> list[set[int]]:
     return [set(map(_short_hash, texts)) for texts in zip(*columns, strict=True)]
 
 
-def _decode_hashes(description: ModelDescription) -> set[int]:
-    return set(np.frombuffer(base64.b64decode(description.trained_on or ""), ">u8").tolist())
+def _decode_hashes(fitted: ModelDescription | Calibration | None) -> set[int]:
+    return set(np.frombuffer(base64.b64decode((fitted.trained_on if fitted else None) or ""), ">u8").tolist())
 
 
-def with_training_rows(description: ModelDescription, rows: pd.DataFrame) -> ModelDescription:
-    """The description of the same weights, once they have also been trained on `rows`."""
+def with_training_rows(description: Fitted, rows: pd.DataFrame) -> Fitted:
+    """The description of the same weights or calibration, once it has also been fitted on `rows`."""
     hashes = np.array(sorted(_decode_hashes(description).union(*_row_hashes(rows))), ">u8")
     return description.model_copy(update={"trained_on": base64.b64encode(hashes.tobytes()).decode()})
 
 
-def was_trained_on(descriptions: Iterable[ModelDescription], rows: pd.DataFrame) -> np.ndarray:
+def was_trained_on(descriptions: Iterable[ModelDescription | Calibration | None], rows: pd.DataFrame) -> np.ndarray:
     """For each row, whether any of the models was trained on it. A `stem` is an id without its file suffix."""
     known = set[int]().union(*map(_decode_hashes, descriptions))
     return np.array([bool(own & known) for own in _row_hashes(rows)], bool)

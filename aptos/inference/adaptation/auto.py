@@ -50,7 +50,6 @@ def _renormalised(network: Grader, batches: Iterable[Tensor]) -> Grader:
 
 class Auto(Method[AutoSettings]):
     reason = ""  # for what it has decided
-    idle = False  # it has decided to change nothing
 
     def prepare(self, draw: DrawCrops, to_images: ToImages) -> nn.Module:
         self.decide(list(draw(self.settings.sample, 32)), to_images)

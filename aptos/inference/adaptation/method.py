@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from aptos.base.adaptation import Adaptation, Learning, Norms, Tempered
 from aptos.base.grades import DEFAULT_SCALE
-from aptos.inference.adaptation.logits import head_adapter_for
+from aptos.inference.adaptation.logits import HeadAdapter, head_adapter_for
 from aptos.inference.adaptation.norms import set_statistics
 from aptos.inference.views import view
 
@@ -46,6 +46,8 @@ def with_autograd() -> Iterator[None]:
 class Method(ABC, Generic[Settings]):
     """Called on (B, 3, H, W) images, it gives a grader's (B,) scores or a classifier's (B, K) probabilities."""
 
+    idle = False  # it has decided to change nothing
+
     @with_autograd()
     def __init__(self, subject: ModelInfo, settings: Settings) -> None:
         self.subject, self.settings = subject, settings
@@ -61,6 +63,11 @@ class Method(ABC, Generic[Settings]):
     def __call__(self, images: Tensor, ids: Sequence[str] | None = None) -> Tensor:
         """`ids` seed the random views of each image. Without them its pixels do."""
         return self.answer(images.clone() if images.is_inference() else images.detach(), ids).detach()
+
+    @property
+    def bridge(self) -> HeadAdapter:
+        """The name of `head` in release 0.1."""
+        return self.head
 
     @classmethod
     def needs_weights(cls, settings: Settings) -> bool:
