@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import make_dataset, read_csv, same_weights, save_image, source, tiny_config
+from helpers import eye, make_dataset, read_csv, same_weights, save_image, source, tiny_config
 from sklearn.metrics import cohen_kappa_score
 
 import aptos
@@ -213,3 +213,14 @@ def test_a_wrong_fold_lists_the_clinics_and_a_cut_slice_is_named(clinics, clinic
     for command in (lambda: main.continue_run(copy), lambda: main.ensemble_from_runs([copy, clinic_run], "out")):
         with pytest.raises(AptosError, match=r"fold-1/validation\.csv.*damaged"):
             command()
+
+
+def test_a_patient_is_held_out_from_a_source_that_names_no_clinic_too():
+    for seed, side in enumerate(("left", "right")):
+        ids = [f"{patient}_{side}" for patient in range(6)]
+        pd.DataFrame({"id_code": ids, "diagnosis": [0, 2] * 3}).to_csv(f"{side}.csv", index=False)
+        for patient, name in enumerate(ids):
+            save_image(f"images/{name}.png", eye(0, 10 * seed + patient))
+    north = {"labels": "left.csv", "images": "images", "clinic": "north"}
+    extra = {"labels": "right.csv", "images": "images", "use": "train"}
+    assert main.prepare(tiny_config(Path(), {"data.train": [north, extra]}))["group"].nunique() == 6

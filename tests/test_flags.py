@@ -11,6 +11,7 @@ from sklearn.datasets import load_sample_image
 from aptos.data_loader.flags import flag
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.retina import retina_box
+from aptos.data_loader.synthetic import generate_photograph
 
 
 def grey(image):
@@ -86,3 +87,11 @@ def test_real_photographs_raise_next_to_no_alarm(shared, name):
     folder = ImageFolder(shared / "data" / name)
     flags = [flag(Photograph(folder.find(id_code))) for id_code in folder.ids[::3]]
     assert flags.count("ok") >= 0.995 * len(flags) > 0
+
+
+@pytest.mark.parametrize("rows", [slice(130, None), slice(60)], ids=["bottom", "top"])
+def test_a_picture_that_was_copied_in_part_is_flagged(rows):
+    image = generate_photograph(2, np.random.default_rng(11), 192)
+    assert flag(Photograph(save_image("whole.bmp", image))) == "ok"
+    image[rows] = 0
+    assert flag(Photograph(save_image("part.bmp", image))) == "cut_off"

@@ -13,6 +13,7 @@ from PIL import Image
 from aptos import AptosError
 from aptos.base.preprocessing import CropName, CropSpec
 from aptos.data_loader.crops import CROPS, crop_photograph
+from aptos.data_loader.decoders import eight_bits
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, id_key
 from aptos.data_loader.retina import retina_box
 
@@ -257,3 +258,11 @@ def test_what_a_folder_hides_is_named(caplog):
         Path(os.fsdecode(b"in/M\xfcller.png")).touch()
         with pytest.raises(AptosError, match="not UTF-8"):
             _ = ImageFolder("in").ids
+
+
+@pytest.mark.parametrize(("bits", "stated"), [(12, 16), (14, 16), (11, 11), (15, 15)])
+def test_stuck_pixels_and_a_stated_depth_do_not_darken_a_picture(bits, stated):
+    image, step = eye(), 2 ** (bits - 8)
+    deep = image.astype(np.uint16) * step + np.random.default_rng(0).integers(step, size=image.shape, dtype=np.uint16)
+    deep[0, :2, 0] = (60_000, 65_535) if stated == 16 else 0
+    assert np.array_equal(eight_bits(deep, stated)[1:], image[1:])

@@ -290,7 +290,9 @@ class Config(StrictModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if (self.training.start_size or 0) > self.data.img_size:
-            raise ValueError(f"training.start_size must not exceed data.img_size ({self.data.img_size})")
+            raise ValueError(
+                f"training.start_size must not exceed data.img_size ({self.data.img_size}). Lower it, or set it to null"
+            )
         if all(source.use == "validate" for source in self.data.train):
             raise ValueError("data.train has only sources with `use: validate`. Add one to train on")
         if self.sampler.alpha is not None and self.training.batch_size < (size := self.data.scale.size):

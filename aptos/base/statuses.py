@@ -7,6 +7,7 @@ FLAGS = {
     "no_retina": "does not look like a retina",
     "several_retinas": "shows several retinas, or one in pieces",
     "wide_field": "looks like a wide-field laser scan, not a colour photograph",
+    "cut_off": "is black from some row on, as if it had been copied only in part",
     "off_scale": "has a score far outside the scale",
     "one_eye_ungraded": "is a patient of whom only one eye could be graded",
     "poor_quality": "is too poor to grade",

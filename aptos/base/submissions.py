@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 SUBMISSION_FILE: FileKind = table_kind("a submission")._replace(start=rb"\Aid_code,diagnosis(\r?\n|\Z)")
 _NAMED_SUBMISSION = SUBMISSION_FILE._replace(start=SUBMISSION_FILE.start + rb"|\A.*\n?\Z")  # or what has no rows
-_NAMED_AS_OUTPUT = re.compile(r"submi|pred|(?<![a-z])sub(?![a-z])")
-_NAMED_AS_TRUTH = re.compile(r"label|truth|true|train|valid|test")
+_NAMED_AS_OUTPUT = re.compile(r"(?<![a-z])(sub|submit|submissions?|preds?|predicted|predictions?)(?![a-z])")
+_NAMED_AS_TRUTH = re.compile(r"label|truth|(?<![a-z])true(?![a-z])|^(train|valid|val|test)$")
 
 
 def _time_stamp(path: Path) -> int:
@@ -33,7 +33,8 @@ def _time_stamp(path: Path) -> int:
 
 
 def _is_named_as_output(path: Path) -> bool:
-    return _NAMED_AS_OUTPUT.search(real_path(path).stem.lower()) is not None
+    name = real_path(path).stem.lower()
+    return bool(_NAMED_AS_OUTPUT.search(name)) and not (_NAMED_AS_TRUTH.search(name) or "train" in name)
 
 
 def _is_doubtful(path: Path) -> bool:

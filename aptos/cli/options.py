@@ -51,7 +51,7 @@ set_option = click.option(
     help="Change a setting of the config. Repeatable.",
 )
 overwrite_option = click.option(
-    "--overwrite", is_flag=True, help="Delete an earlier result there, once the input has been checked."
+    "--overwrite", is_flag=True, help="Replace an earlier result there, once the new one is complete."
 )
 device_option = click.option(
     "-d", "--device", help="auto, cpu, mps, cuda or cuda:N; or, as in 2019, the GPUs to make visible (0,1)."

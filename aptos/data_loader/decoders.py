@@ -81,13 +81,16 @@ def _header(path: Path, data: bytes) -> Any:
 
 def eight_bits(image: np.ndarray, stated: int = 16) -> np.ndarray:
     """8-bit pixels from uint16 ones. A file of 16 bits may use any number of them, so its values must tell how many."""
-    levels = np.flatnonzero(cv2.calcHist([image.reshape(len(image), -1)], [0], None, [2**16], [0, 2**16]))
-    if len(levels) > 16 and levels[-1] > 3 * levels[-2]:  # white text, or a stuck pixel
-        levels = levels[:-1]
+    counts = cv2.calcHist([image.reshape(len(image), -1)], [0], None, [2**16], [0, 2**16]).ravel()
+    levels, lit = np.flatnonzero(counts), counts[1:].cumsum(dtype=float)
+    usual = 1 + int(np.searchsorted(lit, 0.99 * lit[-1]))
+    if len(levels) > 16 and levels[-1] > 3 * usual:  # white text, or stuck pixels
+        levels = levels[levels <= usual]
     used = max(8, int(levels[-1]).bit_length())
     bits = 8 + round(np.log2(np.diff(levels).min())) if 16 < len(levels) <= 256 else 0  # 8 bits, spread out evenly
     if not used <= bits <= 16:
-        bits = used + (used in (11, stated - 1))  # a dim photograph is likelier than a sensor of 11 or 15 bits
+        # A file that says less than 16 is believed. Else a dim photograph is likelier than a sensor of 11 or 15 bits.
+        bits = stated if used <= stated < min(16, used + 3) else used + (used in (11, 15))
     return np.minimum(np.right_shift(image, bits - 8, out=image), 255, out=image).astype(np.uint8)
 
 

@@ -28,6 +28,13 @@ def _several_retinas(small: np.ndarray) -> bool:
     return bool(waist) or cv2.connectedComponents((depth > 0.5 * depth.max()).view(np.uint8))[0] > 2
 
 
+def _cut_off(image: np.ndarray, rows: slice, small: np.ndarray) -> bool:
+    """Whether rows of zeros end the retina at its top or its bottom alone, as in a file that was copied in part."""
+    top, bottom = lit_pixels(small)[[0, -1]].mean(axis=1)
+    beyond = image[rows.stop :][3:] if bottom > top else image[: rows.start or 0][:-3]
+    return abs(bottom - top) > 0.5 and len(beyond) > len(image) / 10 and not beyond.any()
+
+
 def flag(photograph: Photograph, decode: int = 0) -> str:
     """`ok`, or a key of `FLAGS`. `decode` is as in `crop_photograph`, whose pixels this shares."""
     image, box = locate(photograph, decode)
@@ -45,6 +52,8 @@ def flag(photograph: Photograph, decode: int = 0) -> str:
         return "several_retinas"
     if blank or busy or stretched or (fills_the_frame and reddish < 0.8):
         return "no_retina"
+    if _cut_off(image, box[0], small):
+        return "cut_off"
     if np.percentile((bright - dull)[_INSIDE], 90) <= 5:
         return "grey_scale"
     reds, greens, blues = cv2.mean(small, _INSIDE.view(np.uint8))[:3]  # a red and a green laser leave blue empty

@@ -18,7 +18,7 @@ GRADE_COLUMNS = (
 )
 GROUP_COLUMNS = (  # the earlier wins
     *("patient_id", "patient", "patient_no", "patient_number", "patient_code"),
-    *("subject_id", "participant_id", "mrn"),
+    *("subject_id", "participant_id", "mrn", "subject", "participant", "pid", "patient_name"),
 )
 EYE_COLUMNS = ("eye", "laterality", "side", "eye_side", "image_laterality")
 EYE_IMAGE_COLUMNS = (*ID_COLUMNS, *PATH_COLUMNS)  # with a side before or after them

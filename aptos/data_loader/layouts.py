@@ -122,7 +122,12 @@ def _grade_candidates(table: Table, columns: Columns, scale: GradeScale, for_eac
     if pair := _usual_pair(table, EYE_GRADE_COLUMNS, GRADE_OPTION):
         found.append(_Grades([table.header[i] for i in sided_positions(table.header, EYE_GRADE_COLUMNS)], pair))
     named = [(int(grade), name) for name in table.header if (grade := cell_grade(name, scale)) in range(scale.size)]
-    if not found and len(named) == len(dict(named)) > 1:
+    if len(named) == len(dict(named)) >= (max(3, scale.size) if found else 2):
+        if beyond := [name for name in table.header if cell_grade(name, scale) == scale.size]:
+            raise AptosError(
+                f"{table.path}: has a column for each grade, but {beyond[0]!r} is not one of 0 to {scale.top}. Number "
+                f"the columns from 0, or name them in order with {GRADE_OPTION}."
+            )
         found.append(_one_hot(table, dict(named), scale))
     if not found:
         names = ", ".join(table.header)

@@ -130,8 +130,10 @@ def prepare_rows(data: Data) -> pd.DataFrame:
     rows = rows.drop(index=list(unusable), columns="skip").reset_index(drop=True)
     rows = rows.assign(digest=facts["digest"], camera=facts["camera"])
     cache.tidy(rows["path"], rows["digest"])
-    # Each clinic numbers its own patients.
-    patients = [name and repr((clinic, name)) for clinic, name in zip(rows["clinic"], rows["patient"], strict=True)]
+    # Each clinic numbers its own patients. One from a source without a clinic may belong to any of them.
+    anywhere = set(rows.loc[rows["clinic"] == "", "patient"])
+    clinics = rows["clinic"].mask(rows["patient"].isin(anywhere), "")
+    patients = [name and repr((clinic, name)) for clinic, name in zip(clinics, rows["patient"], strict=True)]
     ties, pairs = [pd.Series(patients)], []
     if data.group_duplicates:
         ties.append(rows["digest"])

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,7 +35,11 @@ def _picture_paths(stream: PhotographStream, images: Images, out: Path) -> dict[
     for id_code in stream.ids:
         with suppress(PhotographError):  # the stream names these
             photographs[id_code] = stream.folder.find(id_code)
-    pictures = {id_code: out / (without_suffix(path.name) + SUFFIX) for id_code, path in photographs.items()}
+    uses = Counter(path.name for path in photographs.values())
+    names = {
+        one: stream.folder.below_root(path) if uses[path.name] > 1 else path.name for one, path in photographs.items()
+    }
+    pictures = {id_code: out / (without_suffix(name) + SUFFIX) for id_code, name in names.items()}
     check_outputs([*pictures.values()], [*photographs.values()], PLOT_FILE)
     return pictures
 

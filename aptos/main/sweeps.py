@@ -24,6 +24,7 @@ from aptos.base.outputs import check_outputs
 from aptos.base.run import RECORD, Run
 from aptos.data_loader.sources import prepare_rows
 from aptos.main.configs import load_config
+from aptos.main.fine_tuning import start_digest
 from aptos.main.run_setup import config_changes, with_stored_folds
 from aptos.main.sweep_figures import Outcome, sweep_table
 from aptos.main.training import Folds, chosen_folds, continue_run, train
@@ -148,6 +149,10 @@ def _complete(run: Run, config: Config, folds: list[int], jobs: int, prepared: d
     elif not (run.path / "metrics.json").is_file() or not set(folds) <= set(run.metrics["folds"]):
         continue_run(run, fold=folds, config=config, jobs=jobs)
     else:
+        if any(start_digest(config, None, fold) != digest for fold, digest in run.record.start_digests.items()):
+            raise AptosError(
+                f"{run} started from other weights than arch.args.pretrained. Name another folder with -o."
+            )
         if (key := config.data.model_dump_json()) not in prepared:
             prepared[key] = prepare_rows(config.data)
         with_stored_folds(run, prepared[key])  # it refuses a run whose data has changed

@@ -17,6 +17,7 @@ _MAX_DEPTH = 64
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_modules", "_parameters", "_buffers"}
 # Of several copies of a network, the one that its authors go on to use: timm's average, DINO's teacher, MoCo's query.
 _PREFERRED = re.compile(r"(?<![a-z])(ema|teacher|encoder_q|base_encoder)(?![a-z])")
+_SECOND = re.compile(r"momentum|current_model_state")  # copies that only training uses
 
 
 def named_tensors(stored: dict[Any, Any]) -> Weights:
@@ -83,7 +84,13 @@ class WeightMatch:
         # All of a ResNet-50 is found in a ResNet-101, but those layers never learnt to work without the others.
         kinds = {re.sub(r"\.\d+\.", ".#.", key) for key in matrices}
         further = [key for key in self.offered if key not in self.wanted and re.sub(r"\.\d+\.", ".#.", key) in kinds]
-        return f"it is a deeper network, which also has {further[0]}" if len(further) > 1 else None
+        if len(further) > 1:
+            return f"it is a deeper network, which also has {further[0]}"
+        # Likewise, a ResNet is found in an SE-ResNet. Position tables and masks are buffers in one library or another.
+        blocks = tuple({found[0] for key in matrices if (found := re.match(r".*\.\d+\.", key))})
+        unused = [key for key in self.offered if key not in self.wanted and key.startswith(blocks)]
+        learnt = [key for key in unused if re.search(r"(weight|gamma\w*)$", key)]
+        return f"its blocks have further layers, such as {learnt[0]}" if len(learnt) > 1 else None
 
 
 def _groups(tensors: Weights, least: int) -> dict[str, Weights]:
@@ -120,4 +127,12 @@ def best_match(tensors: Weights, wanted: Weights, convert: Callable[[Weights], W
     """The part of `tensors` that fills most of `wanted`, as it is or after `convert` has renamed and resampled it."""
     groups = _groups(tensors, least=len(wanted) // 4) or {"": tensors}
     matches = [match for prefix, group in groups.items() for match in _readings(prefix, group, wanted, convert)]
-    return max(matches, key=lambda match: (match.share, bool(_PREFERRED.search(match.prefix)), len(match.prefix)))
+
+    def rank(match: WeightMatch) -> tuple[float, int, int]:
+        return (
+            match.share,
+            bool(_PREFERRED.search(match.prefix)) - bool(_SECOND.search(match.prefix)),
+            len(match.prefix),
+        )
+
+    return max(matches, key=rank)
