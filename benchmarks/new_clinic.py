@@ -18,10 +18,10 @@ from aptos.inference.predictor import Predictor
 from aptos.model.metrics import expected_calibration_error, qwk
 
 
-def scored_units(model: Predictor, images: str, truth: pd.DataFrame, per: str) -> pd.DataFrame:
+def scored_units(model: Predictor, images: str, truth: pd.DataFrame, per: str, tta: str) -> pd.DataFrame:
     units = identify(truth["id_code"], per, table=truth)
     units["patient"] = units["patient"].where(units["patient"] != "", units["id_code"])
-    scores = join_scores(model.predict(images, ids=truth["id_code"].tolist()), units, per, model.cut_points)
+    scores = join_scores(model.predict(images, ids=truth["id_code"].tolist(), tta=tta), units, per, model.cut_points)
     return scores.merge(join_truth(truth, units, per).rename(columns={"diagnosis": "target"}))
 
 
@@ -67,13 +67,14 @@ def line(number: int, way: str, results: list[dict[str, float]]) -> str:
 @click.option("--number", "numbers", type=int, multiple=True, default=[30, 50, 100], help="Labels in a sample.")
 @click.option("--per", type=click.Choice(["photograph", "eye", "patient"]), default="photograph")
 @click.option("--sensitivity", default=0.9, show_default=True)
+@click.option("--tta", default="rot90", show_default=True)
 @click.option("--draws", default=20, show_default=True)
 @click.option("--fine-tune", "tunings", default=0, help="Also fine-tune on so many of the draws, per photograph.")
 @click.option("--set", "settings", multiple=True, help="A setting of the fine-tuning, as for `aptos train`.")
-def main(model, images, labels, numbers, per, sensitivity, draws, tunings, settings) -> None:
+def main(model, images, labels, numbers, per, sensitivity, tta, draws, tunings, settings) -> None:
     original = aptos.load(model)
     truth = read_labels(labels, scale=original.scale).rows
-    rows = scored_units(original, images, truth, per)
+    rows = scored_units(original, images, truth, per, tta)
     click.echo("Without labels: " + ", ".join(f"{name} {value:.3f}" for name, value in figures(original, rows).items()))
     click.echo("Each cell is the mean over the draws, with the worst draw in brackets.\n")
     click.echo("| Labels | Way | QWK | Gain | Lost over 0.02 | Sensitivity | Specificity | Calibration error |")
@@ -87,7 +88,7 @@ def main(model, images, labels, numbers, per, sensitivity, draws, tunings, setti
                 if seed < tunings:
                     tuned = fine_tuned(model, images, rows[sample], Path(folder), settings)
                     unseen = truth[truth["id_code"].isin(others["id_code"])]
-                    found["fine-tune"] = figures(tuned, scored_units(tuned, images, unseen, per))
+                    found["fine-tune"] = figures(tuned, scored_units(tuned, images, unseen, per, tta))
                 for way, own in found.items():
                     results[way].append(own | {"gain": own["qwk"] - figures(original, others)["qwk"]})
             click.echo(line(number, "calibrate", results["calibrate"]))
