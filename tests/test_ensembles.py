@@ -141,6 +141,7 @@ def test_pseudo_labels_and_their_duplicates_stay_out_of_validation(trained_run, 
         extra / "train_images/0-twin.jpg", Photograph(dataset / "train_images" / f"{twin}.png").pixels()[:, ::-1]
     )
     main.pseudo_label(aptos.load(trained_run), extra / "train_images", extra / "train.csv", overwrite=True)
+    assert len(read_csv(extra / "train.earlier-1.csv")) == 6, "the true grades are not lost"
     config = tiny_config(dataset, {"data.train": [source(dataset), source(extra)]})
 
     rows = main.prepare(config)

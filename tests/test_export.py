@@ -113,15 +113,18 @@ def test_predicting_does_not_wait_for_torch(exported, photos):
 
 
 def test_what_needs_the_weights_says_so(cli, exported, dataset, photos):
-    write_yaml({"groups": [{"models": [str(exported)]}]}, "ensemble.yml")
     for command in (
         *(("predict", exported, photos[0], "--adapt", name) for name in ("bn", "memo", "tent", "eata", "sar", "auto")),
         ("explain", exported, photos[0], "-o", "maps"),
         ("flatten", exported, "-o", "flat", "--owner", "someone"),
-        ("ensemble", "-c", "ensemble.yml", "-o", "ensemble"),
         ("train", "-c", write_yaml(tiny_config(dataset)), "-r", exported),
     ):
         assert "run.onnx is an exported model" in cli(*command, status=1).stderr, command
+
+
+def test_an_export_can_be_the_member_of_an_ensemble(cli, exported, photos):
+    cli("ensemble", "-c", write_yaml({"groups": [{"models": [str(exported)]}]}, "ensemble.yml"), "-o", "ensemble")
+    assert_same_scores(exported, "ensemble", photos)
 
 
 def test_compare_scores_the_methods_that_an_export_has(exported, dataset):
@@ -142,7 +145,8 @@ def test_wrong_requests_get_a_message(cli, exported, photos, monkeypatch):
     network.fc.bias.data.fill_(np.nan)
     write_model("broken.safetensors", network.description, network.state_dict())
     for arguments, cause in (
-        (("export", "model.safetensors", "-o", "model.safetensors"), "End its name with .onnx"),
+        (("export", "model.safetensors", "-o", "model.safetensors"), "is an input"),
+        (("export", "model.safetensors", "-o", "other.safetensors"), ".onnx"),
         (("export", "broken.safetensors", "-o", "a.onnx"), "not finite"),
         (("export", exported, "-o", "a.onnx"), "exported already"),
         (("export", "model.safetensors", "-o", "a.onnx", "--int8", photos[0]), "needs 16"),
@@ -157,7 +161,12 @@ def test_wrong_requests_get_a_message(cli, exported, photos, monkeypatch):
 
 
 def _later_version(graph):
-    graph.metadata_props[0].value = graph.metadata_props[0].value.replace('"format_version":1', '"format_version":9', 1)
+    graph.metadata_props[0].value = graph.metadata_props[0].value.replace('"format_version":2', '"format_version":9', 1)
+
+
+def _without_operators_or_checksum(graph):
+    graph.graph.ClearField("node")
+    del graph.metadata_props[1]
 
 
 @pytest.mark.parametrize(
@@ -167,7 +176,8 @@ def _later_version(graph):
         (_later_version, "format version 9"),
         (lambda graph: graph.graph.initializer[0].external_data.add(key="location", value="a"), "another file"),
         (lambda graph: setattr(graph.graph.node[0], "domain", "custom"), "not standard"),
-        (lambda graph: graph.graph.ClearField("node"), "cannot run it"),
+        (lambda graph: graph.graph.ClearField("node"), "does not match its checksum"),
+        (_without_operators_or_checksum, "cannot run it"),
     ],
 )
 def test_a_file_that_aptos_did_not_write_so_is_refused(exported, change, cause):

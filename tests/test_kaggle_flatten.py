@@ -68,7 +68,7 @@ def test_from_a_run_to_a_score_in_new_interpreters(site, trained_run, cli):  # n
     (hidden / f"test_images/{ids[2]}.png").write_text("not a picture")
     site.set(run_scripts=True, layout="old")
     checked = ("submit", trained_run.path, "--check-images")
-    assert f"{ids[2]} (unreadable)" in cli(*checked, hidden / "test_images", status=1).output
+    assert f"{ids[2]}.png: not an image" in cli(*checked, hidden / "test_images", status=1).output
     result = cli(*checked, site.folder / "visible/test_images")
     assert "agrees with `aptos predict` on 3 photographs" in result.output
     assert "public score 0.812345" in result.stdout

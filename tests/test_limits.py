@@ -77,7 +77,7 @@ def test_what_is_past_a_limit_is_refused_within_100_megabytes():
         "crop('bytes.png')": "200 MB",
         "read_config('long.yml')": "1 MB",
         "read_config('aliases.yml')": "expands",
-        "read_config('deep.yml')": "not valid YAML",
+        "read_config('deep.yml')": "more than 50 deep",
         "read_labels('long.csv')": "100 MB",
     }
     for (statement, cause), message in zip(causes.items(), capped(100, *causes), strict=True):

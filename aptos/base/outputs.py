@@ -49,17 +49,22 @@ EXPORT_FILE = FileKind("an exported model", [".onnx"], rb"\n\x05aptos\x12", reac
 CONFIG_FILE = FileKind("a config", [".yml"], rb"", (*_BINARY_SUFFIXES, ".csv", ".tsv", ".txt", ".json", ".html"))
 
 
+def is_foreign(path: Path, kind: FileKind) -> bool:
+    """Whether a file is there that holds something else than this `kind`."""
+    if not (path.is_file() and (size := path.stat().st_size)):
+        return False
+    with path.open("rb") as file:
+        return not re.search(kind.start, file.read(min(kind.reach, size)))
+
+
 def _check_kind(path: Path, kind: FileKind) -> None:
     suffix = path.suffix.lower()
     if suffix not in kind.suffixes if kind.refused is None else suffix in kind.refused:
         raise AptosError(f"{path}: {kind.what} is written here. Name a {kind.suffixes[0]} file.")
-    if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            start = file.read(min(kind.reach, path.stat().st_size))
-        if not re.search(kind.start, start):
-            raise AptosError(
-                f"{path} exists, and is not {kind.what} that aptos wrote. Name another file, or delete it first."
-            )
+    if is_foreign(path, kind):
+        raise AptosError(
+            f"{path} exists, and is not {kind.what} that aptos wrote. Name another file, or delete it first."
+        )
 
 
 def _identities(path: PathLike) -> set[object]:

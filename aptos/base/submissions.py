@@ -73,18 +73,23 @@ def check_submission(out: PathLike, ids: Sequence[str] | None, is_learnt: Callab
         )
 
 
+def keep_copy(path: Path) -> None:
+    """Of a table that is about to be replaced."""
+    names = (path.with_name(f"{path.stem}.earlier-{number}{path.suffix}") for number in count(1))
+    copy = next(name for name in names if not name.exists())
+    try:
+        shutil.copy2(path, copy)
+    except OSError as error:
+        raise cannot_write(copy, error) from error
+    logger.warning(f"Warning: {path} may have held true grades, so it has been kept as {copy}.")
+
+
 @contextmanager
 def replacing_submission(out: PathLike) -> Iterator[None]:
     """Write a submission inside this block. A file that may not have been one is kept under another name."""
     path = Path(out)
     if _is_doubtful(path):
-        names = (path.with_name(f"{path.stem}.earlier-{number}{path.suffix}") for number in count(1))
-        copy = next(name for name in names if not name.exists())
-        try:
-            shutil.copy2(path, copy)
-        except OSError as error:
-            raise cannot_write(copy, error) from error
-        logger.warning(f"Warning: {path} may have held true grades, so it has been kept as {copy}.")
+        keep_copy(path)
     yield
     with suppress(OSError):  # a disk that cannot keep the mark only makes the next replacement more careful
         if path.is_file():

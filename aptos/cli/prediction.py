@@ -186,7 +186,10 @@ def pseudo_label(
     device = device_name(device) or "auto"
     from aptos import main
     from aptos.base.columns import Columns
+    from aptos.base.outputs import check_tables
+    from aptos.main.prediction import PSEUDO_LABEL_FILE
 
+    check_tables([options["out"]], [], PSEUDO_LABEL_FILE)  # `--overwrite` is for earlier pseudo-labels alone
     predictor = main.load(model, device=device, precision=precision, crop=crop, img_size=img_size)
     main.pseudo_label(predictor, images, columns=Columns(**columns), **options)
 

@@ -21,7 +21,7 @@ from aptos.model.model_file import write_model
 from aptos.utils.csv_files import write_table
 from aptos.utils.devices import DeviceConfig
 
-MOST_OFF_SCALE = 0.1  # share of the scores; fewer are put down to odd photographs
+MOST_OFF_SCALE = 0.5  # share of the scores; fewer are put down to odd photographs
 DIVERGENCE_SAMPLE = 32  # training photographs that are scored instead, if none is validated on
 
 

@@ -9,9 +9,9 @@ import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale
-from aptos.base.outputs import check_tables, model_inputs, table_kind
+from aptos.base.outputs import check_tables, is_foreign, model_inputs, table_kind
 from aptos.base.statuses import OK
-from aptos.base.submissions import check_submission, replacing_submission
+from aptos.base.submissions import check_submission, keep_copy, replacing_submission
 from aptos.data_loader.images import without_suffix
 from aptos.data_loader.labels import MODEL_LABELLED, read_id_rows, read_patients
 from aptos.inference.predictor import Predictor
@@ -101,11 +101,11 @@ def pseudo_label(
     """Write a label file that a config can name. Its rows are marked as model-labelled, and are never held out.
 
     A soft label is the score, limited to the scale; a hard one is the grade.
-    A fallback or flagged grade is never a label.
+    A fallback or flagged grade is never a label. If `overwrite` replaces another kind of table, a copy of it is kept.
     """
     from aptos.model.calibration import confidence  # its SciPy would delay every `predict`
 
-    check_tables([out], [ids], PSEUDO_LABEL_FILE)
+    check_tables([out], [ids, *model_inputs(member.origin for member in model.members)])
     if Path(out).is_file() and not overwrite:
         raise AptosError(f"{out} exists. Name another file, or add --overwrite.")
     listed = _id_table(ids, columns)
@@ -120,6 +120,8 @@ def pseudo_label(
     )
     if ids and (patients := read_patients(ids, columns or Columns())):  # so that a held-out patient stays out
         table["patient_id"] = table["id_code"].map(patients)
+    if is_foreign(Path(out), PSEUDO_LABEL_FILE):
+        keep_copy(Path(out))
     write_table(out, table)
     logger.info(
         f"Wrote {len(kept):,} of {pluralize(len(result), 'photograph')} to {out} "

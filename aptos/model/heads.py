@@ -24,7 +24,10 @@ def _special(values: Array) -> Any:
 
 
 def expected_grade(probabilities: Array) -> Array:
-    return sum(grade * probabilities[..., grade] for grade in range(probabilities.shape[-1]))
+    grades = np.arange(int(probabilities.shape[-1]), dtype=np.float32)
+    if not isinstance(probabilities, np.ndarray):
+        grades = probabilities.new_tensor(grades)
+    return (probabilities * grades).sum(-1)
 
 
 def _logits_score(logits: Array) -> Array:

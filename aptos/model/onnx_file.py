@@ -103,8 +103,8 @@ def _graph_checksum(graph: "ModelProto") -> str:
 
 def describe(graph: "ModelProto", manifest: ExportManifest) -> None:
     """Give a finished graph its manifest, and a checksum of its operators and weights."""
-    graph.metadata_props.add(key=CHECKSUM_KEY, value=_graph_checksum(graph))
     graph.metadata_props.add(key=MANIFEST_KEY, value=manifest.model_dump_json())
+    graph.metadata_props.add(key=CHECKSUM_KEY, value=_graph_checksum(graph))
 
 
 def _damage(graph: "ModelProto") -> str | None:
