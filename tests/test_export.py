@@ -152,7 +152,8 @@ def test_wrong_requests_get_a_message(cli, exported, photos, monkeypatch):
         (("export", "model.safetensors", "-o", "a.onnx", "--int8", photos[0]), "needs 16"),
         (("predict", exported, photos[0], "--img-size", 64), "takes 48 px"),
         (("predict", exported, photos[0], "-d", "cuda"), "runs on the CPU"),
-        (("predict", exported, photos[0], "-o", exported), "Name a .csv file"),
+        (("predict", exported, photos[0], "-o", exported), "is an input"),
+        (("predict", exported, photos[0], "-o", "a.onnx"), "Name a .csv file"),
     ):
         assert cause in cli(*arguments, status=1).stderr
     monkeypatch.setitem(sys.modules, "onnxruntime", None)

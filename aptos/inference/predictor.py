@@ -199,7 +199,7 @@ class Predictor:
 
         if ids is not None and (unlisted := stream.folder.unlisted(ids)):
             logger.warning(
-                f"Warning: the ids leave {pluralize(len(unlisted), 'photograph')} without a row:\n{bullets(unlisted)}"
+                f"Warning: the ids leave {pluralize(len(unlisted), 'photograph')} without a row:\n{bullets(unlisted, 5)}"
             )
         on_batch = [partial(quality.flag, views=views)] if quality else []
         if adaptation is None:

@@ -18,10 +18,10 @@ class ProblemsError(AptosError):
         super().__init__("\n".join(filter(None, [heading, bullets(problems), fix])))
 
 
-def bullets(lines: Sequence[str]) -> str:
-    shown = [f"  - {line}" for line in lines[:MAX_LISTED]]
-    if len(lines) > MAX_LISTED:
-        shown.append(f"  ... and {len(lines) - MAX_LISTED} more")
+def bullets(lines: Sequence[str], most: int = MAX_LISTED) -> str:
+    shown = [f"  - {line}" for line in lines[:most]]
+    if len(lines) > most:
+        shown.append(f"  ... and {len(lines) - most} more")
     return "\n".join(shown)
 
 
