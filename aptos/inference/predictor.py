@@ -198,9 +198,8 @@ class Predictor:
         )
 
         if ids is not None and (unlisted := stream.folder.unlisted(ids)):
-            logger.warning(
-                f"Warning: the ids leave {pluralize(len(unlisted), 'photograph')} without a row:\n{bullets(unlisted, 5)}"
-            )
+            number = pluralize(len(unlisted), "photograph")
+            logger.warning(f"Warning: the ids leave {number} without a row:\n{bullets(unlisted, 5)}")
         on_batch = [partial(quality.flag, views=views)] if quality else []
         if adaptation is None:
             scores, summary = self.scores(stream, views, batch_size, on_batch), None
