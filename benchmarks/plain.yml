@@ -1,4 +1,4 @@
-# The plain recipe that speed.py measures experiments/laptop.yml against.
+# The plain recipe that speed.py measures experiments/laptop-flat.yml against.
 name: plain
 
 data:

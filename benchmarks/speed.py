@@ -146,14 +146,17 @@ def finished(bench: Bench) -> Iterator[Row]:
         return
     weights = [f"arch.args.pretrained={bench.weights}"] if bench.weights else []
     results = []
-    for config, own in ((HERE.parent / "experiments/laptop.yml", ["training.epochs=4"]), (HERE / "plain.yml", weights)):
+    for config, own in (
+        (HERE.parent / "experiments/laptop-flat.yml", ["training.epochs=4"]),
+        (HERE / "plain.yml", weights),
+    ):
         options = bench.on_labelled(*own, f"data.cache_dir={config.stem}-cache")
         seconds = aptos("train", "-c", config, "-o", config.stem, "--fold", bench.fold, "-d", bench.device, *options)[0]
         results.append((seconds, json.loads(Path(config.stem, "metrics.json").read_text())["qwk"]))
     (ours, qwk), (plain, plain_qwk) = results
     verdict = _verdict("2x the plain recipe, QWK 0.90", plain / ours >= 2 and qwk >= 0.9)
     yield f"The plain recipe, fold {bench.fold}", f"{plain:.0f} s, QWK {plain_qwk:.3f}", "", "", "", ""
-    yield "`laptop.yml` for 4 epochs", f"{ours:.0f} s, QWK {qwk:.3f}: {plain / ours:.2f}x", "", "", "", verdict
+    yield "`laptop-flat.yml` for 4 epochs", f"{ours:.0f} s, QWK {qwk:.3f}: {plain / ours:.2f}x", "", "", "", verdict
 
 
 def folds(bench: Bench) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-# laptop.yml on larger images from the start, for fewer epochs. Train it with --fold all. Figures: docs/results.md.
+# laptop-flat.yml on larger images, for fewer epochs. Train it with --fold all. Figures: docs/results.md.
 name: laptop-best
 seed: 1
 

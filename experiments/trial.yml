@@ -1,4 +1,4 @@
-# The short run that benchmarks/trials.py varies, one setting at a time. Figures: docs/results.md.
+# A short run that suits `aptos sweep`. Figures: docs/results.md.
 name: trial
 
 data:

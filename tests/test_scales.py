@@ -10,7 +10,7 @@ from sklearn.metrics import cohen_kappa_score, recall_score
 import aptos
 from aptos.base.grades import GradeScale
 
-SMALL = [f"arch.type={TINY}", "arch.args.pretrained=false", "data.img_size=32", "data.crop=circle", "data.folds=2"]
+SMALL = [f"arch.type={TINY}", "arch.args.pretrained=false", "data.img_size=32", "data.folds=2"]
 SMALL += ["training={epochs: 4, batch_size: 8, mixup: 0.2, tensorboard: false}", "optimizer.args.lr=0.005"]
 SCALES = {
     "two": ("2", {0: 0, 1: 0, 2: 1, 3: 1, 4: 1}, 1, ("regression", "ordinal")),

@@ -1,0 +1,35 @@
+# Each fold trains on two clinics and is scored on the third. Train it with --fold all. Figures: docs/results.md.
+name: clinics
+seed: 1
+
+data:
+  train:
+    - {clinic: APTOS, labels: data/raw/train.csv, images: data/raw/train_images}
+    - {clinic: DeepDRiD, labels: data/raw/deepdrid/labels.csv, images: data/raw/deepdrid/images}
+    - {clinic: IDRiD, labels: data/raw/idrid/labels.csv, images: data/raw/idrid/images}
+  fold_by: clinic
+  crop: even
+  img_size: 352
+
+augmentation:
+  zoom: [0.95, 1.1]
+  brightness: 0.35
+  contrast: 0
+  saturation: 0.35
+  tint: 0.15
+  sharpness: 1
+  noise: 0.03
+  field: 0.15
+  artefacts: 0.5
+  lesions: 0.3
+sampler: {alpha: 0.2, clinic_balance: 0.5, epoch_batches: 200}
+arch: {type: mobilenetv3_large_100.ra_in1k, args: {stride: 16, pooling: peak}}
+optimizer: {type: adamw, args: {lr: 0.0015}}
+training:
+  epochs: 3
+  batch_size: 16
+  start_size: 256
+  clip_norm: 5
+  ema: 0.99
+  freeze_stages: 3
+  freeze_stages_after: 0.5
