@@ -8,6 +8,8 @@ The crops hold local contrast on grey, so paint is simply added. Colours are (re
 and lengths are in pixels of a crop whose side is `SIDE`.
 """
 
+from collections.abc import Callable
+
 import cv2
 import numpy as np
 
@@ -94,7 +96,7 @@ def _cotton_wool(canvas: Canvas) -> None:
 
 
 # For each grade: a kind of lesion, the chance that it occurs, and then the fewest and the most of it.
-_LESIONS = {
+_LESIONS: dict[int, list[tuple[Callable[[Canvas], None], float, int, int]]] = {
     1: [(_microaneurysm, 1, 1, 4)],
     2: [(_microaneurysm, 1, 1, 8), (_haemorrhage, 1, 1, 5), (_exudates, 0.4, 1, 2), (_cotton_wool, 0.3, 1, 2)],
     3: [(_microaneurysm, 1, 8, 24), (_haemorrhage, 1, 12, 34), (_exudates, 0.5, 1, 4), (_cotton_wool, 0.6, 1, 5)],

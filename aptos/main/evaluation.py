@@ -56,7 +56,8 @@ def _checked(frame: pd.DataFrame, scale: GradeScale, by: Sequence[str]) -> pd.Da
 
 def _check_scale(name: str, table: pd.DataFrame, scale: GradeScale) -> None:
     """Probabilities show the model's scale: there is one for each grade, and `p_referable` is the sum of the last."""
-    chances = table[sorted(filter(is_grade_chance, map(str, table)), key=lambda column: int(column[1:]))][:1000]
+    columns = [str(column) for column in table if is_grade_chance(str(column))]
+    chances = table[sorted(columns, key=lambda column: int(column[1:]))][:1000]
     if chances.shape[1] < 2 or "p_referable" not in table:
         return
     from_grade = chances.apply(pd.to_numeric, errors="coerce").to_numpy()[:, ::-1].cumsum(axis=1)[:, -2::-1]
@@ -215,8 +216,8 @@ def evaluate(
     rows, *others = (one.predicted.assign(target=paired.truth["diagnosis"], resampled=resampled) for one in pairs)
     figures = _figures_of(rows, scale)
     notes = figures.pop("notes") + scale_doubts(labels, truth.rows["diagnosis"], scale)
-    for name, one in zip(names, pairs, strict=True):
-        notes += one.notes + _status_notes(name, one.predicted, per)
+    for name, pair in zip(names, pairs, strict=True):
+        notes += pair.notes + _status_notes(name, pair.predicted, per)
     patients = paired.truth["patient"]
     result = {
         "data": f"{names[0]} against {labels}" + ("" if per == "photograph" else f", for each {per}"),
