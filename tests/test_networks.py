@@ -127,11 +127,10 @@ def test_a_backbone_stops_at_its_stride_and_the_file_remembers_it(backbone):
     assert torch.allclose(network.for_prediction()(images(64)), network(images(64)), atol=1e-4)
 
 
-def test_a_stride_that_cannot_be_had_is_refused(dataset):
-    with pytest.raises(AptosError, match="cannot stop at that stride"):
-        tiny_network(backbone="efficientnet-b0", stride=16, pooling="peak")
-    with pytest.raises(AptosError, match="Set pooling to peak"):
-        main.load_config(tiny_config(dataset, {"arch.args.stride": 16}))
+def test_a_stride_that_cannot_be_had_is_left_out_with_a_warning(dataset, caplog):
+    assert tiny_network(backbone="efficientnet-b0", stride=16, pooling="peak").description.stride is None
+    assert main.load_config(tiny_config(dataset, {"arch.args.stride": 16})).arch.args.stride is None
+    assert "cannot stop at stride 16" in caplog.text and "avg pooling needs the whole" in caplog.text
 
 
 def test_a_head_is_not_taken_from_another_stride():

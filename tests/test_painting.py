@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from helpers import tiny_config
 
-from aptos import AptosError, main
+from aptos import main
 from aptos.base.config import Augmentation
 from aptos.data_loader.painting import Canvas, paint, paint_dust, paint_lesions
 
@@ -64,10 +64,10 @@ def test_odd_crops_can_be_painted(crop):
 @pytest.mark.parametrize(
     ("overrides", "complaint"),
     [
-        ({"augmentation.artefacts": 0.5}, "artefacts needs data.crop flat or even"),
+        ({"augmentation.artefacts": 0.5}, "needs data.crop flat or even"),
         ({"augmentation.lesions": 0.5, "data.crop": "even", "data.grades": 3}, "five-grade scale"),
     ],
 )
-def test_a_config_that_cannot_be_painted_is_refused(dataset, overrides, complaint):
-    with pytest.raises(AptosError, match=complaint):
-        main.load_config(tiny_config(dataset, overrides))
+def test_a_config_that_cannot_be_painted_trains_without_and_says_so(dataset, overrides, complaint, caplog):
+    assert not main.load_config(tiny_config(dataset, overrides)).augmentation.paints
+    assert complaint in caplog.text

@@ -3,6 +3,7 @@
 Losses, optimisers and schedules declare their own `args`, in the modules that own them.
 """
 
+import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,6 +14,8 @@ from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale
 from aptos.base.preprocessing import CropSpec, ImageSize, Normalization, ViewsName
 from aptos.base.schema import Component, Count, CountOrZero, Decay, NonNegative, Positive, Share, StrictModel
+
+logger = logging.getLogger(__name__)
 
 HeadName = Literal["regression", "ordinal", "logits", "regression_logits"]
 PoolingName = Literal["avg", "max_avg", "gem", "peak"]
@@ -194,7 +197,8 @@ class ArchArgs(StrictModel):
     @model_validator(mode="after")
     def _pools_a_map(self) -> Self:
         if self.stride and self.pooling == "avg":
-            raise ValueError("has a stride, which the backbone's own pooling cannot follow. Set pooling to peak")
+            logger.warning("Warning: arch.args.stride is left out, because avg pooling needs the whole backbone.")
+            return self.model_copy(update={"stride": None})
         return self
 
 
@@ -301,12 +305,15 @@ class Config(StrictModel):
 
     @model_validator(mode="after")
     def _can_be_painted(self) -> Self:
-        for key in ("artefacts", "lesions"):
-            if getattr(self.augmentation, key) and self.data.crop not in ("flat", "even"):
-                raise ValueError(f"augmentation.{key} needs data.crop flat or even. Change the crop, or set it to 0")
-        if self.augmentation.lesions and self.data.scale.size != 5:
-            raise ValueError("augmentation.lesions paints the grades of the five-grade scale. Set it to 0")
-        return self
+        """The presets paint, and another crop or scale can still be set on top of one."""
+        if self.augmentation.paints and self.data.crop not in ("flat", "even"):
+            off, why = ["artefacts", "lesions"], "painting needs data.crop flat or even"
+        elif self.augmentation.lesions and self.data.scale.size != 5:
+            off, why = ["lesions"], "painted lesions need the five-grade scale"
+        else:
+            return self
+        logger.warning(f"Warning: {why}, so augmentation.{' and augmentation.'.join(off)} will be 0.")
+        return self.model_copy(update={"augmentation": self.augmentation.model_copy(update=dict.fromkeys(off, 0.0))})
 
     @model_validator(mode="after")
     def _fits_in_memory(self) -> Self:

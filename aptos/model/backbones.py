@@ -172,19 +172,14 @@ def rename_for(name: str, weights: Weights) -> Weights:
     return {keys.get(key, key): tensor for key, tensor in weights.items()}
 
 
-def build_backbone(name: str, img_size: int, drop_path: float = 0, stride: int | None = None) -> Backbone:
+def build_backbone(name: str, img_size: int, drop_path: float = 0) -> Backbone:
     """With random weights. Nothing is downloaded."""
     try:
-        backbone = (
-            ReferenceBackbone(name, drop_path)
-            if name in EFFICIENTNET_PYTORCH
-            else TimmBackbone(name, img_size, drop_path)
-        )
+        if name in EFFICIENTNET_PYTORCH:
+            return ReferenceBackbone(name, drop_path)
+        return TimmBackbone(name, img_size, drop_path)
     except (TypeError, AssertionError, ValueError, RuntimeError) as error:
         raise AptosError(
             f"timm cannot build {name} for {img_size} px with drop_path {drop_path} ({first_line(error)}). "
             "Change data.img_size or arch.args.drop_path."
         ) from error
-    if stride and not (isinstance(backbone, TimmBackbone) and backbone.stop_at(stride)):
-        raise AptosError(f"arch.args.stride is {stride}, but {name} cannot stop at that stride. Set it to null.")
-    return backbone

@@ -1,6 +1,7 @@
 """The network: normalisation, a backbone, pooling and a head."""
 
 import copy
+import logging
 from typing import Self
 
 import numpy as np
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from aptos.base.base_model import BaseModel
-from aptos.model.backbones import build_backbone
+from aptos.model.backbones import TimmBackbone, build_backbone
 from aptos.model.description import ModelDescription
 from aptos.model.fuse_bn import fuse_batch_norms
 from aptos.model.heads import HEADS
 from aptos.model.pooling import POOLINGS, GeM
 from aptos.utils.errors import AptosError, first_line
+
+logger = logging.getLogger(__name__)
 
 
 class Grader(BaseModel):
@@ -31,7 +34,12 @@ class Grader(BaseModel):
             self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
 
         size = description.framing.img_size
-        self.backbone = build_backbone(description.backbone, size, description.drop_path, description.stride)
+        self.backbone = build_backbone(description.backbone, size, description.drop_path)
+        if (stride := description.stride) and not (
+            isinstance(self.backbone, TimmBackbone) and self.backbone.stop_at(stride)
+        ):
+            logger.warning(f"Warning: {description.backbone} cannot stop at stride {stride}, so all of it runs.")
+            self.description = description.model_copy(update={"stride": None})
         width = self._measure_width(size)
         self.pool: nn.Module = nn.Dropout(description.dropout)  # `avg` is the backbone's own pooling
         if description.pooling != "avg":
