@@ -26,6 +26,14 @@ def test_a_model_gives_the_scores_that_it_gave(model):
     assert main.load(model).predict("images")["score"].tolist() == pytest.approx(then["score"].tolist(), abs=0.005)
 
 
+def test_a_calibrated_model_gives_the_probabilities_that_it_gave():
+    if not Path("calibrated").exists():
+        pytest.skip("that release could not calibrate")
+    then, now = read_csv("calibrated.csv"), main.load("calibrated").predict("images", probabilities=True)
+    assert now["p_referable"].tolist() == pytest.approx(then["p_referable"].tolist(), abs=0.01)
+    assert (now["decision"] == then["decision"]).mean() > 0.9 and then["decision"].nunique() > 1
+
+
 def test_a_checkpoint_is_a_model_and_an_unfinished_run_goes_on():
     scores = [main.load(f"run/fold-0/{name}").predict("images")["score"] for name in ("last.pt", "model.safetensors")]
     assert scores[0].equals(scores[1])

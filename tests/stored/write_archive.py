@@ -66,6 +66,8 @@ def write_files() -> None:
     main.export("run", "run.onnx")
     for name in ("run", "ensemble"):
         main.predict(main.load(name), "images", "submission.csv", scores=f"{name}.csv")
+    local = main.load("run").calibrate("images", "train.csv", "calibrated", sensitivity=0.8)
+    main.predict(local, "images", "submission.csv", scores="calibrated.csv", probabilities=True)
     main.pseudo_label(main.load("run"), "images", "pseudo.csv")
     main.audit("train.csv", "images", "audit")
     main.flatten("run", "kaggle", owner="someone")
