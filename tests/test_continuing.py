@@ -119,11 +119,14 @@ def wait_for(path, process):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_real_signal_with_loader_workers(dataset, unbroken, cli, number):
-    config = write_yaml(tiny_config(dataset, {**RECIPE, "data.workers": 2, "training.save_minutes": 0}))
+    # Each worker imports torch. A killed process cannot react, so there it needs none.
+    settings = {"data.workers": int(number != signal.SIGKILL), "training.save_minutes": 0}
+    config = write_yaml(tiny_config(dataset, RECIPE | settings))
     command = [sys.executable, "-m", "aptos", "train", "-c", config, "-o", "run", "--fold", "0,1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         wait_for(Run("run").fold(0).best, process)
-        workers = subprocess.run(["pgrep", "-P", str(process.pid)], capture_output=True, check=True).stdout.split()
+        workers = subprocess.run(["pgrep", "-P", str(process.pid)], capture_output=True, check=False).stdout.split()
+        assert workers or number == signal.SIGKILL
         os.killpg(process.pid, number)  # as a terminal does
         for worker in workers if number == signal.SIGTERM else []:  # as a job scheduler does
             os.kill(int(worker), number)

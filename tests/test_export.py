@@ -23,7 +23,7 @@ from aptos.model.checkpoints import load_model
 from aptos.model.heads import HEADS
 from aptos.model.model_file import write_model
 
-SHIPPED = [f"tf_efficientnet_{size}" for size in ("lite0", "b0", "b2", "b5")]
+SHIPPED = [f"tf_efficientnet_{size}" for size in ("lite0", "b2")]  # the other sizes have the same layers
 SHIPPED += ["mobilenetv3_large_100", "convnext_tiny", "resnet10t", "efficientnet-b2"]
 
 

@@ -120,7 +120,7 @@ def script_for(method=None):
 def test_a_plain_script_holds_only_what_it_needs():
     script = script_for()
     assert script.count("\n") < 2700
-    for part in ("inference/adaptation", "onnx_file", "workbooks", "legacy_checkpoint", "def _ben(", "def predict("):
+    for part in ("inference/adaptation", "read_export", "workbooks", "legacy_checkpoint", "def _ben(", "def predict("):
         assert part not in script
 
 

@@ -91,8 +91,9 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_training_scripts_checkpoint_loads_without_running_its_code(weights, script):
-    network = started_from(SCRIPTS[script](weights) | BESIDE)
-    assert holds(network, weights)
+    torch.save(SCRIPTS[script](weights) | BESIDE, "start.pth")
+    network = pretrained_network(described(TINY, 48), Path("start.pth"))
+    assert holds(network.backbone.net.state_dict(), weights)
     assert not Path("made").exists()
     number = sum(tensor.is_floating_point() for tensor in weights.values()) - 2  # without the classifier
     assert f"{number} of {number} tensors match" in network.origin
