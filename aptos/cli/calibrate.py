@@ -13,9 +13,10 @@ from aptos.cli.options import (
     device_option,
     legacy_model_options,
     overwrite_option,
+    per_option,
     tta_option,
 )
-from aptos.cli.prediction import on_error_option, per_option, quality_options
+from aptos.cli.prediction import on_error_option, quality_options
 
 
 @click.command()
@@ -29,7 +30,7 @@ from aptos.cli.prediction import on_error_option, per_option, quality_options
     metavar="SHARE",
     help="Set the referral threshold so that it finds this share of referable cases, such as 0.9.",
 )
-@per_option
+@per_option()
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
 @quality_options
 @tta_option

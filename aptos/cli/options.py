@@ -104,3 +104,11 @@ def device_name(device: str | None) -> str | None:
 def with_device(overrides: tuple[str, ...], device: str | None) -> tuple[str, ...]:
     name = device_name(device)
     return (*overrides, f"device={name}") if name else overrides
+
+
+def per_option(
+    text: str = "What gets one grade. "
+    "An eye has the mean score of its photographs, and a patient that of the worse eye.",
+) -> Callable[[Command], Command]:
+    units = choice("photograph", "eye", "patient")
+    return click.option("--per", type=units, default="photograph", show_default=True, help=text)

@@ -16,6 +16,7 @@ from aptos.cli.options import (
     id_options,
     legacy_model_options,
     overwrite_option,
+    per_option,
     set_option,
     tta_option,
     with_device,
@@ -27,13 +28,6 @@ on_error_option = click.option(
     default="fail",
     show_default=True,
     help="Whether a photograph that cannot be graded stops the command.",
-)
-per_option = click.option(
-    "--per",
-    type=choice("photograph", "eye", "patient"),
-    default="photograph",
-    show_default=True,
-    help="What gets one grade. An eye has the mean score of its photographs, and a patient that of the worse eye.",
 )
 
 
@@ -89,7 +83,7 @@ def _grading_options(command: Command) -> Command:
 @click.argument("images", type=PATH, required=False)
 @click.option("-o", "--out", type=PATH, default="submission.csv", show_default=True, help="The submission to write.")
 @click.option("--scores", type=PATH, help="Also write id_code,score,diagnosis,status here.")
-@per_option
+@per_option()
 @click.option(
     "--probabilities",
     is_flag=True,

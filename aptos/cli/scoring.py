@@ -8,11 +8,11 @@ import click
 
 from aptos.cli.options import (
     PATH,
-    choice,
     column_options,
     device_option,
     grades_option,
     overwrite_option,
+    per_option,
     referable_option,
     set_option,
     with_device,
@@ -30,13 +30,7 @@ def _print(figures: dict[str, Any], as_json: bool = False) -> None:
 @click.argument("labels", type=PATH)
 @click.option("--against", type=PATH, help="Compare with this second prediction file, with a paired interval.")
 @click.option("--groups", type=PATH, help="Resample by the groups in this id_code,group file, such as duplicates.csv.")
-@click.option(
-    "--per",
-    type=choice("photograph", "eye", "patient"),
-    default="photograph",
-    show_default=True,
-    help="Score eyes or patients. An eye joins its photographs, and a patient is the worse eye.",
-)
+@per_option("Score eyes or patients. An eye joins its photographs, and a patient is the worse eye.")
 @click.option(
     "--by", multiple=True, metavar="COLUMN", help="Also score each value of this column, such as a camera. Repeatable."
 )
