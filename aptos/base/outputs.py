@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aptos.base.output_folders import FolderKind, check_not_owned, real_path
+from aptos.base.preprocessing import SUFFIXES
 from aptos.base.run import Run
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, check_writable
 
-PHOTOGRAPH_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".dicom", ".npy")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".parquet")
 _WEIGHT_SUFFIXES = (".safetensors", ".onnx", ".pt", ".pth", ".ckpt")
-_BINARY_SUFFIXES = (*PHOTOGRAPH_SUFFIXES, *_WORKBOOK_SUFFIXES, *_WEIGHT_SUFFIXES, ".zip", ".gz", ".pdf")
+_BINARY_SUFFIXES = (*SUFFIXES, *_WORKBOOK_SUFFIXES, *_WEIGHT_SUFFIXES, ".zip", ".gz", ".pdf")
 Inputs = Iterable[PathLike | None]
 
 

@@ -6,6 +6,8 @@ from pydantic import Field
 
 from aptos.base.schema import Positive, StrictModel
 
+DICOM_SUFFIXES = (".dcm", ".dicom")
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", *DICOM_SUFFIXES, ".npy")
 CropName = Literal["none", "ben", "circle", "tight", "ben_tight", "flat", "even"]
 ViewsName = Literal["none", "rot90", "dihedral"]
 ImageSize = Annotated[int, Field(ge=32, le=2048)]

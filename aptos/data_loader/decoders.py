@@ -22,9 +22,9 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from aptos.base.preprocessing import DICOM_SUFFIXES
 from aptos.utils.errors import AptosError
 
-DICOM_SUFFIXES = (".dcm", ".dicom")
 # The mark after the preamble or, in a file without a preamble, a first tag of group 2 or 8.
 _DICOM_START = re.compile(rb"(.{128})?DICM|[\x02\x08]\0[\0-\x18]\0([A-Z]{2}|.\0\0\0)", re.DOTALL)
 DAMAGED = "truncated or damaged; copy or export it again"

@@ -16,14 +16,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from aptos.data_loader.decoders import DICOM_SUFFIXES, decoder_for, is_dicom
+from aptos.base.preprocessing import SUFFIXES
 from aptos.data_loader.decoders import PhotographError as PhotographError
+from aptos.data_loader.decoders import decoder_for, is_dicom
 from aptos.utils.errors import AptosError, ProblemsError, bullets, pluralize
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", *DICOM_SUFFIXES, ".npy")
 MAX_BYTES = 200_000_000
 MAX_PIXELS = 200_000_000
 MIN_SIDE = 16

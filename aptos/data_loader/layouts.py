@@ -14,6 +14,7 @@ import pandas as pd
 
 from aptos.base.columns import Columns, listed_headers
 from aptos.base.grades import GradeScale
+from aptos.base.preprocessing import SUFFIXES
 from aptos.data_loader.eye_names import EYES, eye_of_word, split_name
 from aptos.data_loader.grade_words import NO_VALUE, cell_grade, cell_number
 from aptos.data_loader.headers import (
@@ -28,7 +29,6 @@ from aptos.data_loader.headers import (
     sided_positions,
     split_side,
 )
-from aptos.data_loader.images import SUFFIXES
 from aptos.data_loader.tables import Table
 from aptos.utils.errors import AptosError, pluralize
 

@@ -14,12 +14,12 @@ import numpy as np
 import pandas as pd
 
 from aptos.base.grades import DEFAULT_SCALE, to_grades
+from aptos.base.preprocessing import DICOM_SUFFIXES, SUFFIXES
 from aptos.base.statuses import GRADED, OK
-from aptos.data_loader.decoders import DICOM_SUFFIXES
 from aptos.data_loader.eye_names import eye_of_word, may_be_patient, split_name
 from aptos.data_loader.grade_words import cell_grade
 from aptos.data_loader.id_matching import match_ids
-from aptos.data_loader.images import SUFFIXES, ImageFolder, PhotographError
+from aptos.data_loader.images import ImageFolder, PhotographError
 from aptos.data_loader.layouts import map_cells
 from aptos.utils.errors import AptosError, pluralize, suggest
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from aptos.base.columns import Columns, listed_headers
+from aptos.base.preprocessing import SUFFIXES
 from aptos.data_loader.grade_words import cell_number
 from aptos.data_loader.headers import HEADER_WITHIN, find_header, positions_of
-from aptos.data_loader.images import SUFFIXES
 from aptos.data_loader.workbooks import is_workbook, open_sheets
 from aptos.utils.errors import AptosError, first_line, suggest
 from aptos.utils.files import PathLike
