@@ -159,6 +159,8 @@ class Augmentation(StrictModel):
     """Range of that rectangle's share of the image."""
     erase_aspect: Range = (0.5, 2.0)
     """Range of its height over its width."""
+    degrade: Share = 0
+    """Chance that a photograph is first made smaller, blurred, noisy, dim or compressed, as by a poor camera."""
     artefacts: Share = 0
     """How often harmless dust, glare and sheen are painted on. It needs the `flat` or `even` crop."""
     lesions: Share = 0

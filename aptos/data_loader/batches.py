@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from aptos.base.config import Augmentation, Config, Data, Sampler
 from aptos.data_loader.cache import Cache
+from aptos.data_loader.crops import crop_retina, is_cropped
+from aptos.data_loader.degrading import degrade
 from aptos.data_loader.mixup import Mixup
 from aptos.data_loader.painting import paint
 from aptos.data_loader.sampler import BatchSampler, camera_weights, clinic_weights
@@ -32,7 +34,7 @@ GRACE_SECONDS = 30
 class Draw(NamedTuple):
     rows: list[int]  # with mixup, the sampled rows and then their partners
     weights: np.ndarray | None = None
-    position: tuple[int, ...] = ()  # in the run, which seeds the painting
+    position: tuple[int, ...] = ()  # in the run, which seeds the degrading and the painting
 
 
 class Batch(NamedTuple):
@@ -44,8 +46,10 @@ class Batch(NamedTuple):
 class CropDataset(Dataset[Batch | AptosError]):
     """The cached crops of some rows, a batch at a time."""
 
-    def __init__(self, rows: pd.DataFrame, data: Data, painting: Augmentation | None = None) -> None:
-        self.painting = painting if painting and painting.paints else None
+    def __init__(self, rows: pd.DataFrame, data: Data, changes: Augmentation | None = None) -> None:
+        """Of the `changes`, the degrading and the painting are made here. `augment` makes the others."""
+        self.painting = changes if changes and changes.paints else None
+        self.degraded = changes.degrade if changes else 0
         self.cache = Cache(data.cache_dir, data.framing)
         self.files = list(zip(rows["path"], rows["cropped"], rows["digest"], strict=True))
         self.targets = torch.tensor(rows["target"].to_numpy(np.float32))
@@ -53,8 +57,15 @@ class CropDataset(Dataset[Batch | AptosError]):
     def __len__(self) -> int:
         return len(self.files)
 
+    def _crop(self, row: int, rng: np.random.Generator) -> np.ndarray:
+        path, cropped, digest = self.files[row]
+        if rng.random() < self.degraded and not is_cropped(path, cropped):
+            return crop_retina(degrade(self.cache.retina(path, digest), rng), self.cache.framing)
+        return self.cache.crop(path, cropped, digest)
+
     def load(self, draw: Draw) -> Batch:
-        crops = np.stack([self.cache.crop(*self.files[row]) for row in draw.rows])
+        rng = generator(Stream.DEGRADE, *draw.position)
+        crops = np.stack([self._crop(row, rng) for row in draw.rows])
         targets = self.targets[draw.rows].numpy()
         if self.painting:
             crops, targets = paint(crops, targets, self.painting, generator(Stream.PAINT, *draw.position))

@@ -19,7 +19,7 @@ import numpy as np
 import safetensors.numpy
 
 from aptos.base.preprocessing import CropSpec
-from aptos.data_loader.crops import CROPS, CROPS_VERSION, crop_photograph
+from aptos.data_loader.crops import CROPS, CROPS_VERSION, crop_photograph, scale_to, uncropped
 from aptos.data_loader.duplicates import FINGERPRINT_VERSION, exported_pairs, find_duplicates, fingerprint
 from aptos.data_loader.images import Photograph, PhotographError
 from aptos.utils.errors import AptosError
@@ -30,7 +30,7 @@ Entry = dict[str, np.ndarray]
 _FACTS_FOLDER = re.compile(r"facts-v(\d+)\.(\d+)")
 _CROPS_FOLDER = re.compile(rf"(?:{'|'.join(CROPS)})-\d+-(?:pad|stretch)-v(\d+)")
 _SHARD = re.compile(r"[0-9a-f]{2}")
-_ENTRY = re.compile(r"(duplicates-)?[0-9a-f]{32}(-resized)?\.entry")
+_ENTRY = re.compile(r"(duplicates-)?[0-9a-f]{32}(-resized|-retina)?\.entry")
 _UNFINISHED = re.compile(rf"\.{_ENTRY.pattern}\.[0-9a-f]{{8}}\.partial")
 _ABANDONED = 3600  # seconds after which an unfinished entry has no writer
 
@@ -67,6 +67,13 @@ def _write(path: Path, entry: Entry) -> Entry:
     except AptosError as error:
         raise AptosError(f"{error} To move the cache, set data.cache_dir.") from error
     return entry
+
+
+def _unchanged(path: Path, digest: str) -> Photograph:
+    photograph = Photograph(path)
+    if photograph.digest != digest:
+        raise AptosError(f"{path}: changed while it was in use. Put it back, or start a new run.")
+    return photograph
 
 
 def _children(folder: Path) -> list[os.DirEntry[str]]:
@@ -145,11 +152,14 @@ class Cache:
     def crop(self, path: Path, cropped: bool, digest: str) -> np.ndarray:
         """The (S, S, 3) uint8 RGB crop of a prepared photograph. A lost or damaged entry is made again."""
         entry = _read(self._crop_path(digest, cropped))
-        if entry is None:
-            photograph = Photograph(path)
-            if photograph.digest != digest:
-                raise AptosError(f"{path}: changed while it was in use. Put it back, or start a new run.")
-            entry = self._write_crop(photograph, cropped)
+        return (entry or self._write_crop(_unchanged(path, digest), cropped))["image"]
+
+    def retina(self, path: Path, digest: str) -> np.ndarray:
+        """A prepared photograph before its crop, and a little larger. It is cached when it is first asked for."""
+        file = self._crop_path(digest, cropped=False).with_stem(f"{digest}-retina")
+        if (entry := _read(file)) is None:
+            image = uncropped(_unchanged(path, digest), self.framing)
+            entry = _write(file, {"image": scale_to(image, min(max(image.shape), self.framing.img_size * 5 // 4))})
         return entry["image"]
 
     def duplicates(self, paths: list[Path], digests: list[str]) -> np.ndarray:

@@ -24,7 +24,7 @@ def _resize(image: np.ndarray, width: int, height: int) -> np.ndarray:
     return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR)
 
 
-def _fit(image: np.ndarray, size: int) -> np.ndarray:
+def scale_to(image: np.ndarray, size: int) -> np.ndarray:
     """Scale so that the longer side is `size`."""
     height, width = image.shape[:2]
     longer = max(height, width)
@@ -53,11 +53,11 @@ def _square(image: np.ndarray, share: float) -> np.ndarray:
 
 
 def _ben(retina: np.ndarray, size: int) -> np.ndarray:
-    return _disc(_sharpen(_fit(retina, size), sigma=size * 8 / 512), 0.90, GREY)
+    return _disc(_sharpen(scale_to(retina, size), sigma=size * 8 / 512), 0.90, GREY)
 
 
 def _circle(retina: np.ndarray, size: int) -> np.ndarray:
-    return _disc(_fit(retina, size), 0.95, BLACK)
+    return _disc(scale_to(retina, size), 0.95, BLACK)
 
 
 def _tight(retina: np.ndarray, size: int) -> np.ndarray:
@@ -66,7 +66,7 @@ def _tight(retina: np.ndarray, size: int) -> np.ndarray:
 
 def _ben_tight(retina: np.ndarray, size: int) -> np.ndarray:
     width = size * 3 // 2  # enough that the square is not enlarged afterwards
-    disc = _disc(_sharpen(_fit(retina, width), sigma=width / 60), 0.92, GREY)
+    disc = _disc(_sharpen(scale_to(retina, width), sigma=width / 60), 0.92, GREY)
     return _resize(_square(disc, 0.85), size, size)
 
 
@@ -78,7 +78,7 @@ def _inside_rim(image: np.ndarray, size: int) -> np.ndarray:
 
 def _flat(retina: np.ndarray, size: int) -> np.ndarray:
     """Local contrast on grey. The camera's colour and lighting vanish, and the lesions stay."""
-    image = _fit(retina, round(size / 0.9))
+    image = scale_to(retina, round(size / 0.9))
     inside = _inside_rim(image, size)[..., None]
 
     # The local mean is of the retina alone. With the surround in it, as in `_sharpen`, the rim would glow.
@@ -93,14 +93,14 @@ def _flat(retina: np.ndarray, size: int) -> np.ndarray:
 
 def _detail(contrast: np.ndarray) -> float:
     """The mean strength of vessel-sized detail in the middle of the green channel, whatever the image's size."""
-    green = _fit(contrast[..., 1], 224)
+    green = scale_to(contrast[..., 1], 224)
     band = cv2.GaussianBlur(green, (0, 0), 0.8) - cv2.GaussianBlur(green, (0, 0), 3)
     return float(np.abs(_square(band, 0.64)).mean())
 
 
 def _even(retina: np.ndarray, size: int) -> np.ndarray:
     """As `_flat`, but a hazy photograph and a clear one get the same contrast."""
-    image = _fit(retina, round(size / 0.9))
+    image = scale_to(retina, round(size / 0.9))
     height, width = image.shape[:2]
     inside = cv2.merge([_inside_rim(image, size)] * 3)
 
@@ -124,7 +124,7 @@ class Crop:
 
 
 CROPS = {
-    "none": Crop(_fit, whole_frame=True),
+    "none": Crop(scale_to, whole_frame=True),
     "ben": Crop(_ben, GREY),
     "circle": Crop(_circle),
     "tight": Crop(_tight),
@@ -139,6 +139,26 @@ def is_cropped(path: Path, stated: bool | None) -> bool:
     return path.suffix.lower() == ".npy" if stated is None else stated
 
 
+def _squared(image: np.ndarray, framing: CropSpec) -> np.ndarray:
+    size = framing.img_size
+    if framing.fit == "stretch":
+        return cv2.resize(image, (size, size))
+    rows, columns = size - image.shape[0], size - image.shape[1]
+    borders = (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
+    return cv2.copyMakeBorder(image, *borders, cv2.BORDER_CONSTANT, value=(CROPS[framing.crop].background,) * 3)
+
+
+def uncropped(photograph: Photograph, framing: CropSpec, decode: int = 0) -> np.ndarray:
+    """The part of a photograph that its crop is made from."""
+    image, box = locate(photograph, max(framing.img_size, decode))
+    return image if CROPS[framing.crop].whole_frame else image[box]
+
+
+def crop_retina(retina: np.ndarray, framing: CropSpec) -> np.ndarray:
+    """The crop of what `uncropped` gave."""
+    return _squared(CROPS[framing.crop].cut(retina, framing.img_size), framing)
+
+
 def crop_photograph(
     photograph: Photograph, framing: CropSpec, *, cropped: bool | None = None, decode: int = 0
 ) -> np.ndarray:
@@ -147,14 +167,6 @@ def crop_photograph(
     A file that `is_cropped` is only resized.
     Callers that want several sizes pass the largest as `decode`, and the photograph is decoded once.
     """
-    size, crop = framing.img_size, CROPS[framing.crop]
-    image, box = locate(photograph, max(size, decode))
     if is_cropped(photograph.path, cropped):
-        image = _fit(image, size)
-    else:
-        image = crop.cut(image if crop.whole_frame else image[box], size)
-    if framing.fit == "stretch":
-        return cv2.resize(image, (size, size))
-    rows, columns = size - image.shape[0], size - image.shape[1]
-    borders = (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
-    return cv2.copyMakeBorder(image, *borders, cv2.BORDER_CONSTANT, value=(crop.background,) * 3)
+        return _squared(scale_to(locate(photograph, max(framing.img_size, decode))[0], framing.img_size), framing)
+    return crop_retina(uncropped(photograph, framing, decode), framing)

@@ -9,7 +9,8 @@ from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides
 from aptos.base.outputs import PLOT_FILE, check_outputs
 from aptos.data_loader.augmentation import augment
-from aptos.data_loader.crops import CROPS, crop_photograph
+from aptos.data_loader.crops import CROPS, crop_photograph, crop_retina, is_cropped, uncropped
+from aptos.data_loader.degrading import degrade
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.mixup import Mixup, blend
 from aptos.data_loader.painting import paint
@@ -50,8 +51,11 @@ def preview(
     chosen = shuffled.groupby("diagnosis").cumcount().sort_values(kind="stable").index[:number].tolist()
     chosen.sort(key=lambda row: rows["diagnosis"][row])
 
-    def crop(row: int) -> np.ndarray:
-        return crop_photograph(Photograph(rows["path"][row]), settings.data.framing, cropped=rows["cropped"][row])
+    def crop(row: int, degraded: float = 0) -> np.ndarray:
+        photograph, framing, cropped = Photograph(rows["path"][row]), settings.data.framing, rows["cropped"][row]
+        if degraded and rng.random() < degraded and not is_cropped(photograph.path, cropped):
+            return crop_retina(degrade(uncropped(photograph, framing), rng), framing)
+        return crop_photograph(photograph, framing, cropped=cropped)
 
     sheet = {
         "photograph": [Photograph(rows["path"][row]).pixels(200) for row in chosen],
@@ -66,7 +70,7 @@ def preview(
     )
     for line in range(1, AUGMENTED_ROWS + 1):
         partners, weights = mixup.draw(chosen, rng) if mixup else ([], None)
-        crops = np.stack([crop(row) for row in chosen + partners])
+        crops = np.stack([crop(row, settings.augmentation.degrade) for row in chosen + partners])
         if settings.augmentation.paints:
             crops, _ = paint(crops, rows["diagnosis"].to_numpy()[chosen + partners], settings.augmentation, rng)
         batch = torch.from_numpy(crops).permute(0, 3, 1, 2) / 255

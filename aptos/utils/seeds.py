@@ -12,6 +12,7 @@ class Stream(IntEnum):
     MIXUP = 3
     STEP = 4
     PAINT = 5
+    DEGRADE = 6
 
 
 def generator(stream: Stream, *position: int) -> np.random.Generator:
