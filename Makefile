@@ -12,8 +12,7 @@ test: install
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 gpu: install
-	$(BIN)/python benchmarks/speed.py --device cuda prepare train predict memo start
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu --numprocesses 4; tests=$$?; $(BIN)/python benchmarks/speed_gpu.py && exit $$tests
 
 lint: install
 	$(BIN)/ruff check .

@@ -53,8 +53,8 @@ class Files(Dataset[tuple[Tensor, float]]):
         return self.transform(self.read(self.paths[index])), index % 5
 
 
-def _network(device: torch.device) -> EfficientNet:
-    return EfficientNet.from_name("efficientnet-b2", num_classes=1).to(device)
+def _network(name: str, device: torch.device) -> EfficientNet:
+    return EfficientNet.from_name(f"efficientnet-{name}", num_classes=1).to(device)
 
 
 @torch.no_grad()
@@ -73,7 +73,7 @@ def _ranger_step(weight: Tensor, mean: Tensor, square: Tensor, slow: Tensor, ste
         weight.copy_(slow.lerp_(weight, 0.5))
 
 
-def training_steps(crops: list[Path], size: int, batch_size: int, device: torch.device) -> Iterator[None]:
+def training_steps(crops: list[Path], name: str, size: int, batch_size: int, device: torch.device) -> Iterator[None]:
     """Takes a step each time that it is advanced. `crops` are the files that `prepare` writes."""
     heavy = Files(
         crops,
@@ -86,7 +86,7 @@ def training_steps(crops: list[Path], size: int, batch_size: int, device: torch.
         transforms.RandomErasing(0.8, (0.05, 0.15), (0.4, 2.5)),
     )
     loader = DataLoader(heavy, batch_size, sampler=RandomSampler(heavy, True, 10**6), num_workers=WORKERS)
-    network = _network(device)
+    network = _network(name, device)
     states = [(w, torch.zeros_like(w), torch.zeros_like(w), w.detach().clone()) for w in network.parameters()]
     for step, (images, grades) in enumerate(loader, start=1):
         network.zero_grad()
@@ -98,16 +98,17 @@ def training_steps(crops: list[Path], size: int, batch_size: int, device: torch.
         yield
 
 
-def grader(size: int, device: torch.device) -> Callable[[list[Path]], Tensor]:
+def grader(name: str, size: int, device: torch.device) -> Callable[[list[Path]], Tensor]:
     """From photographs to the mean score of four turns."""
-    network = _network(device).eval()
+    network = _network(name, device).eval()
 
     @torch.no_grad()
     def grade(paths: list[Path]) -> Tensor:
         crop = transforms.RandomResizedCrop(size, scale=(0.9, 0.98))
         medium = Files(paths, tight_crop, crop, transforms.ToTensor(), NORMALIZE)
         scores = []
-        for images, _ in DataLoader(medium, PREDICTION_BATCH, num_workers=WORKERS):
+        batch = min(PREDICTION_BATCH, -(-len(paths) // WORKERS))  # so that a short list keeps every worker busy
+        for images, _ in DataLoader(medium, batch, num_workers=WORKERS):
             images = images.to(device)
             scores.append(torch.stack([network(images.rot90(turn, (2, 3))) for turn in range(4)]).mean(dim=0).cpu())
         return torch.cat(scores)

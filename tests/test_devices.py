@@ -16,7 +16,7 @@ from aptos.trainer.compiling import CompiledForward
 from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.trainer import CHECK_EVERY, Trainer
 from aptos.utils import allocator
-from aptos.utils.devices import DeviceConfig, tuned_kernels, usable_gpus
+from aptos.utils.devices import DeviceConfig, training_kernels, usable_gpus
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 RECIPE = {"optimizer.type": "ranger", "training.ema": 0.9, "training.mixup": 0.4, "training.clip_norm": 1}
@@ -159,7 +159,7 @@ def test_training_and_the_command_line_change_the_allocator_and_load_does_not(cl
     aptos.load(tiny_model_file(), device="cpu")
     assert not asked
     cli("predict", "--help")
-    with tuned_kernels():
+    with training_kernels():
         assert len(asked) == 2
 
 

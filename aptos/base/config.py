@@ -249,7 +249,8 @@ class Training(StrictModel):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto`: bf16 on a CUDA card that has it, fp16 on an older one, fp32 elsewhere."""
     compile: bool | Literal["auto"] = "auto"
-    """Use `torch.compile`, which takes a while to start. `auto`: on CUDA, for 10,000 batches or more."""
+    """`true` uses `torch.compile`, which takes minutes to start. `auto` does so on CUDA for 10,000 batches or more,
+    and replays the steps of a shorter run as a CUDA graph, which changes no result. `false` does neither."""
     save_period: Count | None = None
     """Also keep a model file of every so-many-th epoch."""
     save_minutes: NonNegative = 5

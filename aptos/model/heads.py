@@ -24,9 +24,11 @@ def _special(values: Array) -> Any:
 
 
 def expected_grade(probabilities: Array) -> Array:
-    grades = np.arange(int(probabilities.shape[-1]), dtype=np.float32)
-    if not isinstance(probabilities, np.ndarray):
-        grades = probabilities.new_tensor(grades)
+    size = int(probabilities.shape[-1])
+    if isinstance(probabilities, np.ndarray):
+        grades = np.arange(size, dtype=np.float32)
+    else:  # made on the device, since a CUDA graph cannot hold a copy from the host
+        grades = probabilities.new_ones(size).cumsum(0) - 1
     return (probabilities * grades).sum(-1)
 
 

@@ -1,7 +1,9 @@
 """Training one fold of a grader."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +31,9 @@ from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.early_stages import EarlyStages
 from aptos.trainer.ema import MovingAverage
 from aptos.trainer.recipe import Recipe
+from aptos.trainer.replay import ReplayedPasses
 from aptos.trainer.running_metrics import RunningMetrics
-from aptos.utils.devices import DeviceConfig, Readback, send, tuned_kernels
+from aptos.utils.devices import DeviceConfig, Readback, send, training_kernels
 from aptos.utils.errors import AptosError
 from aptos.utils.seeds import Stream, generator, seed_torch
 
@@ -91,9 +94,13 @@ class Trainer(BaseTrainer):
             tune_layers(self.network)
         self.early = EarlyStages(self.network, settings.freeze_stages) if settings.freeze_stages else None
         faster: Callable[[Tensor], Tensor] | None = self.early
-        if wants_compiling(settings, compute, settings.epochs * self.epoch_steps * settings.accumulate):
-            faster = CompiledForward(self.network, replay=compute.device.type == "cuda" and batches.per_step == 1)
+        replay = compute.device.type == "cuda" and batches.per_step == 1
+        if compiled := wants_compiling(settings, compute, settings.epochs * self.epoch_steps * settings.accumulate):
+            faster = CompiledForward(self.network, replay)
         self.objective: nn.Module = Objective(self.network, self.criterion, compute, faster)
+        self.replayed: ReplayedPasses | None = None
+        if replay and settings.compile and not compiled:
+            self.replayed = ReplayedPasses(self.objective, compute.device)
         self.optimizers = [
             (optimizer.build(parameters), optimizer.lr, schedule)
             for module, optimizer, schedule in (
@@ -120,11 +127,12 @@ class Trainer(BaseTrainer):
         if self.world.size > 1:
             # Looking for unused parameters also fixes the order of the sums, which exact continuing needs beyond two.
             freezes = self.settings.freeze_epochs > 0 or self.early is not None
-            partial = freezes or self.network.description.pooling != "avg" or self.world.size > 2
-            self.objective = DistributedDataParallel(self.objective, find_unused_parameters=partial)
-        with tuned_kernels(), ExitStack() as stack:
+            unused = freezes or self.network.description.pooling != "avg" or self.world.size > 2
+            self.objective = DistributedDataParallel(self.objective, find_unused_parameters=unused)
+        with training_kernels(), ExitStack() as stack:
             if self.compute.device.type == "cuda":  # or pinning memory and compiling would open the first card too
                 stack.enter_context(torch.cuda.device(self.compute.device))
+                gc.collect()  # an earlier fold's CUDA objects must not be freed in a loader worker, or while recording
             self.stream = stack.enter_context(closing(self.batches.stream(self.step, self.compute.device)))
             if self.settings.tensorboard and self.world.is_rank_zero:
                 writer = SummaryWriter(str(self.folder.path / "tensorboard"), purge_step=len(self.history) + 1)
@@ -157,6 +165,7 @@ class Trainer(BaseTrainer):
         self._set_modes(at)
         rng = generator(Stream.STEP, *self.batches.seed, self.step, self.world.rank)
         seed_torch(rng)
+        passes = partial(self.replayed, self._passes) if self.replayed else self._passes
 
         for remaining in reversed(range(self.settings.accumulate)):
             images, targets = self._inputs(next(self.stream), at, rng)
@@ -166,15 +175,20 @@ class Trainer(BaseTrainer):
                 if remaining and isinstance(self.objective, DistributedDataParallel)
                 else nullcontext()
             ):
-                loss, scores = self.objective(images, targets + send(noise, targets.device))
-                self.scaler.scale(loss / self.settings.accumulate).backward()
-            self.metrics.update(self.criterion.total(loss.detach(), len(targets)), scores, targets)
+                loss, scores = passes(images, targets + send(noise, targets.device))
+            self.metrics.update(self.criterion.total(loss, len(targets)), scores, targets)
         self._update(at)
         if self.compute.is_cpu:
             self._check_finite(self.world.all_reduce(self.metrics.totals))
         elif self.step % CHECK_EVERY == 0:  # the look is at the copy that was asked for last time, so nothing waits
             self._check_finite(self.world.all_reduce(self._earlier_totals.value()))
             self._earlier_totals = Readback(self.metrics.totals)
+
+    def _passes(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Forward and backward. Returns the loss and the scores."""
+        loss, scores = self.objective(images, targets)
+        self.scaler.scale(loss / self.settings.accumulate).backward()
+        return loss.detach(), scores
 
     def _inputs(self, batch: Batch, at: Position, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         images, targets = self.compute.images(batch.crops), send(batch.targets, self.compute.device)

@@ -85,15 +85,15 @@ class Readback:
 
 
 @contextmanager
-def tuned_kernels() -> Iterator[None]:
-    """For training, where shapes come again and again: cuDNN times its algorithms, or a CPU reuses its memory."""
+def training_kernels() -> Iterator[None]:
+    """A CPU reuses its memory. cuDNN keeps to algorithms whose sums have a fixed order, so a run can be repeated."""
     if not torch.cuda.is_initialized():
         keep_freed_memory()
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
     try:
         yield
     finally:
-        torch.backends.cudnn.benchmark = before
+        torch.backends.cudnn.deterministic = before
 
 
 @dataclass(frozen=True)

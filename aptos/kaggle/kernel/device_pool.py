@@ -1,7 +1,7 @@
 """The members on each of the kernel's devices, and how a batch is shared out among them."""
 
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -17,7 +17,8 @@ class DevicePool:
     """
 
     def __init__(self, devices: Sequence[dict[int, Member]]) -> None:
-        self.devices = devices
+        # Each device keeps one thread, because cuDNN plans its convolutions anew in every thread.
+        self.devices, self._threads = devices, [ThreadPoolExecutor(1) for _ in devices]
         self.members = {number: member for members in devices for number, member in members.items()}
 
     def score_batch(self, batch: CropBatch, views: int, numbers: Collection[int]) -> np.ndarray:
@@ -25,12 +26,12 @@ class DevicePool:
         replicated = all(len(members) == len(self.members) for members in self.devices)
         size = -(-len(batch.rows) // len(self.devices))
         sums, shares = np.zeros(len(batch.rows)), []
-        with ThreadPoolExecutor(len(self.devices)) as pool:  # it waits for all devices, even if one has failed
-            for device, members in enumerate(self.devices):
-                rows = slice(device * size, (device + 1) * size) if replicated else slice(None)
-                if batch.rows[rows] and (own := [members[number] for number in members if number in numbers]):
-                    scores = pool.submit(Predictor(own).score_batch, batch.part(rows), views)
-                    shares.append((rows, sum(member.weight for member in own), scores))
+        for device, members in enumerate(self.devices):
+            rows = slice(device * size, (device + 1) * size) if replicated else slice(None)
+            if batch.rows[rows] and (own := [members[number] for number in members if number in numbers]):
+                scores = self._threads[device].submit(Predictor(own).score_batch, batch.part(rows), views)
+                shares.append((rows, sum(member.weight for member in own), scores))
+        wait([scores for _, _, scores in shares])  # for all devices, even if one has failed
         for rows, weight, scores in shares:
             sums[rows] += weight * scores.result()
         return sums / sum(self.members[number].weight for number in numbers)

@@ -1,0 +1,132 @@
+"""This package's speed on a CUDA device, against the 2019 project's way, a bare timm loop and itself without loading.
+
+Each side runs in a process of its own, and each row is printed as soon as it is known.
+"""
+
+import contextlib
+import importlib
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+import speed_data
+import speed_jobs as jobs
+import torch
+from joblib import cpu_count
+from speed_jobs import Case
+from table import print_header, print_row, rate_row
+
+HEADER = ("Job", "aptos", "The 2019 way", "Bare timm", "Without loading")
+# Every job is a fork of this process, which has imported these and has not opened the card.
+IMPORTED = ("aptos.main.training", "aptos.inference.loading", "aptos.inference.adaptation.member")
+
+
+class Runner:
+    def __init__(self, minutes: float) -> None:
+        self.end, self.failed = time.monotonic() + 60 * minutes, False
+
+    def __call__(self, job: Callable, *arguments: object, limit: float = 60):
+        """The job's result. If it fails or takes too long, it says so on stderr and gives None."""
+
+        def run() -> None:
+            os.setpgrp()
+            sending.send(job(*arguments))
+
+        name, started = " ".join(map(str, (job.__name__, *arguments))), time.monotonic()
+        if (seconds := min(limit, self.end - started)) < 5:
+            click.echo(f"{name}: left out for lack of time", err=True)
+            return None
+        receiving, sending = multiprocessing.Pipe(duplex=False)
+        (process := multiprocessing.get_context("fork").Process(target=run)).start()
+        process.join(seconds)
+        if process.exitcode is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.join()
+        self.failed |= not (done := receiving.poll())
+        click.echo(
+            f"{name}: {'done' if done else 'failed or stopped'} after {time.monotonic() - started:.0f} s", err=True
+        )
+        return receiving.recv() if done else None
+
+
+def machine(case: Case) -> str:
+    from aptos.utils.devices import DeviceConfig
+
+    compute = DeviceConfig.pick(case.device)
+    card = "No GPU" if compute.is_cpu else torch.cuda.get_device_name()
+    return f"{card}, {cpu_count()} cores, torch {torch.__version__}, training on {compute}."
+
+
+def train(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
+    ours, unloaded = run(jobs.train_and_unloaded, case, "auto") or (None, None)
+    others = known[case] = run(jobs.train_2019, case), run(jobs.train_timm, case)
+    yield rate_row(f"Train {case}, batches of {case.batch}", ours, *others, unloaded)
+
+
+def predict(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
+    ours, unloaded = run(jobs.predict_and_unloaded, case, "fp32") or (None, None)
+    yield rate_row(f"JPEGs to grades, rot90, {case}", ours, run(jobs.predict_2019, case), None, unloaded)
+
+
+def decode(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
+    yield rate_row("Decode JPEGs on the cores", run(jobs.decode, case, "many"), None, None, None)
+    yield rate_row("Decode JPEGs on the card, with torchvision", run(jobs.decode_torchvision, case), None, None, None)
+
+
+def memo(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
+    yield rate_row(f"MEMO with COME, {case}", run(jobs.memo, case), None, None, None)
+
+
+def plain(run: Runner, case: Case, known: dict, compile: bool = False) -> Iterator[tuple]:
+    ours, unloaded = run(jobs.train_and_unloaded, case, compile, limit=600 if compile else 60) or (None, None)
+    title = f"Train {case}, `training.compile={str(compile).lower()}`"
+    yield rate_row(title, ours, *known.get(case, (None, None)), unloaded)
+
+
+def bf16(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
+    ours, unloaded = run(jobs.predict_and_unloaded, case, "bf16") or (None, None)
+    yield rate_row(f"JPEGs to grades, `--precision bf16`, {case}", ours, None, None, unloaded)
+
+
+def compiled(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
+    return plain(run, case, known, compile=True)
+
+
+# In the order of their worth, since time may run out. The number says how many of the networks a part is for.
+PARTS = {part.__name__: (part, number) for part, number in ((train, 2), (predict, 2), (decode, 1), (plain, 2))}
+PARTS |= {part.__name__: (part, number) for part, number in ((memo, 1), (bf16, 2), (compiled, 1))}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--photographs", type=click.Path(exists=True, resolve_path=True, path_type=Path), help="Full-size JPEGs.")
+@click.option("--minutes", default=7.0, show_default=True, help="Rows that do not fit into this time are left out.")
+@click.option("--trial", is_flag=True, help="Try the script itself, on the CPU and at a tiny size.")
+def main(parts: tuple[str, ...], photographs: Path | None, minutes: float, trial: bool) -> None:
+    run, parts, known = Runner(minutes), parts or tuple(PARTS), {}
+    cases = [Case("b0", 32, 2)] if trial else [Case("b2", 256, 32, "cuda"), Case("b5", 456, 16, "cuda")]
+    for module in IMPORTED:
+        importlib.import_module(module)
+    logging.basicConfig(level=logging.ERROR)
+    logging.getLogger("aptos.trainer").setLevel(logging.INFO)
+    print_header(run(machine, cases[0]) or sys.exit("Error: torch can use no CUDA device here."), HEADER)
+    with tempfile.TemporaryDirectory(prefix="aptos-") as folder, contextlib.chdir(folder):
+        run(speed_data.write_photographs, 4 if trial else 1024, photographs)
+        for case in cases if {"predict", "memo", "bf16"}.intersection(parts) else ():
+            run(speed_data.write_model_file, case)
+        for part, number in map(PARTS.get, parts):
+            for case in cases[:number]:
+                for row in part(run, case, known):
+                    print_row(row)
+    sys.exit(run.failed)
+
+
+if __name__ == "__main__":
+    main()
