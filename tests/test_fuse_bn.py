@@ -45,10 +45,17 @@ class Shortcut(nn.Module):
         return self.norm(features) + features
 
 
-def test_a_convolution_whose_output_is_used_twice_is_left_alone():
+def test_a_deep_network_that_knows_only_faint_crops_is_folded():
+    network = tiny_network(backbone="tf_efficientnet_b2", img_size=96)
+    torch.optim.swa_utils.update_bn([0.5 + 0.2 * (eyes(8, 96) - 0.5)], network)
+    assert norms(network.eval().for_prediction()) == 0
+
+
+def test_a_convolution_whose_output_is_used_twice_is_left_alone(caplog):
+    caplog.set_level("INFO", "aptos")
     backbone = Shortcut().eval()
     assert fuse_batch_norms(backbone, eyes(1, 32)) is backbone
-    assert norms(backbone) == 1
+    assert norms(backbone) == 1 and "cannot be folded" in caplog.text
 
 
 def test_loading_and_grading_leave_the_callers_random_numbers_alone(dataset):

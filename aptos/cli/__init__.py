@@ -7,10 +7,11 @@ import click
 
 from aptos import __version__
 from aptos.cli import adaptation, audit, calibrate, data, kaggle, prediction, reports, scoring, sweep, training
-from aptos.utils.allocator import explain_lack_of_memory, keep_freed_memory
+from aptos.utils.allocator import collect_garbage_seldom, explain_lack_of_memory, keep_freed_memory
 from aptos.utils.errors import AptosError
 from aptos.utils.logs import configure_logging
 from aptos.utils.signals import interruptible
+from aptos.utils.threads import shorten_spinning
 
 # The commands by task, in the order of the work.
 TASKS: dict[str, list[click.Command]] = {
@@ -76,5 +77,6 @@ def cli() -> None:
     `aptos COMMAND --help`.
     """
     configure_logging()
-    if click.get_current_context().invoked_subcommand not in _RUN_NO_NETWORK:
-        keep_freed_memory()
+    shorten_spinning()
+    collect_garbage_seldom()
+    keep_freed_memory(huge=click.get_current_context().invoked_subcommand not in _RUN_NO_NETWORK)

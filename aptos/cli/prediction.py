@@ -70,6 +70,13 @@ def _grading_options(command: Command) -> Command:
             show_default=True,
             help="16 bits can be faster, and move scores by about 0.01. auto is as in training.",
         ),
+        click.option(
+            "--runtime",
+            type=choice("auto", "torch", "onnx"),
+            default="auto",
+            show_default=True,
+            help="What runs the networks. On a CPU, auto gives a large job to ONNX Runtime, if that is installed.",
+        ),
         legacy_model_options,
         id_options,
     )
@@ -115,6 +122,7 @@ def predict(
     overrides: tuple[str, ...],
     device: str | None,
     precision: str,
+    runtime: str,
     crop: Any,
     img_size: int | None,
     columns: dict[str, str],
@@ -128,8 +136,8 @@ def predict(
     as_in_2019 = config and model_checkpoint and not model
     if not as_in_2019 and (not images or config or model_checkpoint or overrides):
         raise click.UsageError("Give either MODEL and IMAGES, or, as in 2019, -c CONFIG and -m MODEL.")
-    if as_in_2019 and precision != "fp32":
-        raise click.UsageError("--precision goes with MODEL and IMAGES, not with -c.")
+    if as_in_2019 and (precision, runtime) != ("fp32", "auto"):
+        raise click.UsageError("--precision and --runtime go with MODEL and IMAGES, not with -c.")
     overrides = with_device(overrides, device)
     from aptos import main
     from aptos.base.columns import Columns
@@ -147,9 +155,8 @@ def predict(
         )
     else:
         assert model is not None and images is not None
-        predictor = main.load(
-            model, device=device_name(device) or "auto", precision=precision, crop=crop, img_size=img_size
-        )
+        device = device_name(device) or "auto"
+        predictor = main.load(model, device=device, precision=precision, crop=crop, img_size=img_size, runtime=runtime)
         main.predict(predictor, images, columns=Columns(**columns), **options)
 
 
@@ -171,6 +178,7 @@ def pseudo_label(
     images: Path,
     device: str | None,
     precision: str,
+    runtime: str,
     crop: Any,
     img_size: int | None,
     columns: dict[str, str],
@@ -184,7 +192,7 @@ def pseudo_label(
     from aptos.main.prediction import PSEUDO_LABEL_FILE
 
     check_tables([options["out"]], [], PSEUDO_LABEL_FILE)  # `--overwrite` is for earlier pseudo-labels alone
-    predictor = main.load(model, device=device, precision=precision, crop=crop, img_size=img_size)
+    predictor = main.load(model, device=device, precision=precision, crop=crop, img_size=img_size, runtime=runtime)
     main.pseudo_label(predictor, images, columns=Columns(**columns), **options)
 
 

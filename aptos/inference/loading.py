@@ -14,15 +14,18 @@ from aptos.base.preprocessing import CropName
 from aptos.base.run import FoldFolder, Run
 from aptos.inference.ensemble_folder import is_ensemble, read_ensemble
 from aptos.inference.exported.member import exported_predictor
+from aptos.inference.exported.switching import SwitchingPredictor, can_switch, traced
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
 from aptos.inference.run_folds import check_folds
 from aptos.model.description import mean_calibration
-from aptos.model.onnx_file import is_exported, read_export
-from aptos.utils.errors import AptosError
+from aptos.model.onnx_file import is_exported, read_export, require_onnx
+from aptos.utils.errors import AptosError, suggest
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
+
+RUNTIMES = ("auto", "torch", "onnx")
 
 
 def model_files(path: Path) -> list[Path]:
@@ -56,6 +59,11 @@ class LoadOptions(NamedTuple):
     precision: str
     crop: CropName | None
     img_size: int | None
+    runtime: str
+
+    @property
+    def suit_onnx(self) -> bool:
+        return self.device.lower() in ("auto", "cpu") and self.precision in ("auto", "fp32")
 
 
 def _torch_member(options: LoadOptions, file: Path) -> Member:
@@ -63,15 +71,15 @@ def _torch_member(options: LoadOptions, file: Path) -> Member:
     from aptos.model.checkpoints import load_model
     from aptos.utils.devices import DeviceConfig
 
-    compute = DeviceConfig.pick(options.device, options.precision)
+    compute = DeviceConfig.pick("cpu" if options.runtime == "onnx" else options.device, options.precision)
     return TorchMember(load_model(file, options.crop, options.img_size), compute, file)
 
 
 def _load_exported(path: Path, options: LoadOptions) -> Predictor:
-    if options.device.lower() not in ("auto", "cpu") or options.precision not in ("auto", "fp32"):
+    if not options.suit_onnx or options.runtime == "torch":
         raise AptosError(
-            f"{path}: an exported model runs on the CPU, as it was exported. Leave out --device and --precision, or "
-            "name the model that it was exported from."
+            f"{path}: an exported model runs on the CPU, as it was exported. Leave out --device, --precision and "
+            "--runtime, or name the model that it was exported from."
         )
     manifest, graph = read_export(path)
     sizes = {entry.description.framing.img_size for entry in manifest.members}
@@ -110,14 +118,26 @@ def load(
     precision: str = "fp32",
     crop: CropName | None = None,
     img_size: int | None = None,
+    runtime: str = "auto",
 ) -> Predictor:
     """Open a model for prediction. It needs no config and no network.
 
     A run folder averages its folds. `crop` says what a 2019 checkpoint was trained on, which such a file does
     not record. `img_size` replaces the model's own. `precision` is that of grading without adaptation.
+    `runtime` is `torch` or `onnx`. With `auto`, a large job on a CPU goes to ONNX Runtime, if that is installed.
     """
-    path = Path(model)
-    predictor = _open_model(path, LoadOptions(device, precision, crop, img_size))
+    path, options = Path(model), LoadOptions(device, precision, crop, img_size, runtime)
+    if runtime not in RUNTIMES:
+        raise AptosError(f"runtime cannot be {runtime!r}. {suggest(runtime, RUNTIMES)}")
+    if runtime == "onnx":
+        if not options.suit_onnx:
+            raise AptosError("--runtime onnx runs on the CPU in fp32. Leave out --device and --precision.")
+        require_onnx("--runtime onnx")
+    predictor = _open_model(path, options)
     if crop and (own := {framing.crop for framing in predictor.framings} - {crop}):
         logger.warning(f"{path} records its own crop ({', '.join(sorted(own))}), which is used instead of {crop}.")
+    if runtime == "onnx":
+        return Predictor(traced(predictor.members), predictor.cut_points, predictor.calibration)
+    if runtime == "auto" and can_switch(predictor):
+        return SwitchingPredictor(predictor.members, predictor.cut_points, predictor.calibration)
     return predictor

@@ -123,16 +123,16 @@ class Predictor:
         The functions in `on_batch` see each batch once it is scored, for callers that have more to do with its crops.
         """
 
-        def score(batch: CropBatch) -> None:
+        def score(batch: CropBatch) -> CropBatch:
             scores[batch.rows] = self.score_batch(batch, views)
-            for callback in on_batch:
-                callback(batch)
+            return batch
 
         scores = np.full(len(stream.ids), np.nan)
         batches = self.members[0].batches(stream, batch_size or self.batch_size)
         concurrent = all(member.concurrent for member in self.members)
-        for _ in in_threads(score, batches) if concurrent else map(score, batches):
-            pass
+        for batch in in_threads(score, batches) if concurrent else map(score, batches):
+            for callback in on_batch:
+                callback(batch)
         scores[list(stream.failures)] = np.nan
         lowest, highest = self.scale.score_limits
         if len(rows := np.flatnonzero((scores < lowest) | (scores > highest))):

@@ -94,7 +94,7 @@ def export(
     check_outputs([out], [model], EXPORT_FILE)
     if is_exported(Path(model)):
         raise AptosError(f"{model} is exported already. Name the run, ensemble or model file that it came from.")
-    source = load(model, device="cpu", crop=crop, img_size=img_size)
+    source = load(model, device="cpu", crop=crop, img_size=img_size, runtime="torch")
     halves = None if int8 is None else _halves(source, int8)
 
     manifest = manifest_of(source)

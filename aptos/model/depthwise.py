@@ -40,11 +40,15 @@ class _Convolve(torch.autograd.Function):
 
 
 class Depthwise(nn.Conv2d):
+    stands_for = nn.Conv2d  # so that it can be folded like one
+
     def forward(self, features: Tensor) -> Tensor:
         return _Convolve.apply(features, self.weight, self.stride, self.padding)
 
 
 class DepthwiseSame(Conv2dSame):
+    stands_for = Conv2dSame
+
     def forward(self, features: Tensor) -> Tensor:
         padded = pad_same(features, self.kernel_size, self.stride)  # type: ignore[arg-type]
         return _Convolve.apply(padded, self.weight, self.stride, (0, 0))

@@ -1,6 +1,7 @@
 """Making a backbone quicker to predict with: each batch norm is folded into the convolution before it."""
 
 import copy
+import logging
 from collections import Counter
 from collections.abc import Container
 from contextlib import ExitStack, suppress
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from aptos.model.fused_convolution import FusedConvolution, can_fuse
+
+logger = logging.getLogger(__name__)
 
 Module = TypeVar("Module", bound=nn.Module)
 # Of the folded features, as a share of the largest. Newer GPUs convolve in TF32, which keeps only three digits.
@@ -67,4 +70,6 @@ def fuse_batch_norms(backbone: Module, probe: Tensor, only: Container[str] | Non
     with suppress(AttributeError, RuntimeError):  # an architecture may reach into a layer that has been replaced
         if pairs and (_joined(folded(probe)) - expected).abs().max() <= tolerance * expected.abs().max():
             return folded
+    if pairs:
+        logger.info("This network's batch norms cannot be folded into its convolutions, so it runs more slowly.")
     return backbone

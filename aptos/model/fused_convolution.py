@@ -8,8 +8,6 @@ from timm.layers import Conv2dSame
 from timm.layers.padding import pad_same_arg
 from torch import Tensor, nn
 
-from aptos.model.depthwise import Depthwise, DepthwiseSame
-
 # oneDNN's name and arguments for each activation that it can apply before a result leaves the registers.
 _ACTIVATIONS: dict[type[nn.Module], tuple[str, list[float]]] = {
     nn.Identity: ("none", []),
@@ -28,7 +26,7 @@ def has_onednn() -> bool:
 def can_fuse(convolution: nn.Conv2d, activation: nn.Module) -> bool:
     return (
         has_onednn()
-        and type(convolution) in (nn.Conv2d, Conv2dSame, Depthwise, DepthwiseSame)
+        and getattr(convolution, "stands_for", type(convolution)) in (nn.Conv2d, Conv2dSame)
         and type(activation) in _ACTIVATIONS
         and (convolution.weight.is_cpu and convolution.weight.dtype == torch.float32)
         and (convolution.padding_mode == "zeros" and not isinstance(convolution.padding, str))

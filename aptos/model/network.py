@@ -79,8 +79,8 @@ class Grader(BaseModel):
         return HEADS[self.description.head].score(outputs)
 
     def probe(self) -> Tensor:
-        """A fixed input for the backbone, smooth as a retina is."""
-        blotches = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+        """A fixed input for the backbone: smooth and faint, since strong colours can blow the activations up."""
+        blotches = 0.1 * torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
         return nn.functional.interpolate(blotches, self.description.framing.img_size, mode="bilinear").to(self.mean)
 
     def for_prediction(self) -> Self:

@@ -62,7 +62,7 @@ def require_onnx(where: object) -> None:
         import onnxruntime  # noqa: F401
     except ImportError as error:
         raise AptosError(
-            f"{where}: ONNX files need onnx and onnxruntime ({first_line(error)}). "
+            f"{where}: this needs onnx and onnxruntime ({first_line(error)}). "
             "In the clone of aptos, run: pip install '.[onnx]'"
         ) from error
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+from joblib import cpu_count
 from torch import Tensor, nn
 
 from aptos.utils.allocator import keep_freed_memory
@@ -106,6 +107,8 @@ class DeviceConfig:
     @classmethod
     def pick(cls, device: str = "auto", precision: str = "auto") -> "DeviceConfig":
         chosen = _pick_device(device)
+        if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > cpu_count():
+            torch.set_num_threads(cpu_count())  # torch counts the machine's cores, and joblib a container's share
         if precision not in (names := ("auto", *_DTYPES)):
             raise AptosError(f"precision cannot be {precision!r}. {suggest(precision, names)}")
         if precision == "auto" and chosen.type == "cuda":

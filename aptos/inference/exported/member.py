@@ -1,5 +1,6 @@
 """A member of an exported graph, which runs in ONNX Runtime. Plain prediction with it never imports torch."""
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -56,7 +57,9 @@ class OnnxMember(Member):
             raise self._damaged(error) from error
 
     def outputs(self, crops: np.ndarray, ids: Sequence[str]) -> np.ndarray:
-        return np.concatenate([self._forward(channels_first(part)) for part in self._passes(crops)])
+        # In the predictor's threads, the other cores have batches of their own.
+        each = in_threads if threading.current_thread() is threading.main_thread() else map
+        return np.concatenate(list(each(self._forward, map(channels_first, self._passes(crops)))))
 
     def save(self, stem: Path) -> Path:
         from onnx.utils import Extractor
