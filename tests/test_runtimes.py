@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -96,7 +97,7 @@ def test_all_folds_share_one_reading_of_each_photograph(trained_run, photos, mon
 
 
 def test_torch_keeps_to_a_containers_share_of_the_cores(monkeypatch, request):
-    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     monkeypatch.setattr(devices, "cpu_count", lambda: 2)
     torch.set_num_threads(8)
     monkeypatch.setenv("OMP_NUM_THREADS", "8")
