@@ -18,6 +18,11 @@ def _column(report: Mapping[str, Any], when: str) -> dict[str, str]:
     }
 
 
+def _change(report: Mapping[str, Any], figure: str) -> float:
+    before, after = (report[when]["referable"][figure] or 0.0 for when in ("before", "after"))
+    return after - before
+
+
 def calibration_text(report: Mapping[str, Any]) -> str:
     before, after = _column(report, "before"), _column(report, "after")
     width = max(map(len, before.values())) + 3
@@ -33,4 +38,6 @@ def calibration_text(report: Mapping[str, Any]) -> str:
     if report["sensitivity"]:
         old, new = (number(report[when]["referable"]["specificity"]) for when in ("before", "after"))
         lines.append(f"Aiming at a sensitivity of {report['sensitivity']:g} takes the specificity from {old} to {new}.")
+        if _change(report, "sensitivity") < 0 and _change(report, "specificity") <= 0:
+            lines.append("That misses more cases here, and gains nothing. Raise --sensitivity, or leave it out.")
     return "\n".join([*lines, *report["notes"]])
