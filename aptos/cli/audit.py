@@ -9,16 +9,17 @@ from aptos.cli.options import PATH, column_options, grades_option
 
 
 @click.command()
-@click.option("--labels", type=PATH, help="Table or folders of grades. Without it, all photographs are audited.")
-@click.option("--images", type=PATH, metavar="DIR", required=True, help="Folder of photographs.")
-@click.option("--against", type=PATH, metavar="DIR", help="A second set, such as test, to search for copies.")
-@click.option("-o", "--out", type=PATH, metavar="OUT", required=True, help="Folder for the findings.")
+@click.option("--labels", type=PATH, help="The label file. Without it, every photograph in the folder is audited.")
+@click.option("--images", type=PATH, metavar="DIR", required=True, help="The folder of the photographs.")
+@click.option("--against", type=PATH, metavar="DIR", help="Also search this folder, such as the test set, for copies.")
+@click.option("-o", "--out", type=PATH, metavar="OUT", required=True, help="The folder to write the findings to.")
 @grades_option
 @column_options
 def audit(labels: Path | None, images: Path, out: Path, columns: dict[str, Any], **options: Any) -> None:
     """Find duplicates, shortcuts and poor photographs before training.
 
-    Writes OUT/duplicates.csv, OUT/audit.json and OUT/report.html. Findings do not change the exit status.
+    A shortcut is a way to guess the grade without seeing the disease, such as from the camera's image size. The command
+    writes OUT/duplicates.csv, OUT/audit.json and OUT/report.html. Its findings do not change the exit status.
 
     \b
     Example:

@@ -50,8 +50,10 @@ def calibrate(
 ) -> None:
     """Fit a model to a new clinic with a few of its labelled photographs.
 
-    It fits the cut points, the probabilities and the referral threshold, and leaves the weights alone. DIR is then a
-    MODEL for every command. The figures before and after come from patients that the fit did not see.
+    IMAGES is the folder of the clinic's photographs, and LABELS has the true grades of some of them. The command fits
+    the scores at which one grade ends and the next begins, the probabilities, and the score from which a case is
+    referred. It leaves the network's weights alone. DIR is then a MODEL for every command. The figures before and after
+    come from patients that the fit did not see.
     """
     device = device_name(device) or "auto"
     from aptos import main

@@ -19,23 +19,32 @@ from aptos.cli.options import (
 
 
 @click.command()
-@click.option("--labels", type=PATH, help="CSV or .xlsx file of ids and grades.  [default: one folder per grade]")
-@click.option("--images", type=PATH, required=True, help="Folder of the photographs.")
+@click.option(
+    "--labels",
+    type=PATH,
+    help="The CSV or .xlsx file of ids and grades. Without it, each sub-folder of the photographs is one grade.",
+)
+@click.option("--images", type=PATH, required=True, help="The folder of the photographs.")
 @click.option(
     "--preset",
     type=choice("laptop", "gpu", "competition"),
     default="laptop",
     show_default=True,
-    help="The recipe: for a CPU, for one card and one night, or with 2015 pretraining and several networks.",
+    help="The recipe. laptop suits a CPU, gpu suits one graphics card and one night, and competition trains several "
+    "networks after pretraining on the 2015 set.",
 )
 @click.option("-o", "--out", type=PATH, default="config.yml", show_default=True, help="The config to write.")
-@click.option("--clinic", metavar="NAME", help="The clinic that took the photographs, for training on several.")
+@click.option("--clinic", metavar="NAME", help="Name the clinic that took the photographs, if you will add others.")
 @grades_option
 @referable_option
 @overwrite_option
 @column_options
 def init(labels: Path | None, images: Path, preset: str, out: Path, columns: dict[str, Any], **options: Any) -> None:
-    """Write a commented config for your own data."""
+    """Write a config for your own photographs and labels.
+
+    A config is a YAML file with the settings of a training run. It is written only if every row of the label file has
+    a photograph.
+    """
     from aptos import main
     from aptos.base.columns import Columns
     from aptos.main.configs import stage_files
@@ -50,7 +59,10 @@ def init(labels: Path | None, images: Path, preset: str, out: Path, columns: dic
 @config_option
 @set_option
 def prepare(config: Path, overrides: tuple[str, ...]) -> None:
-    """Check the data and fill the cache. `train` does so itself when needed."""
+    """Check and crop every photograph in advance.
+
+    The crops are kept in the config's cache folder. `aptos train` does this itself when it is needed.
+    """
     from aptos import main
 
     click.echo(f"{len(main.prepare(config, overrides=overrides)):,} photographs are ready.")
@@ -59,11 +71,13 @@ def prepare(config: Path, overrides: tuple[str, ...]) -> None:
 @click.command()
 @config_option
 @click.option("-o", "--out", type=PATH, default="preview.png", show_default=True, help="The picture to write.")
-@click.option("-n", "--number", type=click.IntRange(1, 64), default=8, show_default=True, help="Photographs to show.")
+@click.option(
+    "-n", "--number", type=click.IntRange(1, 64), default=8, show_default=True, help="How many photographs to show."
+)
 @click.option("--images", type=PATH, help="Show this folder instead of the config's data. It needs no labels.")
 @set_option
 def preview(config: Path, out: Path, number: int, images: Path | None, overrides: tuple[str, ...]) -> None:
-    """Draw crops and augmented batches as the network sees them."""
+    """Draw some photographs as the network will see them in training."""
     from aptos import main
 
     main.preview(config, out, number=number, images=images, overrides=overrides)

@@ -18,7 +18,9 @@ from aptos.cli.options import (
     tta_option,
 )
 
-_owner_option = click.option("--owner", metavar="USER", help="Your Kaggle user name.  [default: the client's]")
+_owner_option = click.option(
+    "--owner", metavar="USER", help="Your Kaggle user name.  [default: the one that is logged in]"
+)
 
 
 def _flatten_options(command: Command) -> Command:
@@ -29,24 +31,34 @@ def _flatten_options(command: Command) -> Command:
         click.option(
             "--hours",
             type=click.FloatRange(0, min_open=True),
-            help="The script's time budget. Kaggle allows 9.  [default: 8]",
+            help="The script ends within this many hours. Kaggle allows 9.  [default: 8]",
         ),
         click.option(
-            "--fallback-grade", type=click.IntRange(0), help="For a photograph that cannot be graded.  [default: 0]"
+            "--fallback-grade",
+            type=click.IntRange(0),
+            help="The grade to give a photograph that cannot be graded.  [default: 0]",
         ),
         click.option("--gpu/--no-gpu", default=True, help="Whether the kernel asks for GPUs.  [default: gpu]"),
-        click.option("--name", metavar="SLUG", help="Of the kernel on Kaggle.  [default: after MODEL]"),
+        click.option("--name", metavar="SLUG", help="The name of the kernel on Kaggle.  [default: after MODEL]"),
         _owner_option,
-        click.option("--competition", metavar="SLUG", help="[default: aptos2019-blindness-detection]"),
-        click.option("--ids-file", metavar="NAME", help="Its table of the ids to grade.  [default: test.csv]"),
-        click.option("--images-folder", metavar="NAME", help="Its folder of photographs.  [default: test_images]"),
-        click.option("--id-column", metavar="NAME", help="Its header of the ids.  [default: id_code]"),
-        click.option("--grade-column", metavar="NAME", help="Its header of the grades.  [default: diagnosis]"),
+        click.option(
+            "--competition", metavar="SLUG", help="The competition to enter.  [default: aptos2019-blindness-detection]"
+        ),
+        click.option(
+            "--ids-file", metavar="NAME", help="The competition's table of ids to grade.  [default: test.csv]"
+        ),
+        click.option(
+            "--images-folder", metavar="NAME", help="The competition's folder of photographs.  [default: test_images]"
+        ),
+        click.option("--id-column", metavar="NAME", help="The competition's header of the ids.  [default: id_code]"),
+        click.option(
+            "--grade-column", metavar="NAME", help="The competition's header of the grades.  [default: diagnosis]"
+        ),
         click.option(
             "--check-images",
             type=PATH,
             metavar="DIR",
-            help="Try the script on the first few of these.  [default: generated photographs]",
+            help="Try the script on a few photographs from this folder.  [default: generated photographs]",
         ),
         device_option,
         legacy_model_options,
@@ -74,7 +86,9 @@ def _flags_given(but: tuple[str, ...] = ()) -> str:
 
 @click.command()
 @click.argument("sets", type=choice("2019", "2015-train", "2015-test", "2015", "all"), nargs=-1, metavar="[SET]...")
-@click.option("-o", "--out", type=PATH, metavar="DIR", default="data/raw", show_default=True, help="Where to unpack.")
+@click.option(
+    "-o", "--out", type=PATH, metavar="DIR", default="data/raw", show_default=True, help="The folder to unpack into."
+)
 @click.option("--keep-archives", is_flag=True, help="Leave the zip files in DIR/.downloads.")
 @click.option("--overwrite", is_flag=True, help="Replace files there that differ from the download's.")
 @click.option(
@@ -101,12 +115,13 @@ def download(sets: tuple[str, ...], out: Path, **options: Any) -> None:
 def flatten(model: Path | None, out: Path | None, **options: Any) -> None:
     """Turn a model into one script that runs on Kaggle.
 
-    The script is written to DIR/kernel/script.py, and its weights to DIR/dataset.
-    It is tried on a few photographs first, and must give the grades of `predict`. Without any argument, this
-    writes data/flat-imports.txt and data/flat-code.txt, as in 2019.
+    The script, which Kaggle calls a kernel, is written to DIR/kernel/script.py, and its weights to DIR/dataset.
+    It is tried on a few photographs first, and must give the grades of `predict`. MODEL cannot be an ONNX file.
+
+    Without any argument, this writes data/flat-imports.txt and data/flat-code.txt, as in 2019.
     """
     if not (model and out) and _flags_given():
-        raise click.UsageError("Give MODEL and -o DIR; or, as in 2019, nothing at all.")
+        raise click.UsageError("Give both MODEL and -o DIR. Only the 2019 form, without any argument, needs neither.")
     options = _for_flatten(options)
     from aptos import main
 
@@ -120,13 +135,13 @@ def flatten(model: Path | None, out: Path | None, **options: Any) -> None:
 @click.command()
 @click.argument("folder", type=PATH, required=False, metavar="[DIR]")
 @_owner_option
-@click.option("-r", "--run-directory", "run", type=PATH, help="As in 2019: upload this run's config and checkpoints.")
-@click.option("-e", "--epochs", type=int, multiple=True, help="With -r: an epoch to upload. Repeatable.")
-@click.option("--name", metavar="SLUG", help="With -r: the dataset's name.  [default: after the run's folder]")
+@click.option("-r", "--run-directory", "run", type=PATH, help="Upload this run's config and checkpoints, as in 2019.")
+@click.option("-e", "--epochs", type=int, multiple=True, help="With -r, upload this epoch. You can repeat the option.")
+@click.option("--name", metavar="SLUG", help="With -r, give the dataset this name.  [default: after the run's folder]")
 def upload(folder: Path | None, owner: str | None, run: Path | None, epochs: tuple[int, ...], name: str | None) -> None:
     """Upload weights as your private dataset, or as its next version.
 
-    DIR is a folder that `flatten` wrote. Prints OWNER/NAME once Kaggle has the dataset ready.
+    DIR is a folder that `flatten` wrote. The command prints OWNER/NAME once Kaggle has the dataset ready.
     """
     if bool(folder) == bool(run) or (folder and (epochs or name)):
         raise click.UsageError("Give either a DIR that `aptos flatten` wrote, or, as in 2019, -r RUN (and -e, --name).")
@@ -141,13 +156,20 @@ def upload(folder: Path | None, owner: str | None, run: Path | None, epochs: tup
 
 @click.command()
 @click.argument("source", type=PATH, metavar="DIR|MODEL")
-@click.option("-m", "--message", help="Shown beside the submission.  [default: the model and its options]")
+@click.option(
+    "-m", "--message", help="The text that Kaggle shows beside the submission.  [default: the model and its options]"
+)
 @click.option("--dry-run", is_flag=True, help="Print the steps, and do none.")
 @click.option("--again", is_flag=True, help="Start anew, even if this very script was submitted before.")
 @click.option(
-    "--kernel-version", type=click.IntRange(1), metavar="N", help="The pushed version, if Kaggle did not say it."
+    "--kernel-version",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The number of the kernel's version, if Kaggle did not report it.",
 )
-@click.option("-o", "--out", type=PATH, metavar="DIR", help="Where to flatten a MODEL.  [default: upload/NAME]")
+@click.option(
+    "-o", "--out", type=PATH, metavar="DIR", help="The folder to flatten a MODEL into.  [default: upload/NAME]"
+)
 @_flatten_options
 def submit(
     source: Path,

@@ -12,13 +12,13 @@ import click
 Command = Callable[..., Any]
 PATH = click.Path(path_type=Path)
 _COLUMNS = {
-    "id_column": "Header of the ids, if it is none of the usual names. Repeat it for a column for each eye.",
-    "grade_column": "Header of the grades, likewise. Repeat it for a column for each eye, left first.",
-    "ungradable": "A value, such as 5, that marks a photograph as ungradable. Its rows are left out. Repeatable.",
-    "group_column": "Header of a column, such as the patient, that ties photographs together.",
-    "eye_column": "Header of the column that says which eye a photograph shows.",
-    "encoding": "Text encoding of a CSV file.  [default: utf-8]",
-    "sheet": "Sheet of an Excel workbook, if several have a column of ids.",
+    "id_column": "The header of the ids, if it is unusual. Repeat the option if each eye has a column, left first.",
+    "grade_column": "The header of the grades, if it is unusual. Repeat the option if each eye has a column.",
+    "ungradable": "Leave out the rows that have this value, such as 5, in place of a grade. You can repeat the option.",
+    "group_column": "The header of a column, such as the patient, whose equal values tie photographs together.",
+    "eye_column": "The header of the column that says which eye a photograph shows.",
+    "encoding": "The text encoding of a CSV file.  [default: utf-8]",
+    "sheet": "The sheet to read from an Excel workbook, if several have a column of ids.",
 }
 _REPEATABLE = ("id_column", "grade_column", "ungradable")
 
@@ -48,20 +48,23 @@ set_option = click.option(
     "overrides",
     multiple=True,
     metavar="KEY.PATH=VALUE",
-    help="Change a setting of the config. Repeatable.",
+    help="Change a setting of the config, as in training.epochs=10. You can repeat the option.",
 )
 overwrite_option = click.option(
     "--overwrite", is_flag=True, help="Replace an earlier result there, once the new one is complete."
 )
 device_option = click.option(
-    "-d", "--device", help="auto, cpu, mps, cuda or cuda:N; or, as in 2019, the GPUs to make visible (0,1)."
+    "-d",
+    "--device",
+    help="Run on auto, cpu, mps, cuda or cuda:N. Numbers such as 0,1 choose the visible GPUs, as in 2019.",
 )
 tta_option = click.option(
     "--tta",
     type=choice("none", "rot90", "dihedral"),
     default="rot90",
     show_default=True,
-    help="Views to average.",
+    help="Average the scores of several views of each photograph: rot90 takes its four quarter turns, and dihedral "
+    "also takes their mirror images.",
 )
 
 
@@ -87,10 +90,8 @@ referable_option = click.option(
 
 def legacy_model_options(command: Command) -> Command:
     crops = choice("none", "ben", "circle", "tight", "ben_tight", "flat", "even")
-    command = click.option("--img-size", type=click.IntRange(32, 2048), help="Input size, if not the model's own.")(
-        command
-    )
-    return click.option("--crop", type=crops, help="The crop that a 2019 checkpoint was trained on.")(command)
+    size = click.option("--img-size", type=click.IntRange(32, 2048), help="Use this image size, not the model's own.")
+    return click.option("--crop", type=crops, help="The crop that a 2019 checkpoint was trained on.")(size(command))
 
 
 def device_name(device: str | None) -> str | None:

@@ -48,14 +48,14 @@ def quality_options(command: Command) -> Command:
 
 def _grading_options(command: Command) -> Command:
     options = (
-        click.option("--ids", type=PATH, help="A CSV file of the ids to grade, in order, such as test.csv."),
+        click.option("--ids", type=PATH, help="Grade only the ids in this CSV file, such as test.csv, in its order."),
         tta_option,
         adaptation_options,
         on_error_option,
         click.option(
             "--batch-size",
             type=click.IntRange(1),
-            help="Photographs per pass.  [default: to suit the device]",
+            help="How many photographs to grade at a time.  [default: to suit the device]",
         ),
         click.option(
             "--cropped/--uncropped",
@@ -89,7 +89,7 @@ def _grading_options(command: Command) -> Command:
 @click.argument("model", type=PATH, required=False)
 @click.argument("images", type=PATH, required=False)
 @click.option("-o", "--out", type=PATH, default="submission.csv", show_default=True, help="The submission to write.")
-@click.option("--scores", type=PATH, help="Also write id_code,score,diagnosis,status here.")
+@click.option("--scores", type=PATH, help="Also write each photograph's score and status to this CSV file.")
 @per_option()
 @click.option(
     "--probabilities",
@@ -102,7 +102,7 @@ def _grading_options(command: Command) -> Command:
     type=click.IntRange(0),
     default=0,
     show_default=True,
-    help="For --on-error fallback.",
+    help="The grade that --on-error fallback gives to a photograph that cannot be graded.",
 )
 @_grading_options
 @click.option(
@@ -110,9 +110,9 @@ def _grading_options(command: Command) -> Command:
     "--config",
     "--config-filename",
     type=PATH,
-    help="As in 2019: grade the test set in testing.data_dir.",
+    help="Grade the test set in this config's testing.data_dir, as in 2019.",
 )
-@click.option("-m", "--model-checkpoint", type=PATH, help="As in 2019: the MODEL, with -c.")
+@click.option("-m", "--model-checkpoint", type=PATH, help="With -c, use this model, as in 2019.")
 @set_option
 def predict(
     model: Path | None,
@@ -169,7 +169,7 @@ def predict(
     "--min-confidence",
     type=click.FloatRange(0, 1),
     default=0.0,
-    help="Leave out scores near a cut point: confidence is 0.5 on one, and over 0.9 half a grade from any.",
+    help="Leave out doubtful photographs. Confidence is 0.5 between two grades, and over 0.9 in the middle of one.",
 )
 @overwrite_option
 @_grading_options
@@ -184,7 +184,7 @@ def pseudo_label(
     columns: dict[str, str],
     **options: Any,
 ) -> None:
-    """Label photographs with a model, as a source to train on."""
+    """Label photographs with a model's own grades, so that another model can train on them."""
     device = device_name(device) or "auto"
     from aptos import main
     from aptos.base.columns import Columns

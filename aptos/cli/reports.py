@@ -10,14 +10,25 @@ from aptos.cli.options import PATH, device_name, device_option, id_options, lega
 
 @click.command()
 @click.argument("run", type=PATH)
-@click.option("-o", "--out", type=PATH, metavar="HTML", default="report.html", show_default=True, help="The page.")
-@click.option("--images", type=PATH, metavar="DIR", help="The photographs, if they have moved or RUN is an ensemble.")
 @click.option(
-    "--mistakes", type=click.IntRange(0), default=12, show_default=True, help="How many of the worst to show."
+    "-o", "--out", type=PATH, metavar="HTML", default="report.html", show_default=True, help="The page to write."
+)
+@click.option(
+    "--images",
+    type=PATH,
+    metavar="DIR",
+    help="The folder of the photographs, if they have moved or RUN is an ensemble.",
+)
+@click.option(
+    "--mistakes",
+    type=click.IntRange(0),
+    default=12,
+    show_default=True,
+    help="How many of the worst mistakes to show. With 0, the page holds no photographs.",
 )
 @device_option
 def report(run: Path, out: Path, images: Path | None, mistakes: int, device: str | None) -> None:
-    """Write one offline page about a run or a fitted ensemble.
+    """Write an HTML page about a run or a fitted ensemble.
 
     It has the score with its interval, curves, results per grade and camera, and the worst mistakes with heat maps.
     """
@@ -30,8 +41,8 @@ def report(run: Path, out: Path, images: Path | None, mistakes: int, device: str
 @click.command()
 @click.argument("model", type=PATH)
 @click.argument("images", type=PATH)
-@click.option("-o", "--out", type=PATH, metavar="DIR", required=True, help="Folder for the pictures.")
-@click.option("--ids", type=PATH, help="A CSV file of the ids to draw, if not all.")
+@click.option("-o", "--out", type=PATH, metavar="DIR", required=True, help="The folder to write the pictures to.")
+@click.option("--ids", type=PATH, help="Draw only the photographs whose ids are in this CSV file.")
 @device_option
 @legacy_model_options
 @id_options
@@ -47,7 +58,8 @@ def explain(
 ) -> None:
     """Draw heat maps of the places that raise a photograph's score.
 
-    Writes DIR/ID.heat.png for each photograph. MODEL and IMAGES are as for `predict`.
+    The command writes DIR/ID.heat.png for each photograph. MODEL and IMAGES are as for `predict`, except that MODEL
+    cannot be an ONNX file. A map shows what the network used, which need not be where the disease is.
     """
     device = device_name(device) or "auto"
     from aptos import main

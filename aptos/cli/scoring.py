@@ -28,22 +28,39 @@ def _print(figures: dict[str, Any], as_json: bool = False) -> None:
 @click.command()
 @click.argument("predictions", type=PATH)
 @click.argument("labels", type=PATH)
-@click.option("--against", type=PATH, help="Compare with this second prediction file, with a paired interval.")
-@click.option("--groups", type=PATH, help="Resample by the groups in this id_code,group file, such as duplicates.csv.")
-@per_option("Score eyes or patients. An eye joins its photographs, and a patient is the worse eye.")
 @click.option(
-    "--by", multiple=True, metavar="COLUMN", help="Also score each value of this column, such as a camera. Repeatable."
+    "--against",
+    type=PATH,
+    help="Also score this second file of predictions, and test the difference.",
 )
-@click.option("--report", type=PATH, metavar="HTML", help="Write a validation report, as one offline page.")
 @click.option(
-    "--images", type=PATH, metavar="DIR", help="The photographs, to show the worst disagreements in the report."
+    "--groups",
+    type=PATH,
+    help="The intervals treat each group in this id_code,group file, such as duplicates.csv, as one case.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@per_option("What counts as one case. An eye joins its photographs, and a patient has the grade of the worse eye.")
+@click.option(
+    "--by",
+    multiple=True,
+    metavar="COLUMN",
+    help="Also score each value of this column, such as a camera. You can repeat the option.",
+)
+@click.option("--report", type=PATH, metavar="HTML", help="Also write the figures and their plots to this HTML page.")
+@click.option(
+    "--images",
+    type=PATH,
+    metavar="DIR",
+    help="Show the worst disagreements in the report, with photographs from this folder.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
 @grades_option
 @referable_option
 @column_options
 def evaluate(predictions: Path, labels: Path, as_json: bool, columns: dict[str, Any], **options: Any) -> None:
-    """Score a submission, scores file or oof.csv against true grades.
+    """Score predictions against true grades.
+
+    PREDICTIONS is a submission, a scores file or a run's oof.csv, and LABELS has the true grades. The main figure is
+    the quadratic weighted kappa (QWK), which is 1 for full agreement and 0 for chance.
 
     \b
     Example:
@@ -59,10 +76,13 @@ def evaluate(predictions: Path, labels: Path, as_json: bool, columns: dict[str, 
 
 @click.command()
 @click.argument("folder", type=PATH, default="saved")
-@click.option("--against", type=PATH, metavar="RUN", help="Give each run's gain over this one, with a paired interval.")
+@click.option("--against", type=PATH, metavar="RUN", help="Also show each run's gain over this one, with its interval.")
 @click.option("-o", "--out", type=PATH, help="Also write the table to this CSV file.")
 def runs(folder: Path, against: Path | None, out: Path | None) -> None:
-    """List the runs under FOLDER (saved), with their scores and the settings in which they differ."""
+    """List runs with their scores, and the settings in which they differ.
+
+    The runs are looked for at any depth under FOLDER, which is `saved` by default.
+    """
     from aptos.main.run_table import FIGURES, GAIN, runs
     from aptos.reporting.run_table import runs_text
 
@@ -73,14 +93,17 @@ def runs(folder: Path, against: Path | None, out: Path | None) -> None:
 
 @click.command()
 @click.argument("runs", type=PATH, nargs=-1, metavar="[RUN]...")
-@click.option("-c", "--config", type=PATH, help="An ensemble file, with groups of models and their weights.")
+@click.option("-c", "--config", type=PATH, help="Take the models and their weights from this YAML file.")
 @click.option("-o", "--out", type=PATH, required=True, help="The ensemble folder to write.")
 @set_option
 @overwrite_option
 def ensemble(
     runs: tuple[Path, ...], config: Path | None, out: Path, overrides: tuple[str, ...], overwrite: bool
 ) -> None:
-    """Combine models into one folder, with fitted or hand-set weights."""
+    """Combine several models into one, which averages their scores.
+
+    With RUN folders, the weights are fitted on the photographs that all the runs held out. With -c, you set them.
+    """
     if bool(runs) == bool(config) or (overrides and not config):
         raise click.UsageError("Give either run folders, to fit their weights, or -c ENSEMBLE.yml (and --set).")
     from aptos import main
@@ -92,13 +115,16 @@ def ensemble(
 
 
 @click.command()
-@click.option("-c", "--config", "--config-filename", type=PATH, required=True, help="The config.")
-@click.option("-m", "--model-checkpoint", "model", type=PATH, required=True, help="The MODEL.")
+@click.option("-c", "--config", "--config-filename", type=PATH, required=True, help="The config file.")
+@click.option("-m", "--model-checkpoint", "model", type=PATH, required=True, help="The model to score.")
 @click.option("-o", "--out", type=PATH, default="test_predictions.csv", show_default=True, help="The table to write.")
 @set_option
 @device_option
 def test(config: Path, model: Path, out: Path, overrides: tuple[str, ...], device: str | None) -> None:
-    """As in 2019: score all of train.csv in testing.data_dir."""
+    """Score a model on the competition's training set, as in 2019.
+
+    It grades all of train.csv in the config's testing.data_dir, even the photographs that the model was trained on.
+    """
     overrides = with_device(overrides, device)
     from aptos import main
 

@@ -28,7 +28,8 @@ from aptos.cli.training import jobs_option, read_folds
     "--fold",
     metavar="K|all",
     callback=read_folds,
-    help="The fold to hold out, several (0,1) or all.  [default: 0, or all with data.fold_by: clinic]",
+    help="The fold to hold out. Give several, as in 0,1, or all, to train a model for each."
+    "  [default: 0, or all with data.fold_by: clinic]",
 )
 @click.option("-o", "--out", type=PATH, metavar="DIR", required=True, help="The folder for the runs and the table.")
 @jobs_option
@@ -46,7 +47,7 @@ def sweep(
 ) -> None:
     """Compare settings, by training every combination of them with several seeds.
 
-    Writes DIR/sweep.csv and DIR/sweep.png. Run the command again, also with more values or seeds, and it trains only
+    The command writes DIR/sweep.csv and DIR/sweep.png. Run it again, also with more values or seeds, and it trains only
     what is missing. If a run fails, the others go on, and the exit status is 1.
     """
     overrides = with_device(overrides, device)

@@ -24,7 +24,7 @@ def demo(out: Path | None, overwrite: bool) -> None:
     figures = main.demo(out, overwrite=overwrite)
     click.echo(
         f"\n{figures_text(figures)}\n\n"
-        f"Everything is in {figures['folder']}. Generated photographs are easy; for your own:\n\n"
+        f"Everything is in {figures['folder']}. Generated photographs are easy to grade. For your own, run:\n\n"
         "  aptos init --labels train.csv --images train_images -o my.yml\n"
         "  aptos train -c my.yml -o saved/my-run\n"
         "  aptos predict saved/my-run test_images -o submission.csv"
@@ -47,7 +47,7 @@ jobs_option = click.option(
     type=click.IntRange(1),
     default=1,
     show_default=True,
-    help="Folds to train at a time. On a CPU that is a little quicker, but each needs its own memory.",
+    help="How many folds to train at a time. On a CPU that is a little quicker, but each needs its own memory.",
 )
 
 
@@ -68,28 +68,28 @@ def _print(run: "Run") -> None:
     "configs",
     type=PATH,
     multiple=True,
-    help="The config. Several run in turn.",
+    help="The config file. Repeat the option to train several configs in turn.",
 )
-@click.option("-o", "--out", type=PATH, help="The run folder.  [default: a new one under saved/]")
+@click.option("-o", "--out", type=PATH, help="The folder to write the run to.  [default: a new one under saved/]")
 @click.option(
     "--fold",
     metavar="K|all",
     callback=read_folds,
-    help="The fold to hold out, several (0,1) or all.  [default: 0]",
+    help="The fold to hold out. Give several, as in 0,1, or all, to train a model for each.  [default: 0]",
 )
 @click.option(
     "-r",
     "--resume",
     "start",
     type=PATH,
-    help="Fine-tune: take the weights of a model file, run or 2019 checkpoint.",
+    help="Start a new run from the weights of this model file, run or 2019 checkpoint.",
 )
 @click.option(
     "--continue",
     "interrupted",
     type=PATH,
     metavar="RUN",
-    help="Continue a run exactly. With --fold, add folds to it.",
+    help="Continue this run from where it stopped. With --fold, add folds to it.",
 )
 @jobs_option
 @set_option
@@ -106,7 +106,10 @@ def train(
     device: str | None,
     overwrite: bool,
 ) -> None:
-    """Train a model, and score it on held-out photographs."""
+    """Train a model, and score it on photographs that it did not train on.
+
+    The photographs are split into parts, called folds. A model trains on all but one, which is held out to score it.
+    """
     if interrupted and (out or start or overwrite or len(configs) > 1):
         raise click.UsageError(
             "--continue goes on in the run's own folder. Leave out -o, -r, --overwrite and further -c."
