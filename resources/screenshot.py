@@ -1,4 +1,4 @@
-"""Remakes resources/report.png, the README's picture, from the demo's generated photographs.
+"""Remakes resources/report.png, the picture in docs/first-model.md, from the demo's generated photographs.
 
 Run `python resources/screenshot.py` with the `dev` extra installed and `chromium` on PATH.
 """

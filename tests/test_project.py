@@ -21,7 +21,8 @@ def test_the_docs_name_real_files_commands_and_options(page):
     links = [link for link in re.findall(r"\]\(([^)#]+)", text) if not link.startswith("http")]
     assert [link for link in links if not (page.parent / link).exists()] == []
     assert [name for name in re.findall(r"experiments/[\w/-]+\.yml", text) if not (ROOT / name).exists()] == []
-    for command, rest in re.findall(r"^ *aptos ([a-z-]+)([^#\n]*)", text, re.MULTILINE):
+    code = "\n".join(block or span for block, span in re.findall(r"```sh\n(.*?)```|`(aptos [^`]*)`", text, re.DOTALL))
+    for command, rest in re.findall(r"^ *aptos ([a-z][a-z-]*)([^#\n]*)", code.replace("\\\n", ""), re.MULTILINE):
         options = {
             name for option in aptos.cli.cli.commands[command].params for name in option.opts + option.secondary_opts
         }

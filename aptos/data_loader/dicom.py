@@ -2,6 +2,10 @@
 
 Headers are often wrong about their pixels. Where the pixels show beyond doubt how they are stored, they decide;
 any other disagreement is refused.
+
+A file needs no suffix and no preamble. It may hold RGB, YBR, palette or grey pixels, interleaved or in planes. It may
+be uncompressed or deflated, or use RLE, 8-bit JPEG or JPEG 2000. For other compressions, the message names the
+packages to install.
 """
 
 import io

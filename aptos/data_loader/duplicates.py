@@ -3,6 +3,10 @@
 To a perceptual hash all retinas look alike. What tells eyes apart is the course of their vessels, so a
 fingerprint keeps only the fine detail of the brightness, and two are compared by their correlation. Trying
 every angle for every pair would be slow, so pairs are first picked by a signature that turning does not change.
+
+A turn so large that the frame cuts off much of the retina is missed, and featureless pictures are duplicates only if
+their files are identical. The time grows with the square of the number of photographs. `benchmarks/duplicates.py`
+measures both the recall and the time.
 """
 
 import hashlib

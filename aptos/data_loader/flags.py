@@ -2,6 +2,9 @@
 
 These are rules of thumb on a thumbnail. They catch slips such as a scanned form, a screenshot or a red-free
 photograph; they do not judge whether a retina can be graded.
+
+They raised one false alarm in 1,200 DeepDRiD photographs, and none in 2,930 from APTOS or 413 from IDRiD, but their
+limits were set with those in view. The rule for `wide_field` has been tried only on generated scans.
 """
 
 import cv2

@@ -3,6 +3,10 @@
 They are integrated gradients (Sundararajan et al., 2017) from the same eye with its detail smoothed away. The
 method needs only a differentiable score, so it suits every head, pooling and backbone. It also resolves single
 lesions, where a class activation map of the last features, at a 32nd of the input's size, gives one broad blob.
+
+Only what raises the score is drawn, and every map has the same colour scale. A lesion wider than about a fifth of the
+crop survives the smoothing, and is marked in part or not at all. Lesions stand in for each other, so painting over a
+spot may lower the score by less than its heat.
 """
 
 from collections import defaultdict

@@ -184,6 +184,25 @@ def evaluate(
 
     `per` is `photograph`, `eye` or `patient`. `by` names columns of either file, whose values are subgroups. `report`
     is an HTML file to write. It shows the worst disagreements if `images` is the folder of the photographs.
+
+    `predictions` is a file, or the table that `predict` returns. Photographs are joined into eyes and patients as
+    `predict` joins them, with the cut points that the table's own scores and grades imply. To be exact, pass the output
+    of `predict --per`. The true grade of an eye or a patient is the worst among its photographs.
+
+    The result is what `aptos evaluate --json` prints. A figure that is undefined is None.
+
+    - `data`, `per`, `scale`, `n` and `groups` say what was scored, and in how many resampled groups.
+    - `qwk`, `qwk_ci`, `accuracy` and `confusion`, whose rows are the true grades.
+    - `referable` has `sensitivity`, `specificity`, `auroc`, `ppv` and `npv`, each with a `_ci` beside it.
+    - `referred_by` is `decision` if the predictions have that column, and else `grade`.
+    - `not_graded` has `n`, `share`, and whether that is `known`. With retakes it also has how many were `referable`,
+      and the figures `as_referred`.
+    - `calibration`, given `p_referable`, has `ece`, and `bins` with `n`, `predicted` and `observed`.
+    - `counts` has `supplied`, `supplied_as`, `fallbacks`, `flagged`, `joined`, `without_true_grade`,
+      `without_prediction`, `labels_left_out`, `analysed` and `patients`.
+    - `subgroups`, given `by`, has the figures by column and then by value.
+    - `against` has the second file's figures, with `difference`, `difference_ci` and `noise`.
+    - `notes` says what else to know, such as which rows were left out.
     """
     check_per(per)
     scale, by = read_scale(grades, referable), listed_headers(by)

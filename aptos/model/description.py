@@ -47,7 +47,10 @@ class Profile(StrictModel):
     counts: list[Annotated[int, Field(ge=0)]]
     """Photographs, by their rounded score."""
     values: Packed
-    """Statistics of each channel: their spread, and then their mean for each grade that has photographs."""
+    """Statistics of each channel: their spread, and then their mean for each grade that has photographs.
+
+    They are base64 of little-endian float32, shaped (1 + grades present, 2, channels). The 2 are the mean and the
+    standard deviation of a channel as it enters a batch norm."""
 
 
 class Calibration(StrictModel):
@@ -94,15 +97,17 @@ class ModelDescription(StrictModel):
     drop_path: Decay = 0
     framing: CropSpec
     normalization: Normalization
+    """The network applies it to RGB in 0..1."""
     scale: GradeScale = DEFAULT_SCALE
     cut_points: CutPoints = Field(default_factory=lambda seen: seen.get("scale", DEFAULT_SCALE).rounding)
+    """A grade is the number of these that lie at or below the score."""
     calibration: Calibration | None = None
     name: str = ""
     """The run's."""
     fold: int | None = None
     epoch: int | None = None
     trained_on: Annotated[str, AfterValidator(_whole_hashes)] | None = Field(None, repr=False)
-    """Encoded hashes of the photographs behind these weights, earlier runs included; None if unknown."""
+    """Base64 of sorted 8-byte hashes of the photographs behind these weights and their ancestors; None if unknown."""
     profile: Profile | None = Field(None, repr=False)
     checksum: str | None = Field(None, repr=False)
     """Of the tensors in the model file that this was read from, if it has one. `write_model` works it out anew."""

@@ -1,4 +1,8 @@
-"""Finding a backbone's tensors in a checkpoint, however the script that saved it nested and named them."""
+"""Finding a backbone's tensors in a checkpoint, however the script that saved it nested and named them.
+
+Classifiers, projection heads, decoders and optimiser state are ignored. Names that timm cannot convert, such as those
+of torchvision's EfficientNets, do not match: use timm's copy of those weights.
+"""
 
 import re
 from collections import defaultdict, deque

@@ -1,0 +1,194 @@
+"""The manual's task pages and the notebooks run as written, and print what they show.
+
+To be quick and offline, the demo generates fewer photographs, and every config gets a tiny network and few epochs.
+"""
+
+import ast
+import re
+import shlex
+import shutil
+import subprocess
+import zipfile
+from contextlib import chdir
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import nbformat
+import pandas as pd
+import pytest
+import yaml
+from click.testing import CliRunner
+from helpers import ROOT, TINY
+from kaggle_helpers import site  # noqa: F401
+from matplotlib.figure import Figure
+
+from aptos.base.config_files import read_config
+from aptos.cli import cli
+from aptos.reporting.calibration import calibration_text
+
+SMALL = {
+    "device": "cpu",
+    "data.img_size": 32,
+    "arch.type": TINY,
+    "arch.args.pretrained": False,
+    "training.epochs": 1,
+    "training.start_size": None,
+    "training.tensorboard": False,
+}
+# Words that a page may show and a tiny network's output may lack.
+BY_CHANCE = {"noise", "refer", "routine"}
+# What must be true at the end of each notebook.
+NOTEBOOKS = {
+    "1-data": "len(rows) == findings['photographs'] == len(pd.read_csv(labels))",
+    "2-training": "figures['n'] == len(grades) and list(clinics.metrics['per_clinic']) == ['north', 'south']",
+    "3-adaptation": "set(table['shift']) == {'none', 'colour'} and adapted.attrs['adaptation']",
+    "4-new-clinic": "2 * len(patients) == 2 * figures['n'] == len(labels) - 60 and 'decision' in patients",
+}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "data/README.md", ROOT / "saved/README.md"]
+
+
+def blocks(page):
+    """The language and the text of each fenced block."""
+    return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def words(text):
+    return set(re.findall(r"\b[A-Za-z_]\w+", text))
+
+
+def run_line(line):
+    """Returns what the command printed. Nothing is installed, and nobody is logged in."""
+    program, *arguments = shlex.split(line, comments=True)
+    if program == "aptos":
+        result = CliRunner().invoke(cli, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, f"{line}\n{result.output}"
+        return result.output
+    if program in ("head", "sed"):
+        return subprocess.run(line, shell=True, check=True, capture_output=True, text=True).stdout
+    assert program in (".", "make", "pip", "kaggle", "python"), f"this test does not know how to run: {line}"
+    return ""
+
+
+def follow(name, monkeypatch):
+    """Do what a page says, from the working folder."""
+    printed = ""
+    for language, text in blocks(ROOT / "docs" / name):
+        if language == "sh":
+            printed = ""
+            for line in text.replace("\\\n", "").splitlines():
+                if line.startswith("cd "):
+                    monkeypatch.chdir(line.removeprefix("cd "))
+                else:
+                    printed += run_line(line)
+        elif language == "text":
+            assert words(text) - BY_CHANCE <= words(printed), f"{name} shows\n{text}\nbut aptos printed\n{printed}"
+        elif language == "yaml":  # a part of the config that its first line names
+            path = Path(text.splitlines()[0].removeprefix("# In "))
+            config = yaml.safe_load(path.read_text())
+            for section, keys in yaml.safe_load(text).items():
+                config[section] |= keys
+            path.write_text(yaml.safe_dump(config))
+        else:
+            assert language == "python"
+            exec(text, {})
+
+
+def run_cell(source, names):
+    """Returns the value that Jupyter would show under the cell."""
+    tree = ast.parse(source.removeprefix("%matplotlib inline\n"))
+    last = tree.body.pop().value if isinstance(tree.body[-1], ast.Expr) else ast.Constant(None)
+    exec(ast.unparse(tree), names)
+    return eval(ast.unparse(last), names)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("aptos.main.configs.read_config", lambda *given: read_config(read_config(*given), SMALL))
+        patch.setattr("aptos.main.demo_run.TRAIN_SIZE", 40)
+        patch.setattr("aptos.main.demo_run.TEST_SIZE", 100)
+        yield
+
+
+@pytest.fixture(scope="module")
+def first_model(small, tmp_path_factory):
+    """The folder in which the first page leaves its reader, and in which the later ones start."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("manual"))
+        follow("first-model.md", patch)
+        return Path.cwd()
+
+
+def test_a_first_model(first_model):
+    submission, labels = (pd.read_csv(first_model / name) for name in ("submission.csv", "test_labels.csv"))
+    assert sorted(submission["id_code"]) == sorted(labels["id_code"])
+    assert all((first_model / name).is_file() for name in ("preview.png", "audit/report.html", "report.html"))
+
+
+def test_a_kaggle_submission(first_model, site, monkeypatch):  # noqa: F811
+    with zipfile.ZipFile(site.folder / "aptos2019-blindness-detection.zip", "w") as archive:
+        for path in [first_model / "train.csv", first_model / "test.csv", *first_model.glob("*_images/*")]:
+            archive.write(path, path.relative_to(first_model))
+        archive.write(first_model / "submission.csv", "sample_submission.csv")
+    shutil.copytree(ROOT / "experiments", "experiments")
+    monkeypatch.setattr("aptos.kaggle.download.check_space", lambda *_: None)  # it expects the real 20 GB
+    follow("kaggle.md", monkeypatch)
+    assert [submission["valid"] for submission in site.state["submissions"]] == [True]
+
+
+def test_several_clinics(first_model, monkeypatch):
+    monkeypatch.chdir(first_model)
+    follow("clinics.md", monkeypatch)
+    assert pd.read_csv("saved/clinics/oof.csv").groupby("fold")["clinic"].agg(set).tolist() == [{"north"}, {"south"}]
+    assert pd.read_csv("saved/tint/sweep.csv")["seeds"].tolist() == [3, 3]
+
+
+def test_a_new_clinic(first_model, monkeypatch):
+    monkeypatch.chdir(first_model)
+    follow("new-clinic.md", monkeypatch)
+    files = ("sample.csv", "others.csv")
+    sample, others = ({name.split("_")[0] for name in pd.read_csv(file)["id_code"]} for file in files)
+    assert sample and others and sample.isdisjoint(others)
+    assert set(pd.read_csv("patients.csv", dtype=str)["id_code"]) == sample | others
+    assert Path("validation.html").is_file() and Path("saved/tuned/fold-0/model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebook/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_and_draws(path, first_model):
+    """In this process, because a Jupyter kernel would spend most of its time importing torch."""
+    notebook = nbformat.read(path, as_version=4)
+    assert not any(cell.get("outputs") for cell in notebook.cells), "clear the outputs: they may hold real photographs"
+    names = {}
+    plt.close("all")
+    with chdir(first_model):
+        shown = [run_cell(cell.source, names) for cell in notebook.cells if cell.cell_type == "code"]
+        assert eval(NOTEBOOKS[path.stem], names)
+    assert plt.get_fignums() or any(isinstance(value, Figure) for value in shown)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_link_to_a_section_finds_its_heading(page):
+    for name, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], name
+
+
+@pytest.mark.parametrize(
+    ("sensitivity", "specificity", "in_vain"), [(0.9, 0.8, True), (0.9, 0.85, False), (0.99, 0.7, False)]
+)
+def test_calibrate_says_when_its_threshold_only_loses(sensitivity, specificity, in_vain):
+    def figures(sensitivity, specificity):
+        shares = {"sensitivity": sensitivity, "specificity": specificity}
+        return {"qwk": 0.8, "qwk_ci": [0, 1], "referable": shares | {f"{name}_ci": [0, 1] for name in shares}}
+
+    report = {"data": "a sample", "sensitivity": 0.9, "difference": 0, "difference_ci": [0, 0], "noise": True}
+    report |= {"before": figures(0.95, 0.8), "after": figures(sensitivity, specificity), "notes": []}
+    report |= {"cut_points": {"before": [1.5], "after": [1.5]}, "referral_threshold": {"before": 1.5, "after": 2}}
+    assert ("gains nothing" in calibration_text(report)) == in_vain
+
+
+def test_the_audit_keeps_its_place_of_the_first_release():
+    from aptos import main
+    from aptos.main.auditing import audit
+
+    assert audit is main.audit
