@@ -35,7 +35,7 @@ def meaning(schema: type[StrictModel], name: str) -> str | None:
     owner = next(base for base in schema.__mro__ if name in inspect.get_annotations(base))
     for field, below in pairwise(ast.parse(inspect.getsource(owner)).body[0].body):
         if isinstance(field, ast.AnnAssign) and field.target.id == name and isinstance(below, ast.Expr):
-            return below.value.value
+            return " ".join(below.value.value.split())
     return None
 
 

@@ -36,21 +36,26 @@ def adaptation_options(command: Command) -> Command:
 
     for option in (
         click.option(
-            "--seed", type=click.IntRange(0, 2**32 - 1), help="Of adaptation's views and order.  [default: 0]"
+            "--seed", type=click.IntRange(0, 2**32 - 1), help="The seed of adaptation's random choices.  [default: 0]"
         ),
         click.option(
             "--adapt-set",
             multiple=True,
             metavar="KEY=VALUE",
-            help="Change a setting of that method, such as lr=0.001. Repeatable. A wrong key lists the valid ones.",
+            help="Change a setting of that method, such as lr=0.001. You can repeat the option. A wrong key "
+            "lists the valid ones.",
         ),
-        click.option("--come", is_flag=True, help="Use COME's entropy in memo, tent, eata or sar."),
+        click.option(
+            "--come",
+            is_flag=True,
+            help="Give memo, tent, eata or sar the COME loss, which is meant to curb overconfidence.",
+        ),
         click.option(
             "--adapt",
             type=_MethodChoice(),
             default="none",
             show_default=True,
-            help="Test-time adaptation. auto decides from the photographs themselves.",
+            help="Adapt the model to these photographs, without labels. auto first checks whether they need it.",
         ),
     ):
         option(gathered)
@@ -61,25 +66,35 @@ def adaptation_options(command: Command) -> Command:
 @click.argument("model", type=PATH)
 @click.argument("images", type=PATH)
 @click.argument("labels", type=PATH)
-@click.option("-o", "--out", type=PATH, default="comparison.csv", show_default=True, help="The plot goes beside it.")
+@click.option(
+    "-o",
+    "--out",
+    type=PATH,
+    default="comparison.csv",
+    show_default=True,
+    help="The table to write. A plot of it is written beside it.",
+)
 @click.option(
     "-m",
     "--method",
     "methods",
     multiple=True,
     metavar="NAME[+come][,KEY=VALUE...]",
-    help="A --tta or --adapt name, such as tent+come or memo,lr=0.005. Repeatable.  [default: all]",
+    help="Score this choice of predict's --tta or --adapt, such as tent+come or memo,lr=0.005. You can repeat the "
+    "option.  [default: all]",
 )
 @click.option(
     "--shift",
     "shifts",
     multiple=True,
     metavar="NAME[:STRENGTHS]",
-    help="First apply none, colour, exposure, blur, noise, jpeg, field or mix, at strengths from 1 to 5, such as "
-    "blur:2,4. A bare name means 1,3,5. Repeatable.",
+    help="First imitate another clinic, by the change none, colour, exposure, blur, noise, jpeg, field or mix. "
+    "Strengths go from 1 to 5, as in blur:2,4, and a bare name means 1,3,5. You can repeat the option.",
 )
-@click.option("--limit", type=click.IntRange(1), help="Take so many photographs at random. MEMO is slow on a CPU.")
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True, help="Of all that is random.")
+@click.option("--limit", type=click.IntRange(1), help="Use only this many photographs, drawn at random.")
+@click.option(
+    "--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True, help="The seed of every random choice."
+)
 @click.option("--cropped/--uncropped", default=None, help="Whether the files already hold the crop.")
 @device_option
 @legacy_model_options
@@ -87,7 +102,11 @@ def adaptation_options(command: Command) -> Command:
 def compare(
     model: Path, device: str | None, crop: Any, img_size: int | None, columns: dict[str, str], **options: Any
 ) -> None:
-    """Score every TTA and adaptation method against true grades."""
+    """Measure which ways of averaging views and of adapting help a model.
+
+    Each method grades the photographs in IMAGES, and is scored against the true grades in LABELS. MEMO is slow on a
+    CPU, so consider --limit.
+    """
     device = device_name(device) or "auto"
     from aptos import main
     from aptos.base.columns import Columns
