@@ -23,7 +23,7 @@ def scores(
     model: str, images: str, ids: list[str], int8: str | None, scratch: Path
 ) -> Iterator[tuple[str, np.ndarray]]:
     """First the slow way: the retina found at full size, as in 2019, and the network as it was trained."""
-    slow, folder = aptos.load(model, device="cpu"), ImageFolder(images)
+    slow, folder = aptos.load(model, device="cpu", runtime="torch"), ImageFolder(images)
     (framing,) = set(slow.framings)
     for name in ids:
         photograph = Photograph(folder.find(name))
@@ -37,7 +37,8 @@ def scores(
     paths = {"default": model, "ONNX": aptos.main.export(model, scratch / "model.onnx")}
     paths |= {"ONNX, int8": aptos.main.export(model, scratch / "int8.onnx", int8=int8)} if int8 else {}
     for name, path in paths.items():
-        yield name, aptos.load(path, device="cpu").predict(images, ids=ids)["score"].to_numpy()
+        loaded = aptos.load(path, device="cpu", runtime="torch" if path == model else "onnx")
+        yield name, loaded.predict(images, ids=ids)["score"].to_numpy()
 
 
 @click.command(help=__doc__)

@@ -1,216 +1,146 @@
-"""One table of this package's speed against the 2019 project's way, a bare timm loop and the floor.
+"""This package's speed on a CPU, as one Markdown table. It takes about seven minutes on two cores.
 
-Every side runs in a process of its own, with all cores. The network is EfficientNet-B2 at 256 px.
+Every side runs in a process of its own, with all cores, and each row is printed as soon as it is known.
 """
 
 import contextlib
-import json
 import platform
 import re
+import subprocess
+import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
 import click
+import speed_jobs as jobs
+from joblib import cpu_count
 from processes import HERE, Measured, aptos, python
-from speed_jobs import MODEL
+from speed_jobs import B2, LAPTOP
+from table import per_second, print_header, print_row, rate_row
 
-HEADER = ("Job", "aptos", "The 2019 way", "Bare timm", "Floor", "Target")
-MACHINE = """
-import sys, joblib, onnxruntime, torch
-from aptos.utils.devices import DeviceConfig
-compute = DeviceConfig.pick(sys.argv[1])
-card = "" if compute.device.type != "cuda" else f"{torch.cuda.get_device_name()}, training on {compute}; "
-print(compute.device.type, f"{joblib.cpu_count()} cores, {torch.get_num_threads()} torch threads; {card}", end="")
-print(f"torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}", end="")
-"""
+HEADER = ("Job", "aptos", "The 2019 way", "Bare timm", "Another yardstick")
+GRADED = 300  # photographs in a whole command
 Row = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Bench:
-    device: str
-    number: int
-    scale: int
-    labelled: Path | None
-    weights: Path | None
-    fold: int
-    rounds: int
-    samples: defaultdict[object, list[float]] = field(default_factory=lambda: defaultdict(list))
-
-    def middle(self, side: object, value: float) -> float:
-        """The median of this value and the side's earlier ones."""
-        self.samples[side].append(value)
-        return median(self.samples[side])
-
-    def run(self, job: str, *arguments: str, device: str | None = None) -> Measured:
-        return python(HERE / "speed_jobs.py", job, device or self.device, *arguments)
-
-    def rate(self, job: str, *arguments: str, device: str | None = None) -> float:
-        return self.middle((job, *arguments), float(self.run(job, *arguments, device=device).printed))
-
-    def on_labelled(self, *settings: str) -> list[str]:
-        """Options that set these, and point a config at the labelled photographs."""
-        data = f"data.train.0.labels={self.labelled}/train.csv", f"data.train.0.images={self.labelled}/train_images"
-        return [part for one in (*data, *settings) for part in ("--set", one)]
+def rate(job: Callable[..., float], *arguments: object) -> float:
+    plain = [tuple(one) if isinstance(one, jobs.Case) else one for one in arguments]
+    return float(python(HERE / "speed_jobs.py", job.__name__, plain).printed)
 
 
-def _verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else '**missed**'}"
+def seconds_row(job: str, ours: float, yardstick: str, theirs: float) -> Row:
+    return job, f"{ours:.1f} s", "", "", f"{yardstick} {theirs:.1f} s: {ours / theirs:.2f}x the time"
 
 
-def _per_second(rate: float) -> str:
-    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.3g}/s"
+def prepare() -> Iterator[Row]:
+    ours, old, decoder = rate(jobs.prepare, LAPTOP), rate(jobs.prepare_2019), rate(jobs.decode, "jpeg")
+    yield *rate_row("Prepare JPEGs", ours, old, None), f"Decoding alone {per_second(decoder)}: {ours / decoder:.2f}x"
 
 
-def _row(job: str, ours: float, **others: float | tuple[float, float]) -> Row:
-    """Of photographs per second. `others` has `old`, `timm` or `floor`: a rate, or a rate and the ratio to reach."""
-    cells, verdicts = [], []
-    for key, name in (("old", "2019"), ("timm", "timm"), ("floor", "the floor")):
-        other = others.get(key)
-        rate, wanted = other if isinstance(other, tuple) else (other, None)
-        cells.append("" if rate is None else f"{_per_second(rate)}: {ours / rate:.2f}x")
-        if rate and wanted:
-            verdicts.append(_verdict(f"{wanted:.2g}x {name}", ours / rate >= wanted))
-    return job, _per_second(ours), *cells, "; ".join(verdicts)
+@contextlib.contextmanager
+def one_core_busy() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            yield
+        finally:
+            other.kill()
 
 
-def prepare(bench: Bench) -> Iterator[Row]:
-    ours, old, floor = (bench.rate(job, "jpeg") for job in ("prepare", "prepare_2019", "decode"))
-    yield _row("Prepare JPEGs", ours, old=(old, 20), floor=floor)
-    yield _row("The same, `flat` crop", bench.rate("prepare", "jpeg", "flat"), old=old, floor=floor)
-    ours, old, floor = (bench.rate(job, "png") for job in ("prepare", "prepare_2019", "decode"))
-    yield _row("Prepare PNGs", ours, old=old, floor=(floor, 1 / 1.2))
+def train() -> Iterator[Row]:
+    for case in (B2, LAPTOP):
+        idle = rate(jobs.train, case)
+        others = (rate(jobs.train_2019, case), rate(jobs.train_timm, case)) if case is B2 else (None, None)
+        yield rate_row(f"Train {case}", idle, *others, None)
+        with one_core_busy():
+            busy = rate(jobs.train, case)
+        title = "The same, while another program keeps a core busy"
+        yield *rate_row(title, busy, None, None), f"On an idle machine: {idle / busy:.2f}x the time"
 
 
-def train(bench: Bench) -> Iterator[Row]:
-    old, timm = bench.rate("train_2019"), bench.rate("train_timm")
-    if bench.device == "cpu":
-        yield _row("Train", bench.rate("train"), old=(old, 2), timm=(timm, 0.95), floor=bench.rate("train", "unloaded"))
-        return
-    for job, options in (("Train", ()), ("Train, compiled", ("compiled",))):
-        ours, floor = bench.rate("train", *options), bench.rate("train", *options, "unloaded")
-        yield _row(job, ours, old=(old, 4), timm=timm, floor=(floor, 0.9))
+def predict() -> Iterator[Row]:
+    others = rate(jobs.predict_2019, B2), rate(jobs.predict_timm, B2), None
+    yield rate_row(f"Grade JPEGs with {B2}, in ONNX Runtime", rate(jobs.predict, B2, B2.model, "onnx"), *others)
+    yield rate_row("The same in torch", rate(jobs.predict, B2, B2.model, "torch"), *others)
+    yield rate_row("The same with `--precision bf16`", rate(jobs.predict, B2, B2.model, "torch", "bf16"), *others)
+    aptos("export", B2.model, "-o", "int8.onnx", "--int8", "few")
+    yield rate_row("The same, exported with `--int8`", rate(jobs.predict, B2, "int8.onnx", "onnx"), *others)
+    seconds = aptos("predict", B2.model, "many", "-d", "cpu").seconds
+    yield rate_row(f"The whole command on {GRADED}, with no options", GRADED / seconds, *others)
 
 
-def predict(bench: Bench) -> Iterator[Row]:
-    whole, timm = bench.run("predict_2019"), bench.rate("predict_timm")
-    old, old_seconds = bench.middle("2019", float(whole.printed)), bench.middle("2019 command", whole.seconds)
-
-    def against(rate: float, wanted: float) -> float | tuple[float, float]:
-        return (rate, wanted) if bench.device == "cpu" else rate  # the targets are for a CPU on both sides
-
-    ours, floor = (bench.rate(job, MODEL) for job in ("predict", "predict_network"))
-    yield _row("JPEGs to grades, torch", ours, old=against(old, 5), timm=timm, floor=floor)
-    yield _row("The same, `--precision bf16`", bench.rate("predict", MODEL, "bf16"), old=old, timm=timm)
-    ours, floor = (bench.rate(job, "b2.onnx", device="cpu") for job in ("predict", "predict_network"))
-    yield _row("JPEGs to grades, ONNX Runtime", ours, old=against(old, 8), timm=timm, floor=floor)
-    ours = bench.number / bench.middle("command", aptos("predict", "b2.onnx", "many").seconds)
-    yield _row(f"The same, whole command on {bench.number}", ours, old=against(bench.number / old_seconds, 6))
-    yield _row("The same, `--int8`", bench.rate("predict", "b2-int8.onnx", device="cpu"), old=old, timm=timm)
+def folds() -> Iterator[Row]:
+    one, five = (aptos("predict", run, "many", "-d", "cpu").seconds for run in ("run/fold-0", "run"))
+    yield seconds_row(f"The whole command on {GRADED}, five folds of {LAPTOP}", five, "One fold", one)
 
 
-def memo(bench: Bench) -> Iterator[Row]:
-    yield _row("MEMO", bench.rate("memo"), floor=(bench.rate("memo_passes"), 1 / 1.15))
+def start() -> Iterator[Row]:
+    def in_turns(model: str, modules: str) -> Iterator[float]:
+        sides = partial(aptos, "predict", model, "many/0.jpg", "-d", "cpu"), partial(python, "-c", f"import {modules}")
+        return map(median, zip(*([side().seconds for side in sides] for _ in range(3)), strict=True))
+
+    ours, importing = in_turns(LAPTOP.model, "torch, timm")
+    yield seconds_row(f"The whole command on one photograph, {LAPTOP}", ours, "Importing torch and timm", importing)
+    aptos("export", LAPTOP.model, "-o", "laptop.onnx")
+    ours, importing = in_turns("laptop.onnx", "onnxruntime")
+    yield seconds_row("The same, exported", ours, "Importing ONNX Runtime", importing)
 
 
-def start(bench: Bench) -> Iterator[Row]:
-    ours, floor = (
-        median(run().seconds for _ in range(5)) for run in (lambda: aptos("--help"), lambda: python("-c", ""))
-    )
-    yield "`aptos --help`", f"{ours:.2f} s", "", "", f"{floor:.2f} s", _verdict("0.5 s", ours < 0.5)
-
-
-def scaling(bench: Bench) -> Iterator[Row]:
-    python(HERE / "scaling.py", bench.scale)
-    jobs: dict[str, Callable[[str], Measured]] = {
-        "prepare": lambda name: aptos("prepare", "-c", f"{name}.yml"),
-        "train": lambda name: aptos("train", "-c", f"{name}.yml", "-o", f"{name}-run", "-d", bench.device),
-        "predict": lambda name: aptos("predict", "1x-run", name, "--tta", "none", "-d", bench.device),
+def scaling(number: int) -> Iterator[Row]:
+    python(HERE / "scaling.py", number)
+    commands = {
+        "prepare": "-c {0}.yml",
+        "train": "-c {0}.yml -o {0}-run -d cpu",
+        "predict": "1x-run {0} --tta none -d cpu --scores {0}-scores.csv",
+        "audit": "--labels {0}.csv --images {0} -o {0}-audit",
+        "calibrate": "1x-run {0} {0}.csv -o {0}-clinic --tta none -d cpu",
+        "evaluate --report": "{0}.html {0}-scores.csv {0}.csv --images {0}",
     }
-    for job, run in jobs.items():
-        few, many = run("1x"), run("10x")
-        time, memory = many.seconds / few.seconds, many.megabytes / few.megabytes
-        verdict = _verdict("11x, 1.2x", time <= 11 and memory <= 1.2)
-        title = f"`{job}`, {10 * bench.scale:,} against {bench.scale:,}"
-        yield title, f"{time:.1f}x time, {memory:.2f}x memory", "", "", "", verdict
+    for command, arguments in commands.items():
+        few, many = (aptos(*f"{command} {arguments.format(name)}".split()) for name in ("1x", "10x"))
+        yield f"`{command}` on {10 * number:,} small photographs", _cost(many), "", "", _growth(number, few, many)
 
 
-def finished(bench: Bench) -> Iterator[Row]:
-    """Both recipes as whole commands, each from an empty cache."""
-    if not bench.labelled:
-        yield "A finished run", "not measured: needs `--labelled`", "", "", "", ""
-        return
-    weights = [f"arch.args.pretrained={bench.weights}"] if bench.weights else []
-    results = []
-    for config, own in (
-        (HERE.parent / "experiments/laptop-flat.yml", ["training.epochs=4"]),
-        (HERE / "plain.yml", weights),
-    ):
-        options = bench.on_labelled(*own, f"data.cache_dir={config.stem}-cache")
-        seconds = aptos("train", "-c", config, "-o", config.stem, "--fold", bench.fold, "-d", bench.device, *options)[0]
-        results.append((seconds, json.loads(Path(config.stem, "metrics.json").read_text())["qwk"]))
-    (ours, qwk), (plain, plain_qwk) = results
-    verdict = _verdict("2x the plain recipe, QWK 0.90", plain / ours >= 2 and qwk >= 0.9)
-    yield f"The plain recipe, fold {bench.fold}", f"{plain:.0f} s, QWK {plain_qwk:.3f}", "", "", "", ""
-    yield "`laptop-flat.yml` for 4 epochs", f"{ours:.0f} s, QWK {qwk:.3f}: {plain / ours:.2f}x", "", "", "", verdict
+def _cost(run: Measured) -> str:
+    return f"{run.seconds:.1f} s, {run.megabytes:,.0f} MB"
 
 
-def folds(bench: Bench) -> Iterator[Row]:
-    """Two folds of a one-epoch run, in turn and side by side, from a filled cache."""
-    if not bench.labelled:
-        yield "Two folds at a time", "not measured: needs `--labelled`", "", "", "", ""
-        return
-    options = ["-c", HERE.parent / "experiments/trial.yml", *bench.on_labelled("training.epochs=1")]
-    aptos("prepare", *options)
-    in_turn, together = (
-        aptos("train", *options, "-o", f"jobs-{jobs}", "--fold", "0,1", "--jobs", jobs, "-d", bench.device).seconds
-        for jobs in (1, 2)
+def _growth(number: int, few: Measured, many: Measured) -> str:
+    return (
+        f"On {number:,}: {many.seconds / few.seconds:.1f}x the time, {many.megabytes / few.megabytes:.2f}x the memory"
     )
-    result = f"{together:.0f} s against {in_turn:.0f} s: {in_turn / together:.2f}x"
-    yield "Two folds, `--jobs 2`", result, "", "", "", ""
 
 
-PARTS = {part.__name__: part for part in (prepare, train, predict, memo, start, scaling, finished, folds)}
-RATES = ("prepare", "train", "predict", "memo")
-FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
-
-
-def _processor() -> str:
+def machine() -> str:
+    processor = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, TypeError):
-        return re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
-    return platform.processor() or platform.machine()
+        processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    libraries = f"torch {version('torch')}, timm {version('timm')} and ONNX Runtime {version('onnxruntime')}"
+    return f"Measured on {cpu_count()} cores ({processor}), with {libraries}."
+
+
+PARTS = {part.__name__: part for part in (prepare, train, predict, folds, start, scaling)}
 
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-@click.option("--device", default="auto", show_default=True, help="auto, cpu or cuda.")
-@click.option("--photographs", type=FOLDER, help="Full-size JPEGs and PNGs.  [default: generated ones]")
-@click.option("--number", default=200, type=click.IntRange(1), show_default=True, help="Photographs to grade.")
-@click.option("--rounds", default=1, type=click.IntRange(1), help="The sides take turns, and each rate is a median.")
-@click.option("--scale", default=1000, type=click.IntRange(50), show_default=True, help="Scaling's smaller number.")
-@click.option("--labelled", type=FOLDER, help="The competition's train.csv and train_images, for whole runs.")
-@click.option("--fold", default=1, show_default=True, help="The fold that it holds out.")
 @click.option(
-    "--weights",
-    type=click.Path(exists=True, resolve_path=True, path_type=Path),
-    help="The plain recipe's ImageNet weights of tf_efficientnet_lite0.  [default: the hub's]",
+    "--photographs",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="A folder of at least 16 full-size JPEGs.  [default: generated ones]",
 )
-def main(parts: tuple[str, ...], device: str, photographs: Path | None, **options: object) -> None:
-    device, machine = python("-c", MACHINE, device).printed.split(" ", 1)
-    bench, parts = Bench(device, **options), parts or tuple(PARTS)
-    click.echo(f"{_processor()}, {machine}. Photographs per second, and aptos's speed as a multiple.\n")
-    click.echo(f"| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
+@click.option("--scale", default=400, type=click.IntRange(50), show_default=True, help="Scaling's smaller number.")
+def main(parts: tuple[str, ...], photographs: Path | None, scale: int) -> None:
+    print_header(machine(), HEADER)
     with tempfile.TemporaryDirectory(prefix="aptos-") as folder, contextlib.chdir(folder):
-        if set(RATES).intersection(parts):
-            python(HERE / "speed_data.py", bench.number, *filter(None, [photographs]))
-        for part in parts:
-            *_, rows = (list(PARTS[part](bench)) for _ in range(bench.rounds if part in RATES else 1))
-            for row in rows:
-                click.echo(f"| {' | '.join(row)} |")
+        if parts != ("scaling",):
+            python(HERE / "speed_data.py", GRADED, *filter(None, [photographs]))
+        for part in parts or PARTS:
+            for row in scaling(scale) if part == "scaling" else PARTS[part]():
+                print_row(row)
 
 
 if __name__ == "__main__":

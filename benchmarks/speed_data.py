@@ -1,5 +1,9 @@
-"""Fills the working folder with the photographs and models that the speed benchmarks time."""
+"""Fills the working folder with the photographs and models that the speed benchmarks time.
 
+python benchmarks/speed_data.py NUMBER [PHOTOGRAPHS]
+"""
+
+import sys
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -7,9 +11,11 @@ import cv2
 import numpy as np
 import pandas as pd
 import torch
-from speed_jobs import Case, config, files
+from speed_jobs import B2, LAPTOP, Case, config, files
 
 from aptos import main
+from aptos.data_loader.crops import crop_photograph
+from aptos.data_loader.images import Photograph
 from aptos.data_loader.synthetic import generate_photograph, generate_photographs
 from aptos.main.fine_tuning import load_initial_weights
 from aptos.model.model_file import write_model
@@ -27,14 +33,14 @@ def _generate(path: Path) -> None:
 
 
 def write_photographs(number: int, source: Path | None) -> None:
-    """`jpeg` has five copies of each full-size photograph, `many` has `number` of them, and `small` is to train on."""
+    """Of the full-size JPEGs, `jpeg` has five copies each, `many` has `number` and `few` 16. `small` is to train on."""
     if source:
         found = sorted(path for path in source.iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
     else:
         list(in_threads(_generate, found := [Path(f"{index}.jpg") for index in range(DIFFERENT)]))
     if not found:
         raise SystemExit(f"Error: {source} has no JPEG files. Name a folder of full-size photographs.")
-    for folder in ("jpeg", "many"):
+    for folder in ("jpeg", "many", "few"):
         Path(folder).mkdir()
     for index, path in enumerate(5 * found):
         # Bytes after a picture's end are ignored, and keep the cache from knowing a repeat.
@@ -43,12 +49,24 @@ def write_photographs(number: int, source: Path | None) -> None:
     pd.DataFrame({"id_code": ids, "diagnosis": ids % 5}).to_csv("jpeg.csv", index=False)
     for index, path in enumerate(islice(cycle(files("jpeg")), number)):
         Path(f"many/{index}.jpg").hardlink_to(path)
+        if index < 16:
+            Path(f"few/{index}.jpg").hardlink_to(path)
     generate_photographs(Path("small"), 128, seed=0, height=300, suffix=".jpg").to_csv("small.csv", index=False)
 
 
 def write_model_file(case: Case) -> None:
     """Random weights do not change the time, if the batch norms keep the activations at their usual size."""
     network = load_initial_weights(main.load_config(config(case, "small")), 0, None).network
-    crops = np.stack([cv2.resize(cv2.imread(str(path))[..., ::-1], (128, 128)) for path in files("small")[:8]])
+    crops = np.stack([crop_photograph(Photograph(path), network.description.framing) for path in files("few")[:4]])
     torch.optim.swa_utils.update_bn([torch.from_numpy(crops).permute(0, 3, 1, 2) / 255], network)
+    network.fc.weight.data *= 0.1  # so that the scores stay on the scale
     write_model(case.model, network.description, network.state_dict())
+
+
+if __name__ == "__main__":
+    write_photographs(int(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2:] else None)
+    write_model_file(B2)
+    write_model_file(LAPTOP)
+    for fold in range(5):
+        Path(f"run/fold-{fold}").mkdir(parents=True)
+        Path(f"run/fold-{fold}/model.safetensors").hardlink_to(LAPTOP.model)

@@ -76,7 +76,7 @@ def predict(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
 
 
 def decode(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
-    yield rate_row("Decode JPEGs on the cores", run(jobs.decode, case, "many"), None, None, None)
+    yield rate_row("Decode JPEGs on the cores", run(jobs.decode, "many"), None, None, None)
     yield rate_row("Decode JPEGs on the card, with torchvision", run(jobs.decode_torchvision, case), None, None, None)
 
 

@@ -4,8 +4,10 @@ A job works in the folder that `speed_data.py` filled, and gives photographs per
 itself, so that no side pays for another's libraries or gains from its settings.
 """
 
+import sys
 import tempfile
 import time
+from ast import literal_eval
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from itertools import count, repeat
@@ -13,11 +15,12 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from aptos.utils.allocator import keep_freed_memory
+from aptos.utils.allocator import collect_garbage_seldom, keep_freed_memory
+from aptos.utils.threads import shorten_spinning
 
 
 class Case(NamedTuple):
-    """An EfficientNet, and where it runs."""
+    """An EfficientNet or the `laptop` preset's network, and where it runs."""
 
     name: str = "b2"
     size: int = 256
@@ -25,11 +28,20 @@ class Case(NamedTuple):
     device: str = "cpu"
 
     def __str__(self) -> str:
-        return f"{self.name.upper()} at {self.size} px"
+        return f"{'MobileNetV3' if self.name == 'laptop' else self.name.upper()} at {self.size} px"
 
     @property
     def model(self) -> str:
         return f"{self.name}.safetensors"
+
+
+B2, LAPTOP = Case(), Case("laptop", 288, 16)
+
+
+def _as_the_command_line(huge: bool = True) -> None:
+    shorten_spinning()
+    collect_garbage_seldom()
+    keep_freed_memory(huge)
 
 
 def files(folder: str) -> list[Path]:
@@ -49,7 +61,7 @@ def rate(work: Callable[[], object], photographs: int, rounds: int = 3, warm_up:
 def step_rate(step: Callable[[], object], case: Case) -> float:
     """On a GPU a round has many steps, and waits for the card only at its end."""
     if case.device == "cpu":
-        return rate(step, case.batch)
+        return rate(step, case.batch, rounds=9 if case.name == "laptop" else 3)
     import torch
 
     def steps() -> None:
@@ -62,45 +74,46 @@ def step_rate(step: Callable[[], object], case: Case) -> float:
 
 def config(case: Case, folder: str, **training: object) -> dict:
     """The 2019 project's settings, with this package's usual augmentation and erasing."""
+    data = {"train": [{"labels": f"{folder}.csv", "images": folder}], "img_size": case.size, "holdout": 0}
+    arch = {"type": f"tf_efficientnet_{case.name}", "args": {"pretrained": False, "dropout": 0.3, "drop_path": 0.2}}
+    if case.name == "laptop":
+        arch = {"type": "mobilenetv3_large_100", "args": {"pretrained": False, "stride": 16, "pooling": "peak"}}
     return {
         "device": case.device,
-        "data": {"train": [{"labels": f"{folder}.csv", "images": folder}], "img_size": case.size, "holdout": 0},
+        "data": data | {"crop": "even"},
         "augmentation": {"erase": 0.8},
-        "arch": {
-            "type": f"tf_efficientnet_{case.name}",
-            "args": {"pretrained": False, "dropout": 0.3, "drop_path": 0.2},
-        },
+        "arch": arch,
         "optimizer": {"type": "ranger", "args": {"lr": 1e-4}},
         "training": {"batch_size": case.batch, "epochs": 100, "tensorboard": False, **training},
     }
 
 
-def prepare(case: Case, folder: str, crop: str) -> float:
+def prepare(case: Case) -> float:
     """All of `aptos prepare`: also the labels, the search for duplicates and the folds."""
+    _as_the_command_line(huge=False)
     from aptos.base.config import Config
     from aptos.data_loader.sources import prepare_rows
 
-    data, caches = Config(**config(case, folder)).data.model_copy(update={"crop": crop}), count()
+    data, caches = Config(**config(case, "jpeg")).data, count()
     with tempfile.TemporaryDirectory() as root:
         fresh = (data.model_copy(update={"cache_dir": Path(root, str(number))}) for number in caches)
-        return rate(lambda: prepare_rows(next(fresh)), len(files(folder)))
+        return rate(lambda: prepare_rows(next(fresh)), len(files("jpeg")))
 
 
-def prepare_2019(case: Case, folder: str) -> float:
+def prepare_2019() -> float:
     import way_2019
 
     with tempfile.TemporaryDirectory() as out:
-        return rate(lambda: way_2019.prepare(files(folder)[:24], Path(out)), 24, rounds=1, warm_up=0)
+        return rate(lambda: way_2019.prepare(files("few"), Path(out)), len(files("few")), rounds=1, warm_up=0)
 
 
-def decode(case: Case, folder: str) -> float:
-    """On every core, and JPEGs at an eighth of their size, the least that the format allows."""
+def decode(folder: str) -> float:
+    """On every core, and at an eighth of their size, the least that the format allows."""
     import cv2
 
     from aptos.utils.progress import in_threads
 
-    flags = cv2.IMREAD_COLOR_RGB if folder == "png" else cv2.IMREAD_REDUCED_COLOR_8
-    paths = files(folder)
+    paths, flags = files(folder), cv2.IMREAD_REDUCED_COLOR_8
     return rate(lambda: list(in_threads(lambda path: cv2.imread(str(path), flags).shape, paths)), len(paths))
 
 
@@ -123,6 +136,7 @@ def decode_torchvision(case: Case) -> float:
 @contextmanager
 def training(case: Case, compile: bool | str = "auto") -> Iterator:
     """The package's own trainer, and a function that takes its next step."""
+    _as_the_command_line()
     from aptos.base.config import Config
     from aptos.base.run import FoldFolder
     from aptos.data_loader.batches import TrainingBatches
@@ -207,24 +221,26 @@ def train_timm(case: Case) -> float:
     return step_rate(step, case)
 
 
-def _grading(case: Case, **options: str) -> tuple[object, Callable[[], float]]:
+def _grading(case: Case, model: str, **options: str) -> tuple[object, Callable[[], float]]:
+    """A model that is loaded and warmed up, and a function that times it."""
+    _as_the_command_line()
     import aptos
 
-    keep_freed_memory()  # as the command line does
-    predictor, paths = aptos.load(case.model, device=case.device, **options), files("many")
-    predictor.predict(paths[: 4 if case.device == "cpu" else None])
+    predictor, on_cpu = aptos.load(model, device=case.device, **options), case.device == "cpu"
+    paths = files("many")[: 60 if on_cpu else None]
+    predictor.predict(paths[: 4 if on_cpu else None])
     return predictor, lambda: rate(lambda: predictor.predict(paths), len(paths), rounds=1, warm_up=0)
 
 
-def predict(case: Case, precision: str = "fp32") -> float:
-    return _grading(case, precision=precision)[1]()
+def predict(case: Case, model: str, runtime: str, precision: str = "fp32") -> float:
+    return _grading(case, model, runtime=runtime, precision=precision)[1]()
 
 
 def predict_and_unloaded(case: Case, precision: str) -> tuple[float, float]:
     """The second rate is on a crop that is already made."""
     from aptos.inference.stream import PhotographStream
 
-    predictor, measure = _grading(case, precision=precision)
+    predictor, measure = _grading(case, case.model, precision=precision)
     loaded, crops = measure(), predictor.stream("many").crop("0")
     PhotographStream.crop = lambda self, id_code: crops
     return loaded, measure()
@@ -237,7 +253,7 @@ def predict_2019(case: Case) -> float:
     grade, paths = way_2019.grader(case.name, case.size, torch.device(case.device)), files("many")
     if case.device != "cpu":
         grade(paths[: way_2019.WORKERS])
-    paths = paths[: 12 * way_2019.WORKERS]
+    paths = paths[: (6 if case.device == "cpu" else 12) * way_2019.WORKERS]
     return rate(lambda: grade(paths), len(paths), rounds=1, warm_up=0)
 
 
@@ -247,14 +263,20 @@ def predict_timm(case: Case) -> float:
 
     network, compute = _timm(case)
     images = _images(compute.pass_size(case.size), case)
+    torch.optim.swa_utils.update_bn([images], network)  # or the activations fade into numbers that a CPU is slow with
     with torch.inference_mode():
         return rate(lambda: network.eval()(images).cpu(), len(images), rounds=15, warm_up=2) / 4
 
 
 def memo(case: Case) -> float:
+    _as_the_command_line()
     import aptos
 
-    keep_freed_memory()
     predictor, paths = aptos.load(case.model, device=case.device), files("many")[: 2 if case.device == "cpu" else 16]
     predictor.predict(paths[:1], adapt="memo", come=True)
     return rate(lambda: predictor.predict(paths, adapt="memo", come=True), len(paths), rounds=1, warm_up=0)
+
+
+if __name__ == "__main__":
+    job, arguments = sys.argv[1:]
+    print(globals()[job](*(Case(*one) if isinstance(one, tuple) else one for one in literal_eval(arguments))))

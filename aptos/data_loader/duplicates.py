@@ -190,9 +190,10 @@ def find_duplicates(number: int, load: Callable[[int], np.ndarray]) -> list[Matc
 
     # In the order of their content, so that the order of the photographs cannot change the result.
     distinct = [equal[digest][0] for digest in sorted(equal)]
-    signatures = signatures[distinct]
+    for terms in np.array_split(signatures, 16, axis=1):  # in place, since a whole copy would set the peak of memory
+        terms[: len(distinct)] = terms[distinct]
     group = np.arange(len(distinct))
-    for row, others in _candidates(signatures):
+    for row, others in _candidates(signatures[: len(distinct)]):
         for other in others[group[others] != group[row]]:
             if group[other] == group[row]:  # joined by an earlier match of this row
                 continue
