@@ -2,7 +2,6 @@
 
 import os
 import sys
-from functools import partial
 
 import pytest
 import torch
@@ -11,8 +10,10 @@ from helpers import read_csv, tiny_model_file
 import aptos
 from aptos import AptosError
 from aptos.data_loader.images import Photograph
-from aptos.inference.exported import switching, writing
+from aptos.inference import cpu_predictor
+from aptos.inference.exported import writing
 from aptos.inference.exported.member import OnnxMember
+from aptos.inference.torch_member import TorchMember
 from aptos.utils import devices
 from aptos.utils.devices import DeviceConfig
 
@@ -22,7 +23,7 @@ SWITCHED = "Grading in ONNX Runtime"
 @pytest.fixture
 def photos(dataset, monkeypatch):
     """Just enough of them to repay tracing, with four views each."""
-    monkeypatch.setattr(switching, "WORTH_TRACING", 8 * 4 * 48**2)
+    monkeypatch.setattr(cpu_predictor, "WORTH_TRACING", 8 * 4 * 48**2)
     return sorted((dataset / "train_images").iterdir())[:8]
 
 
@@ -96,10 +97,27 @@ def test_all_folds_share_one_reading_of_each_photograph(trained_run, photos, mon
     assert sorted(opened) == photos
 
 
-def test_torch_keeps_to_a_containers_share_of_the_cores(monkeypatch, request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    monkeypatch.setattr(devices, "cpu_count", lambda: 2)
+@pytest.fixture
+def eight_threads():
+    before = torch.get_num_threads()
     torch.set_num_threads(8)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_torch_gives_each_core_photographs_of_its_own(photos, monkeypatch, eight_threads):
+    model, outputs, threads = aptos.load(tiny_model_file(), device="cpu", runtime="torch"), TorchMember.outputs, []
+    monkeypatch.setattr(
+        TorchMember, "outputs", lambda *given: threads.append(torch.get_num_threads()) or outputs(*given)
+    )
+    monkeypatch.setattr(cpu_predictor, "cpu_count", lambda: 2)
+    apart, shared = (model.predict(photos, batch_size=size)["score"].tolist() for size in (2, 4))
+    assert threads == [1, 1, 1, 1, 8, 8]
+    assert apart == pytest.approx(shared, abs=1e-5)
+
+
+def test_torch_keeps_to_a_containers_share_of_the_cores(monkeypatch, eight_threads):
+    monkeypatch.setattr(devices, "cpu_count", lambda: 2)
     monkeypatch.setenv("OMP_NUM_THREADS", "8")
     DeviceConfig.pick("cpu")
     assert torch.get_num_threads() == 8

@@ -14,7 +14,7 @@ from aptos.base.preprocessing import CropName
 from aptos.base.run import FoldFolder, Run
 from aptos.inference.ensemble_folder import is_ensemble, read_ensemble
 from aptos.inference.exported.member import exported_predictor
-from aptos.inference.exported.switching import SwitchingPredictor, can_switch, traced
+from aptos.inference.exported.traced import traced
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
 from aptos.inference.run_folds import check_folds
@@ -138,6 +138,9 @@ def load(
         logger.warning(f"{path} records its own crop ({', '.join(sorted(own))}), which is used instead of {crop}.")
     if runtime == "onnx":
         return Predictor(traced(predictor.members), predictor.cut_points, predictor.calibration)
-    if runtime == "auto" and can_switch(predictor):
-        return SwitchingPredictor(predictor.members, predictor.cut_points, predictor.calibration)
+    places = [member.compute for member in predictor.members if not member.concurrent]  # of the torch networks
+    if places and places[0].is_cpu:
+        from aptos.inference.cpu_predictor import CpuPredictor
+
+        return CpuPredictor(predictor, may_trace=runtime == "auto" and precision in ("auto", "fp32"))
     return predictor

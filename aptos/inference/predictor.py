@@ -64,6 +64,7 @@ class Predictor:
             )
         self.framings = [member.framing for member in members]
         self.batch_size = min(member.batch_size for member in members)
+        self.concurrent = all(member.concurrent for member in members)
         weights = np.array([member.weight for member in members])
         weights = weights / weights.max()  # so that their sum cannot overflow
         self.weights = weights / weights.sum()
@@ -129,8 +130,7 @@ class Predictor:
 
         scores = np.full(len(stream.ids), np.nan)
         batches = self.members[0].batches(stream, batch_size or self.batch_size)
-        concurrent = all(member.concurrent for member in self.members)
-        for batch in in_threads(score, batches) if concurrent else map(score, batches):
+        for batch in in_threads(score, batches) if self.concurrent else map(score, batches):
             for callback in on_batch:
                 callback(batch)
         scores[list(stream.failures)] = np.nan

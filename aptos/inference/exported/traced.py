@@ -1,8 +1,6 @@
-"""Moving a model's torch networks into ONNX Runtime, when there is enough work to repay tracing them."""
+"""Moving a loaded torch network into ONNX Runtime, without a file in between."""
 
-import logging
-from collections.abc import Callable, Sequence
-from importlib.util import find_spec
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,18 +9,13 @@ import numpy as np
 from aptos.inference.exported.member import OnnxMember
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
-from aptos.inference.stream import CropBatch, CropStream
 from aptos.inference.views import stack_views
 from aptos.utils.errors import AptosError
 
 if TYPE_CHECKING:
     from aptos.model.network import Grader
 
-logger = logging.getLogger(__name__)
-
 AGREEMENT = 1e-4  # of a score
-# Tracing a network takes about as long as ONNX Runtime saves on this much work. Both grow with the network's depth.
-WORTH_TRACING = 400 * 256**2  # pixels, of all views of all photographs
 
 
 class TracedMember(OnnxMember):
@@ -61,37 +54,3 @@ class TracedMember(OnnxMember):
 
 def traced(members: Sequence[Member]) -> list[Member]:
     return [member if isinstance(member, OnnxMember) else TracedMember(member) for member in members]
-
-
-def can_switch(model: Predictor) -> bool:
-    """Whether it has torch networks, all on the CPU in float32, and the `onnx` extra is installed."""
-    places = {member.runtime for member in model.members} - {OnnxMember.runtime}
-    return places == {"on cpu in float32"} and all(map(find_spec, ("onnx", "onnxruntime")))
-
-
-class SwitchingPredictor(Predictor):
-    """It starts in torch. The first job that is large enough moves all of its members, or else none of them."""
-
-    _tried = False
-
-    def scores(
-        self,
-        stream: CropStream,
-        views: int,
-        batch_size: int | None = None,
-        on_batch: Sequence[Callable[[CropBatch], object]] = (),
-    ) -> np.ndarray:
-        pixels = len(stream.ids) * views * max(framing.img_size for framing in self.framings) ** 2
-        if pixels >= WORTH_TRACING and not self._tried:
-            self._switch()
-        return super().scores(stream, views, batch_size, on_batch)
-
-    def _switch(self) -> None:
-        self._tried = True
-        try:
-            self.members = traced(self.members)
-        except (AptosError, ImportError) as error:
-            logger.info(f"Grading in torch, because ONNX Runtime cannot take over. {error}")
-        else:
-            self.batch_size = min(member.batch_size for member in self.members)
-            logger.info("Grading in ONNX Runtime, which is quicker for this many photographs.")
