@@ -114,6 +114,8 @@ def test_torch_gives_each_core_photographs_of_its_own(photos, monkeypatch, eight
     apart, shared = (model.predict(photos, batch_size=size)["score"].tolist() for size in (2, 4))
     assert threads == [1, 1, 1, 1, 8, 8]
     assert apart == pytest.approx(shared, abs=1e-5)
+    model.scores(model.stream(photos), 1, 2, on_batch=[lambda batch: threads.append(torch.get_num_threads())])
+    assert set(threads[6:]) == {8}
 
 
 def test_torch_keeps_to_a_containers_share_of_the_cores(monkeypatch, eight_threads):

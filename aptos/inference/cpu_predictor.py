@@ -42,7 +42,8 @@ class CpuPredictor(Predictor):
         if self._may_trace and pixels >= WORTH_TRACING:
             self._trace()
         size = batch_size or max(1, self.batch_size // views)
-        if self.concurrent or torch.get_num_threads() == 1 or len(stream.ids) < 2 * cpu_count() * size:
+        # A function in `on_batch` may be most of the work, as a heat map is, and then it needs all of torch's threads.
+        if self.concurrent or on_batch or torch.get_num_threads() == 1 or len(stream.ids) < 2 * cpu_count() * size:
             return super().scores(stream, views, batch_size, on_batch)
         with self._a_batch_on_each_core():
             return super().scores(stream, views, size, on_batch)
