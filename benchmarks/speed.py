@@ -135,12 +135,19 @@ PARTS = {part.__name__: part for part in (prepare, train, predict, folds, start,
 @click.option("--scale", default=400, type=click.IntRange(50), show_default=True, help="Scaling's smaller number.")
 def main(parts: tuple[str, ...], photographs: Path | None, scale: int) -> None:
     print_header(machine(), HEADER)
+    failed = []
     with tempfile.TemporaryDirectory(prefix="aptos-") as folder, contextlib.chdir(folder):
         if parts != ("scaling",):
             python(HERE / "speed_data.py", GRADED, *filter(None, [photographs]))
         for part in parts or PARTS:
-            for row in scaling(scale) if part == "scaling" else PARTS[part]():
-                print_row(row)
+            try:
+                for row in scaling(scale) if part == "scaling" else PARTS[part]():
+                    print_row(row)
+            except click.ClickException as error:  # the other parts still run
+                error.show()
+                failed.append(part)
+    if failed:
+        raise click.ClickException(f"These parts did not finish: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -203,7 +203,7 @@ def pseudo_label(
     "--int8",
     type=PATH,
     metavar="IMAGES",
-    help="Quantise to 8 bits, with ranges measured on these photographs. Faster and smaller, but scores move.",
+    help="Store 8-bit numbers, fitted to these photographs. The file is smaller but seldom faster, and scores move.",
 )
 @legacy_model_options
 def export(model: Path, out: Path, **options: Any) -> None:
