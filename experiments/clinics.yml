@@ -9,7 +9,7 @@ data:
     - {clinic: IDRiD, labels: data/raw/idrid/labels.csv, images: data/raw/idrid/images}
   fold_by: clinic
   crop: even
-  img_size: 352
+  img_size: 384
 
 augmentation:
   zoom: [0.95, 1.1]
@@ -20,9 +20,9 @@ augmentation:
   sharpness: 1
   noise: 0.03
   field: 0.15
+  degrade: 0.5
   artefacts: 0.5
-  lesions: 0.3
-sampler: {alpha: 0.2, clinic_balance: 0.5, epoch_batches: 200}
+sampler: {alpha: 0.2, clinic_balance: 0.5, epoch_batches: 400}
 arch: {type: mobilenetv3_large_100.ra_in1k, args: {stride: 16, pooling: peak}}
 optimizer: {type: adamw, args: {lr: 0.0015}}
 training:

@@ -1,4 +1,4 @@
-# Lite0 with Ranger, on small images: the model that docs/adaptation.md and docs/speed.md measure prediction with.
+# The 2019 project's optimiser and crop on a small network, for trying that recipe without a GPU.
 name: fast
 
 data:

@@ -18,6 +18,7 @@ augmentation:
   sharpness: 1
   noise: 0.03
   field: 0.15
+  degrade: 0.5
   artefacts: 0.5
   lesions: 0.3
 sampler: {alpha: 0.2}

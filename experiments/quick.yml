@@ -1,4 +1,4 @@
-# Small images and few epochs: out-of-fold scores of every photograph in minutes, for trying ideas and ensembles.
+# Small images and three folds: held-out scores of every photograph in minutes, for trying out ensembles.
 name: quick
 
 data:

@@ -1,4 +1,4 @@
-# A short run that suits `aptos sweep`. Figures: docs/results.md.
+# About two minutes a run on a CPU: a base for comparing settings with `aptos sweep`.
 name: trial
 
 data:
