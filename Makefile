@@ -12,7 +12,8 @@ test: install
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 gpu: install
-	$(BIN)/pytest -m gpu --numprocesses 4; tests=$$?; $(BIN)/python benchmarks/speed_gpu.py && exit $$tests
+	timeout 170 $(BIN)/pytest -m gpu --numprocesses 4 --verbose; tests=$$?; \
+	$(BIN)/python benchmarks/speed_gpu.py $(GPU_FLAGS) && exit $$tests
 
 lint: install
 	$(BIN)/ruff check .

@@ -174,6 +174,16 @@ def train_and_unloaded(case: Case, compile: bool | str) -> tuple[float, float]:
         return loaded, step_rate(step, case)
 
 
+def train_preset(settings: object) -> tuple[float, dict]:
+    """The seconds that a whole run takes from an empty cache, and its figures."""
+    _as_the_command_line()
+    import aptos
+
+    started = time.perf_counter()
+    run = aptos.train(settings, "preset-run")
+    return time.perf_counter() - started, run.metrics
+
+
 def train_2019(case: Case) -> float:
     import torch
     import way_2019
