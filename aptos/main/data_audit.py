@@ -1,9 +1,10 @@
 """`aptos audit`: what is wrong with a set of photographs and its labels."""
 
+import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,14 @@ import pandas as pd
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale, read_scale
 from aptos.base.outputs import check_outputs
-from aptos.data_loader.duplicates import connected_groups, equal_pairs, exported_pairs, find_duplicates, fingerprint
+from aptos.data_loader.duplicates import (
+    SIDE,
+    connected_groups,
+    equal_pairs,
+    exported_pairs,
+    find_duplicates,
+    fingerprint,
+)
 from aptos.data_loader.id_matching import UNMATCHED, match_ids
 from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
 from aptos.data_loader.labels import Labels, scan_labels
@@ -22,7 +30,7 @@ from aptos.model.metrics import qwk
 from aptos.reporting.audit_report import render_audit
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError
-from aptos.utils.files import PathLike, write_json, write_text
+from aptos.utils.files import PathLike, cannot_write, write_json, write_text
 from aptos.utils.progress import in_threads, progress
 
 FORMAT_VERSION = 1
@@ -48,7 +56,6 @@ class _Seen(NamedTuple):
     entry: _Entry
     digest: str
     measures: Measures
-    fingerprint: np.ndarray
 
 
 def audit(
@@ -71,9 +78,11 @@ def audit(
     folders = {"images": ImageFolder(images)} | ({"against": ImageFolder(against)} if against else {})
     table = scan_labels(labels, columns, scale, images=images) if labels else None
     entries = _entries(folders["images"], table)
-    own, unusable = _read(folders["images"], entries)
-    others, unusable_others = _read(folders["against"], _entries(folders["against"])) if against else ([], [])
-    groups = _group_copies(own + others)
+    with tempfile.TemporaryFile(buffering=0) as fingerprints:  # in memory, they would be most of what grows
+        own, unusable = _read(folders["images"], entries, fingerprints)
+        second = folders.get("against")
+        others, unusable_others = _read(second, _entries(second), fingerprints) if second is not None else ([], [])
+        groups = _group_copies(own + others, fingerprints)
 
     findings = {
         "format_version": FORMAT_VERSION,
@@ -118,22 +127,35 @@ def _entries(folder: ImageFolder, table: Labels | None = None) -> list[_Entry]:
     return sorted(graded, key=lambda entry: entry.id_code)
 
 
-def _read(folder: ImageFolder, entries: list[_Entry]) -> tuple[list[_Seen], list[dict[str, str]]]:
-    """The photographs that can be read, and why the rest cannot."""
+def _read(
+    folder: ImageFolder, entries: list[_Entry], fingerprints: IO[bytes]
+) -> tuple[list[_Seen], list[dict[str, str]]]:
+    """The photographs that can be read, and why the rest cannot. The former's `fingerprints` are added to that file."""
 
-    def read(entry: _Entry) -> _Seen | dict[str, str]:
+    def read(entry: _Entry) -> tuple[_Seen | dict[str, str], bytes]:
         try:
             photograph = Photograph(folder.find(entry.id_code))
-            return _Seen(entry, photograph.digest, measure(photograph), fingerprint(photograph))
+            return _Seen(entry, photograph.digest, measure(photograph)), fingerprint(photograph).tobytes()
         except PhotographError as error:
-            return {"id_code": entry.id_code, "status": error.status, "reason": error.reason}
+            return {"id_code": entry.id_code, "status": error.status, "reason": error.reason}, b""
 
-    results = list(progress(in_threads(read, entries), "Reading photographs", len(entries), "photo"))
+    results = []
+    for result, detail in progress(in_threads(read, entries), "Reading photographs", len(entries), "photo"):
+        results.append(result)
+        try:
+            while detail:  # a disk that is nearly full takes only a part
+                detail = detail[fingerprints.write(detail) :]
+        except OSError as error:
+            raise cannot_write(Path(tempfile.gettempdir()), error) from error
     return [r for r in results if isinstance(r, _Seen)], [r for r in results if isinstance(r, dict)]
 
 
-def _group_copies(photographs: list[_Seen]) -> np.ndarray:
-    matches = find_duplicates(len(photographs), lambda index: photographs[index].fingerprint)
+def _group_copies(photographs: list[_Seen], fingerprints: IO[bytes]) -> np.ndarray:
+    def load(index: int) -> np.ndarray:
+        fingerprints.seek(index * SIDE**2)
+        return np.frombuffer(fingerprints.read(SIDE**2), np.int8).reshape(SIDE, SIDE)
+
+    matches = find_duplicates(len(photographs), load)
     same_file = equal_pairs([seen.digest for seen in photographs])  # featureless ones too
     same_source = exported_pairs(seen.entry.id_code.rpartition("/")[2] for seen in photographs)
     return connected_groups(len(photographs), [(m.first, m.second) for m in matches] + same_file + same_source)
