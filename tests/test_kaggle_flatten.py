@@ -61,7 +61,11 @@ def test_the_folder_is_what_kaggle_takes(flat):
     assert all(path.is_file() for path in (flat / "dataset").iterdir())
 
 
-def test_from_a_run_to_a_score_in_new_interpreters(site, trained_run, cli):  # noqa: F811
+def test_the_script_needs_nothing_but_a_new_interpreter(cli, ensemble):  # noqa: F811
+    assert "agrees with `aptos predict` on 8 photographs" in cli("flatten", ensemble, "-o", "flat").output
+
+
+def test_from_a_run_to_a_score_in_other_processes(site, trained_run, cli, forks):  # noqa: F811
     """The trial, the visible run, and the rerun on more and other photographs, one of them broken."""
     make_test_set(site.folder / "visible", 3)
     ids = make_test_set(hidden := site.folder / "hidden", 7, seed=1)
@@ -122,7 +126,7 @@ def test_auto_chooses_in_the_script_as_in_predict(ensemble, caplog, camera):  # 
     assert ("Corrected" in notes[1]) == (camera == "other")
 
 
-def test_the_trial_has_enough_photographs_for_auto_to_adapt(ensemble, monkeypatch):  # noqa: F811
+def test_the_trial_has_enough_photographs_for_auto_to_adapt(ensemble, monkeypatch, forks):  # noqa: F811
     """A script that leaves the adaptation out must not pass."""
     text = flattening.script_text
     monkeypatch.setattr(
@@ -287,7 +291,7 @@ def test_nothing_of_the_users_is_replaced(cli, flat, ensemble):  # noqa: F811
     output = cli("flatten", ensemble, "-o", "flat", "--overwrite", "--hours", 9, status=1).output
     assert "notes.txt" in output
     assert "Use 8.5 or less" in output
-    assert "Give MODEL and -o DIR" in cli("flatten", ensemble, status=2).output
+    assert "Give both MODEL and -o DIR" in cli("flatten", ensemble, status=2).output
 
 
 def test_the_two_text_files_of_2019_run(cli, ensemble):  # noqa: F811

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
-from timm.layers.conv2d_same import Conv2dSame, Conv2dSameExport
+from timm.layers import Conv2dSame
+from timm.layers.conv2d_same import Conv2dSameExport
 from torch import Tensor, nn
 
 from aptos.inference.predictor import Predictor
