@@ -2,19 +2,26 @@ import gc
 import logging
 import os
 import signal
+import subprocess
 
 # Before torch is imported. Tiny networks gain nothing from threads, and results should not depend on the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 from click.testing import CliRunner
+from forks import CAN_FORK, ForkedPopen
 from helpers import SHARED, make_dataset, tiny_config
 
 import aptos
 from aptos.cli import cli as command_group
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-forks", action="store_true", help="start real interpreters in place of forked processes")
+
+
 def pytest_configure():
+    gc.set_threshold(100_000)  # building and copying networks would otherwise start one collection after another
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs deaf to Ctrl-C
 
 
@@ -41,6 +48,15 @@ def own_folder(tmp_path, monkeypatch):
     yield
     logging.getLogger("aptos").handlers.clear()
     logging.getLogger("aptos").setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def forks(request):
+    """Python processes that the test starts are forked, until it calls `forks.undo()`. See forks.py."""
+    with pytest.MonkeyPatch.context() as patch:
+        if CAN_FORK and not request.config.getoption("--no-forks"):
+            patch.setattr(subprocess, "Popen", ForkedPopen)
+        yield patch
 
 
 @pytest.fixture(scope="session")

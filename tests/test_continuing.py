@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pandas as pd
@@ -36,6 +37,8 @@ RECIPE = {
     "augmentation.artefacts": 0.5,
     "augmentation.lesions": 0.3,
     "data.crop": "even",
+    "training.batch_size": 5,
+    "training.tta": "none",
     "training.epochs": 3,
     "training.accumulate": 2,
     "training.mixup": 0.4,
@@ -63,8 +66,8 @@ def assert_same_run(run, expected):
     assert run.oof.equals(expected.oof)
 
 
-def interrupted(config, monkeypatch, steps=2, **options):
-    """A run that got Ctrl-C during its step number `steps`."""
+@contextlib.contextmanager
+def ctrl_c_in_step(steps, monkeypatch):
     train_step, taken = Trainer.train_step, []
 
     def step(self):
@@ -74,16 +77,24 @@ def interrupted(config, monkeypatch, steps=2, **options):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="--continue run"):
         patch.setattr(Trainer, "train_step", step)
+        yield
+
+
+def interrupted(config, monkeypatch, steps=2, **options):
+    """A run that got Ctrl-C during its step number `steps`."""
+    with ctrl_c_in_step(steps, monkeypatch):
         aptos.train(config, "run", **options)
     return Run("run")
 
 
-@pytest.mark.parametrize(
-    "steps", [3, 5, 8, 15, 16], ids=["frozen", "epoch's end", "between syncs", "fold's end", "next fold"]
-)
-def test_ctrl_c_at_any_step(dataset, unbroken, monkeypatch, steps):
-    run = interrupted(tiny_config(dataset, RECIPE), monkeypatch, steps, fold=[0, 1])
-    assert torch.load(run.fold((steps - 1) // 15).last)["step"] == (steps - 1) % 15 + 1
+def test_ctrl_c_at_any_step(dataset, unbroken, monkeypatch):
+    """One run is stopped while frozen, at an epoch's end, between syncs, at a fold's end, and in the next fold."""
+    run = interrupted(tiny_config(dataset, RECIPE), monkeypatch, 3, fold=[0, 1])
+    assert torch.load(run.fold(0).last)["step"] == 3
+    for before, step in pairwise([3, 5, 8, 15, 16]):
+        with ctrl_c_in_step(step - before, monkeypatch):
+            main.continue_run(run)
+        assert torch.load(run.fold((step - 1) // 15).last)["step"] == (step - 1) % 15 + 1
     assert_same_run(main.continue_run(run), unbroken)
 
 
@@ -118,8 +129,8 @@ def wait_for(path, process):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_a_real_signal_with_loader_workers(dataset, unbroken, cli, number):
-    # Each worker imports torch. A killed process cannot react, so there it needs none.
+def test_a_real_signal_with_loader_workers(dataset, unbroken, cli, forks, number):
+    # A killed process cannot stop its workers, so there it gets none.
     settings = {"data.workers": int(number != signal.SIGKILL), "training.save_minutes": 0}
     config = write_yaml(tiny_config(dataset, RECIPE | settings))
     command = [sys.executable, "-m", "aptos", "train", "-c", config, "-o", "run", "--fold", "0,1"]
@@ -144,7 +155,7 @@ def is_running(pid):
     return state.strip()[:1] not in ("", "Z")
 
 
-def test_folds_side_by_side_stop_with_their_parent_and_end_as_those_in_turn(dataset, unbroken, cli):
+def test_folds_side_by_side_stop_with_their_parent_and_end_as_those_in_turn(dataset, unbroken, cli, forks):
     config = write_yaml(tiny_config(dataset, RECIPE | {"training.save_minutes": 0}))
     command = [sys.executable, "-m", "aptos", "train", "-c", config, "-o", "run", "--fold", "0,1", "--jobs", "2"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -156,6 +167,7 @@ def test_folds_side_by_side_stop_with_their_parent_and_end_as_those_in_turn(data
     assert len(folds) == 2
     assert not any(map(is_running, folds))
     assert not Run("run").fold(0).model.exists()
+    forks.undo()  # a new interpreter must be able to take up a fold, and must reach the same weights
     cli("train", "--continue", "run", "--jobs", "2")
     assert_same_run(Run("run"), unbroken)
     assert "[fold-1] Epoch 3/3" in Path("run/train.log").read_text()
@@ -225,7 +237,7 @@ def finished(process):
     return printed
 
 
-def test_two_processes_under_torchrun(dataset):
+def test_two_processes_under_torchrun(dataset, forks):
     settings = {
         "sampler.epoch_batches": 12,
         "training.epochs": 6,
@@ -237,7 +249,7 @@ def test_two_processes_under_torchrun(dataset):
     (whole,) = map(Run, Path("saved/tiny").iterdir())
     state, history = torch.load(whole.fold(0).last), pd.read_csv(whole.fold(0).history)
     assert state["step"] == 6 * 3  # alone it would take 6 steps an epoch
-    assert (set(history["n"]), set(history["val_n"]), len(whole.oof)) == ({12 * 8}, {15}, 15)
+    assert (set(history["n"]), set(history["val_n"]), len(whole.oof)) == ({12 * 5}, {15}, 15)
     assert len(list(whole.fold(0).path.glob("tensorboard/*"))) == 1
 
     process = torchrun("-c", config, "-o", "run")

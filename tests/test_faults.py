@@ -3,6 +3,7 @@
 Signals in training and killed loader workers are in test_continuing.py; damaged cache entries in test_cache.py.
 """
 
+import ctypes
 import gc
 import os
 import resource
@@ -134,23 +135,29 @@ def test_ctrl_c_and_a_full_disk_leave_no_half_file_of_a_demo_or_a_kernel(cli, tr
     assert contents() == {}
 
 
+def give_up_roots_rights():
+    """Those of this process, and of any program that it starts. It then obeys file permissions like any user."""
+    libc, drop, file_rights, version = ctypes.CDLL(None), 24, (1, 2), 0x20080522  # from linux/capability.h and prctl.h
+    assert [libc.prctl(drop, right, 0, 0, 0) for right in file_rights] == [0, 0]
+    assert libc.capset((ctypes.c_uint32 * 2)(version, 0), (ctypes.c_uint32 * 6)()) == 0
+
+
 def as_a_user(*arguments):
     """The command in a process that file permissions apply to, also if the tests run as root."""
-    if os.geteuid() == 0 and not shutil.which("setpriv"):
-        pytest.skip("as root, needs setpriv to give up the right to write anywhere")
-    rights = "-dac_override,-dac_read_search"
-    launcher = ["setpriv", f"--bounding-set={rights}", "--inh-caps=-all"] if os.geteuid() == 0 else []
-    return subprocess.run([*launcher, sys.executable, "-m", "aptos", *arguments], capture_output=True, text=True)
+    if os.geteuid() == 0 and sys.platform != "linux":
+        pytest.skip("as root, needs Linux to give up the right to write anywhere")
+    command, first = [sys.executable, "-m", "aptos", *arguments], give_up_roots_rights if os.geteuid() == 0 else None
+    return subprocess.run(command, preexec_fn=first, capture_output=True, text=True)
 
 
-def test_a_path_inside_a_closed_folder_gets_a_message():
+def test_a_path_inside_a_closed_folder_gets_a_message(forks):
     Path("closed").mkdir(mode=0)
     refused = as_a_user("audit", "--images", "closed/images", "-o", "out")
     assert (refused.returncode, "Traceback" in refused.stderr) == (1, False)
     assert "closed/images" in refused.stderr and "Check the path" in refused.stderr
 
 
-def test_read_only_data_is_enough_but_a_read_only_cache_must_be_full(own_dataset):
+def test_read_only_data_is_enough_but_a_read_only_cache_must_be_full(own_dataset, forks):
     write_yaml(tiny_config(own_dataset))
     main.prepare("config.yml")
     for path in [own_dataset, *own_dataset.rglob("*/")]:

@@ -125,7 +125,7 @@ def test_a_first_model(first_model):
     assert all((first_model / name).is_file() for name in ("preview.png", "audit/report.html", "report.html"))
 
 
-def test_a_kaggle_submission(first_model, site, monkeypatch):  # noqa: F811
+def test_a_kaggle_submission(first_model, site, monkeypatch, forks):  # noqa: F811
     with zipfile.ZipFile(site.folder / "aptos2019-blindness-detection.zip", "w") as archive:
         for path in [first_model / "train.csv", first_model / "test.csv", *first_model.glob("*_images/*")]:
             archive.write(path, path.relative_to(first_model))

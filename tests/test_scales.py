@@ -24,7 +24,7 @@ SCALES = {
 
 
 @pytest.mark.parametrize(("grades", "labels", "referable", "heads"), SCALES.values(), ids=SCALES)
-def test_a_scale_goes_from_init_to_the_kernel(cli, dataset, grades, labels, referable, heads):
+def test_a_scale_goes_from_init_to_the_kernel(cli, forks, dataset, grades, labels, referable, heads):
     images, table, size = (
         dataset / "train_images",
         read_csv(dataset / "train.csv"),

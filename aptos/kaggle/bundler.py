@@ -191,7 +191,10 @@ class _Bundler:
         origin, name = target
         if not origin:
             return name.partition(".")[0] if name.startswith("import ") and " as " not in name else name
-        text = "\n".join(map(ast.unparse, self.modules[origin].definitions[name]))
+        statements = self.modules[origin].definitions[name]
+        if not isinstance(statements[0], ast.Assign):
+            return target
+        text = "\n".join(map(ast.unparse, statements))
         return text if re.fullmatch(r"\w+ = (logging\.getLogger\(__name__\)|TypeVar\(.*\))", text) else target
 
     def refuse_clashes(self, reserved: Collection[str]) -> None:
