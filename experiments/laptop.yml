@@ -18,14 +18,14 @@ augmentation:
   sharpness: 1
   noise: 0.03
   field: 0.15
-  degrade: 0.5
+  degrade: 0.25
   artefacts: 0.5
-  lesions: 0.3
+  lesions: 0.2
 sampler: {alpha: 0.2}
 arch: {type: mobilenetv3_large_100.ra_in1k, args: {stride: 16, pooling: peak}}
 optimizer: {type: adamw, args: {lr: 0.0015}}
 training:
-  epochs: 4
+  epochs: 7
   batch_size: 16
   start_size: 224
   clip_norm: 5
