@@ -1,7 +1,7 @@
 """Test-time adaptation on retinas, over several models, clinics and shifts at once.
 
-`aptos compare` gives a method's gain over rot90 on one set of photographs. This also gives its gain over its own
-control, and the mean over several sets. `run` adds every photograph's grade to a file, and `report` reads such files.
+`aptos compare` gives a method's gain over no adaptation on one set of photographs. This also gives its gain over its
+own control, and the mean over several sets. `run` adds every photograph's grade to a file, and `report` reads those.
 """
 
 import tempfile
@@ -22,10 +22,12 @@ from aptos.data_loader.shifts import CAMERA_SHIFTS, Shift, read_shifts
 from aptos.inference.adaptation.member import AdaptationError, MemberAdapter
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import CropStream
-from aptos.main.comparison import BASELINE, read_method
+from aptos.inference.views import VIEW_COUNTS
+from aptos.main.comparison import read_method
 from aptos.model.metrics import qwk
 from aptos.utils.progress import in_threads
 
+BASELINE = "plain"
 DRAWS = 1000
 COSTLY = 0.05  # of QWK; the share of a smaller loss that is won back is mostly noise
 TestSet = tuple[str, str, str]  # the model, the labels and the shift
@@ -41,12 +43,12 @@ def crops_of(model: Predictor, images: str, ids: list[str], shift: Shift) -> dic
         return dict(zip(ids, in_threads(stream.read, stream.ids), strict=True))
 
 
-def scores_of(model: Predictor, stream: CropStream, method: str) -> tuple[np.ndarray, str]:
-    spec = read_method(method, seed=0)
-    if spec.adaptation is None:
-        return model.scores(stream, spec.views), ""
-    adapter = MemberAdapter(spec.adaptation, stream, spec.views, model.cut_points)
-    scores = Predictor(list(map(adapter.adapt, model.members))).scores(stream, spec.views)
+def scores_of(model: Predictor, stream: CropStream, method: str, views: int) -> tuple[np.ndarray, str]:
+    if method == BASELINE:
+        return model.scores(stream, views), ""
+    adapter = MemberAdapter(read_method(method, seed=0).adaptation, stream, views, model.cut_points)
+    with model.compute.autocast():
+        scores = Predictor(list(map(adapter.adapt, model.members))).scores(stream, views)
     return scores, " ".join(adapter.methods[0].notes)
 
 
@@ -63,12 +65,22 @@ def main() -> None:
 @click.option("-m", "--method", "methods", multiple=True, required=True, help="As for `aptos compare`. Repeatable.")
 @click.option("--shift", "shifts", multiple=True, default=["none"], help="As for `aptos compare`. Repeatable.")
 @click.option("--limit", type=int, help="Take so many photographs at random.")
+@click.option("--tta", type=click.Choice(list(VIEW_COUNTS)), default="rot90", show_default=True)
 @click.option("--device", default="auto", show_default=True)
+@click.option("--precision", default="fp32", show_default=True, help="Of grading and of adaptation alike.")
 def run(
-    model_path: str, images: str, labels: str, out: Path, methods: list[str], shifts: list[str], limit: int, device: str
+    model_path: str,
+    images: str,
+    labels: str,
+    out: Path,
+    methods: list[str],
+    shifts: list[str],
+    limit: int,
+    tta: str,
+    **compute: str,
 ) -> None:
-    """Grade the photographs of LABELS with rot90 and with each method, under each shift."""
-    model = aptos.load(model_path, device=device)
+    """Grade the photographs of LABELS without adaptation and with each method, under each shift."""
+    model = aptos.load(model_path, runtime="torch", **compute)
     truth = read_labels(labels, Columns(), model.scale).rows.sort_values("id_code")
     truth = truth.sample(frac=1, random_state=0).head(limit or len(truth))
     truth["group"] = name_groups(truth["id_code"].tolist(), [truth["patient"]])
@@ -78,7 +90,7 @@ def run(
         for method in (BASELINE, *methods):
             started = time.perf_counter()
             try:
-                scores, notes = scores_of(model, CropStream(list(crops), crops.__getitem__), method)
+                scores, notes = scores_of(model, CropStream(list(crops), crops.__getitem__), method, VIEW_COUNTS[tta])
             except AdaptationError as error:
                 scores, notes = np.zeros(len(rows)), f"{error} All count as grade 0."
             grades, seconds = to_grades(scores, model.cut_points), time.perf_counter() - started
@@ -96,12 +108,12 @@ def weighted_qwk(truth: np.ndarray, grades: np.ndarray, weights: np.ndarray) -> 
 
 
 def control_of(method: str, methods: list[str]) -> str | None:
-    """Of these methods, the one with `lr=0` and the same kind, batch norm and views."""
+    """Of these methods, the one with `lr=0` and the same batch norm and prediction."""
 
     def without_learning(name: str) -> tuple:
         spec = read_method(name, seed=0)
         shared = ("bn", "bn_layers", "prior_strength", "batch_size", "prediction")
-        return spec.views, *(getattr(spec.adaptation, key, None) for key in shared)
+        return tuple(getattr(spec.adaptation, key, None) for key in shared)
 
     if not isinstance(settings := read_method(method, seed=0).adaptation, Learning) or settings.lr == 0:
         return None

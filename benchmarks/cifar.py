@@ -11,7 +11,6 @@ import time
 import zipfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import click
@@ -29,7 +28,6 @@ from torchvision.transforms.v2 import Normalize
 from aptos.inference.adaptation import adapt
 from aptos.main.comparison import read_method
 
-BATCH = 200
 ROUNDS = 5  # through all the corruptions, in the long stream
 ADAM = "optimizer=adam,lr=0.001"
 VIEWS = "views=augmix_flip,random_views=31"
@@ -99,7 +97,9 @@ def read_test_set(file: Path) -> tuple[np.ndarray, np.ndarray]:
     return images, np.unique([Path(name).parent.name for name in names], return_inverse=True)[1]
 
 
-def stream(experiment: str, images: np.ndarray, classes: np.ndarray, seed: int) -> Iterator[Batch]:
+def stream(
+    experiment: str, images: np.ndarray, classes: np.ndarray, number: int, batch_size: int, seed: int
+) -> Iterator[Batch]:
     rng = np.random.default_rng(seed)
 
     def batch(name: str, rows: np.ndarray) -> Batch:
@@ -108,14 +108,14 @@ def stream(experiment: str, images: np.ndarray, classes: np.ndarray, seed: int) 
 
     names = list(CORRUPTIONS)
     if experiment == "single":  # each image once, with the corruptions in turn
-        for position, rows in enumerate(rng.permutation(len(images))[:, None]):
+        for position, rows in enumerate(rng.permutation(len(images))[:number, None]):
             yield batch(names[position % len(names)], rows)
         return
     for name in names * (ROUNDS if experiment == "long" else 1):
-        order = rng.permutation(len(images))
+        order = rng.permutation(len(images))[:number]
         if experiment == "sorted":
             order = order[classes[order].argsort(kind="stable")]
-        yield from map(partial(batch, name), order.reshape(-1, BATCH))
+        yield from map(partial(batch, name), np.split(order, range(batch_size, len(order), batch_size)))
 
 
 def start(model: nn.Module, method: str) -> Callable[[Tensor], Tensor]:
@@ -136,31 +136,33 @@ def main() -> None:
 @click.option("-o", "--out", type=click.File("w"), required=True, help="A CSV file.")
 @click.option("-m", "--method", "methods", multiple=True, help="As for `aptos compare`. Repeatable.")
 @click.option("--device", default="cpu", show_default=True)
-@click.option("--skip", default=0, help="Leave out so many batches at first, to share `single` between processes.")
-@click.option("--limit", type=int, help="Stop after so many batches.")
+@click.option("--images", "number", default=10000, show_default=True, help="For each corruption; in `single`, in all.")
+@click.option("--batch-size", default=200, show_default=True)
+@click.option("--bfloat16", is_flag=True, help="Twice as fast, where the processor has it.")
 @click.option("--seed", default=0, show_default=True, help="Of the order and the noise.")
 def run(
-    data: Path, experiment: str, out: io.TextIOBase, methods: list[str], device: str, skip: int, limit: int, seed: int
+    data: Path, experiment: str, out: io.TextIOBase, methods: list[str], device: str, bfloat16: bool, **sizes: int
 ) -> None:
     """`single` takes one image at a time. `batches` starts afresh for each corruption. `long` never resets, and nor
     does `sorted`, in which each corruption's images come class by class."""
     model = ResNet32().eval()
     model.load_state_dict(load_file(data / "resnet32.safetensors"))
     model.to(device)
-    batches = enumerate(stream(experiment, *read_test_set(data / "test.zip"), seed))
+    batches = enumerate(stream(experiment, *read_test_set(data / "test.zip"), **sizes))
     writer, adapted, before = csv.writer(out), {}, None
-    writer.writerow(["experiment", "seed", "position", "corruption", "method", "error", "confidence", "ms"])
-    for position, (corruption, pixels, classes) in islice(batches, skip, limit and skip + limit):
+    writer.writerow(["experiment", "seed", "position", "corruption", "method", "n", "error", "confidence", "ms"])
+    for position, (corruption, pixels, classes) in batches:
         if not adapted or (experiment == "batches" and corruption != before):
             adapted = {method: start(model, method) for method in methods or EXPERIMENTS[experiment]}
         images, before = torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2) / 255, corruption
         rows = []
         for method, predict in adapted.items():
             started = time.perf_counter()
-            confidence, chosen = predict(images).cpu().max(dim=1)
+            with torch.autocast(images.device.type, torch.bfloat16, enabled=bfloat16):
+                confidence, chosen = predict(images).float().cpu().max(dim=1)
             seconds = (time.perf_counter() - started) / len(images)
             figures = (100 * (chosen.numpy() != classes).mean(), 100 * confidence.mean().item(), 1000 * seconds)
-            rows.append([experiment, seed, position, corruption, method, *(round(one, 3) for one in figures)])
+            rows.append([experiment, sizes["seed"], position, corruption, method, len(images), *np.round(figures, 3)])
         writer.writerows(rows)
         out.flush()
 
@@ -172,7 +174,7 @@ def summary(rows: pd.DataFrame, against: str) -> pd.DataFrame:
     gaps = errors.sub(errors[against], axis=0)
     by_method = rows.groupby("method")
     table["mean"], table["gap"], table["±"] = table.mean(axis=1), gaps.mean(), 1.96 * gaps.sem()
-    return table.assign(confidence=by_method["confidence"].mean(), ms=by_method["ms"].median(), n=errors.count())
+    return table.assign(confidence=by_method["confidence"].mean(), ms=by_method["ms"].median(), n=by_method["n"].sum())
 
 
 def plot(rows: pd.DataFrame) -> Figure:
@@ -180,16 +182,20 @@ def plot(rows: pd.DataFrame) -> Figure:
     titles = {"long": "A long stream, without resets", "sorted": "A stream sorted by class"}
     for column, (experiment, title) in zip(figure.subplots(2, 2, sharex="col").T, titles.items(), strict=True):
         part = rows[rows["experiment"] == experiment]
-        window = 200 if experiment == "long" else 50  # one round of the corruptions, or of the classes
+        # One round of the corruptions, or of the classes
+        window, size = (
+            part["position"].nunique() // (ROUNDS if experiment == "long" else len(CORRUPTIONS)),
+            part["n"].max(),
+        )
         for axes, measure in zip(column, ("error", "confidence"), strict=True):
             for method, own in part.groupby("method", sort=False):
                 curve = own.groupby("position")[measure].mean().rolling(window).mean()
-                axes.plot(BATCH * (curve.index + 1) / 1000, curve, label=method.split(",")[0])
+                axes.plot(size * (curve.index + 1) / 1000, curve, label=method.split(",")[0])
             axes.set_ylabel(f"{measure.title()}, %")
             axes.spines[["top", "right"]].set_visible(False)
         column[0].set_title(title, fontsize=10)
         column[0].legend(frameon=False, fontsize=9)
-        column[1].set_xlabel(f"Thousands of images (mean of the last {BATCH * window // 1000})")
+        column[1].set_xlabel(f"Thousands of images (mean of the last {size * window / 1000:g})")
     return figure
 
 

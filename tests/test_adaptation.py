@@ -133,6 +133,14 @@ def test_without_a_learning_rate_the_methods_are_their_controls(model, photos):
     assert scores(adapt={"method": "vote", "views": "rot90", "pool": "output"}) == pytest.approx(scores(), abs=1e-5)
 
 
+def test_a_small_test_set_gets_a_higher_rate_and_a_large_one_the_papers(model, photos):
+    def scores(**rate):
+        return model.predict(photos, tta="none", adapt={"method": "tent", "batch_size": 2, **rate})["score"]
+
+    assert scores().equals(scores(lr=0.04 / 8)) and not scores().equals(scores(lr=2.5e-4))
+    assert METHOD_SETTINGS["tent"]().rate_for(50_000) == 2.5e-4
+
+
 def test_batch_statistics_are_torchs_own_and_can_stop_after_the_first_layers():
     network, images = tiny_network(dropout=0), eyes()
     reference = copy.deepcopy(network)
@@ -210,6 +218,16 @@ def test_a_collapse_is_warned_of(dataset, caplog):
 )
 def test_what_counts_as_a_collapse(before, after, grade):
     assert collapsed_to(np.array(before), np.array(after)) == grade
+
+
+def test_under_the_callers_autocast_memo_predicts_with_its_new_weights_and_then_forgets_them():
+    torch.manual_seed(0)
+    classifier, images = nn.Sequential(nn.Flatten(), nn.Linear(3 * 48 * 48, 5)), eyes(2)
+    memo = adapt(classifier, "memo", views="rot90", lr=0.002)
+    exact, plain = memo(images), classifier(images).softmax(dim=1)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = memo(images)
+    assert (rounded - exact).abs().max() < (plain - exact).abs().max() / 5
 
 
 def test_a_step_that_is_not_finite_is_skipped():

@@ -16,6 +16,7 @@ ViewSetName = Literal[
 ]
 BatchSize = Annotated[int, Field(ge=1, le=4096)]
 USUAL_RATE = 2.5e-4
+SHORT_RUN = 0.04  # the rate times the number of steps, at which a few hundred photographs move a grader's scores
 
 
 class Adaptation(StrictModel):
@@ -101,7 +102,7 @@ class BnSettings(Online):
 
 class OnlineLearning(Online, Learning):
     lr: LearningRate | None = None  # type: ignore[assignment]
-    """Learning rate; 0 is the control. By default 0.00025, and less in proportion for batches under 32."""
+    """Learning rate; 0 is the control. By default 0.00025, less for batches under 32, and more for a small test set."""
     momentum: Decay = 0.9
     """Of `sgd`."""
     steps: Annotated[int, Field(ge=1, le=100)] = 1
@@ -110,6 +111,12 @@ class OnlineLearning(Online, Learning):
     @property
     def rate(self) -> float:
         return USUAL_RATE * min(1, self.batch_size / 32) if self.lr is None else self.lr
+
+    def rate_for(self, photographs: int | None) -> float:
+        """The papers' rate is meant for 50,000 images, and would change nothing in the few steps of a small set."""
+        if self.lr is not None or photographs is None or self.optimizer != "sgd":
+            return self.rate
+        return max(self.rate, SHORT_RUN / max(5, self.steps * photographs / self.batch_size))
 
 
 class TentSettings(OnlineLearning):
@@ -143,8 +150,10 @@ class AutoSettings(Adaptation):
     method: Literal["auto"] = "auto"
     sample: Annotated[int, Field(ge=32, le=4096)] = 256
     """Photographs that are examined, at most."""
-    threshold: NonNegative = 0.25
+    threshold: NonNegative = 0.5
     """Adapt if the photographs are further than this from the training ones."""
+    level: bool = True
+    """With the `even` crop, take a peak of low scores for healthy eyes. Turn it off if few are healthy."""
 
 
 METHOD_SETTINGS: dict[str, type[Adaptation]] = {

@@ -58,6 +58,18 @@ class AdaptedMember(Member):
         return scores[:, None]
 
 
+class CorrectedMember(TorchMember):
+    """A method has corrected its network once, so it grades as quickly as it did before."""
+
+    def __init__(self, member: Member, network: Grader, level: Callable[[np.ndarray], np.ndarray] | None) -> None:
+        super().__init__(network, member.compute, member.origin, member.weight)
+        self.level = level
+
+    def score(self, outputs: np.ndarray) -> np.ndarray:
+        scores = super().score(outputs)
+        return self.level(scores) if self.level else scores
+
+
 def build_method(member: Member, settings: Adaptation, **known: Any) -> Method:
     """It raises an error if the method does not suit the member."""
     kind = METHODS[settings.method]
@@ -88,15 +100,13 @@ class MemberAdapter:
     @memory_advice(LESS_MEMORY)
     def adapt(self, member: Member) -> Member:
         """A method that must see photographs first sees them now. If that is all it does, the member is a plain one."""
-        method, compute = (
-            build_method(member, self.settings, cut_points=self.cut_points, tta=self.views),
-            member.compute,
-        )
-        network = method.prepare(partial(self._draw, member.framing), compute.images)
+        known = {"cut_points": self.cut_points, "tta": self.views, "photographs": len(self.stream.ids)}
+        method = build_method(member, self.settings, **known)
+        network = method.prepare(partial(self._draw, member.framing), member.compute.images)
         self.methods.append(method)
         if not isinstance(network, Grader):
             return AdaptedMember(member, method)
-        return member if network is member.network else TorchMember(network, compute, member.origin, member.weight)
+        return member if network is member.network else CorrectedMember(member, network, method.level)
 
     def summary(self, before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
         """From the scores without and with adaptation. Those that are NaN in either are left out."""

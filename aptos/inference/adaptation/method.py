@@ -16,6 +16,7 @@ from aptos.base.grades import DEFAULT_SCALE
 from aptos.inference.adaptation.logits import HeadAdapter, head_adapter_for
 from aptos.inference.adaptation.norms import set_statistics
 from aptos.inference.views import view
+from aptos.model.heads import Array
 
 Settings = TypeVar("Settings", bound=Adaptation)
 # `draw(number, batch_size, folder=None)` gives batches of random crops, of the photographs to grade or of a folder.
@@ -34,6 +35,7 @@ class ModelInfo:
     background: float = 0  # of its images, in 0..1
     layout: torch.memory_format = torch.contiguous_format
     img_size: int | None = None  # of a grader
+    photographs: int | None = None  # how many will be graded, if that is known
 
 
 @contextmanager
@@ -47,6 +49,7 @@ class Method(ABC, Generic[Settings]):
     """Called on (B, 3, H, W) images, it gives a grader's (B,) scores or a classifier's (B, K) probabilities."""
 
     idle = False  # it has decided to change nothing
+    level: Callable[[Array], Array] | None = None  # corrects the scores of the network that `prepare` gives
 
     @with_autograd()
     def __init__(self, subject: ModelInfo, settings: Settings) -> None:
@@ -111,6 +114,7 @@ class ParameterUpdater:
     @torch.no_grad()
     def move_to(self, values: list[Tensor]) -> None:
         torch._foreach_copy_(self.parameters, values)
+        torch.clear_autocast_cache()
 
     def gradients(self, loss: Tensor) -> list[Tensor] | None:
         """None, and counted as a skipped step, if the loss or a gradient is not finite."""
@@ -128,6 +132,7 @@ class ParameterUpdater:
             parameter.grad = gradient
         self.optimizer.step()
         self.optimizer.zero_grad()
+        torch.clear_autocast_cache()  # under the caller's autocast, it holds copies of the old weights
         self.counts["steps"] += 1
         return True
 

@@ -59,7 +59,8 @@ class OnlineMethod(Method[L]):
     def updater_for(self, images: Tensor) -> ParameterUpdater:
         if self._updater is None:
             parameters = scales_and_shifts(self.layers_to_adapt(images))
-            self._updater = ParameterUpdater(parameters, self.settings, self.settings.rate, self.counts)
+            rate = self.settings.rate_for(self.subject.photographs)
+            self._updater = ParameterUpdater(parameters, self.settings, rate, self.counts)
         return self._updater
 
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
