@@ -18,6 +18,7 @@ from aptos.base.run import Run
 from aptos.data_loader.batches import TrainingBatches
 from aptos.data_loader.folds import assign_folds, fold_rows
 from aptos.data_loader.images import Photograph
+from aptos.main.run_setup import with_stored_folds
 from aptos.model import cut_points
 from aptos.utils.distributed import ProcessGroup
 
@@ -136,6 +137,8 @@ def test_equal_ids_stay_apart_and_a_copy_in_another_clinic_is_not_trained_on(tmp
     assert len(validation) == 4 and set(training["group"]).isdisjoint(validation["group"])
     run = aptos.train(config, "run")
     assert "starting weights" not in caplog.text + " ".join(run.metrics["notes"])
+    with_stored_folds(run, rows)
+    assert "flatters" not in caplog.text
 
 
 def test_starting_weights_from_another_clinic_with_the_same_ids_are_not_said_to_flatter(tmp_path):

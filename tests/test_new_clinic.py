@@ -64,7 +64,7 @@ def test_the_calibration_survives_export_flatten_and_fine_tuning(calibrated, abl
     for model in (main.export(folder, "model.onnx"), main.flatten(folder, "kaggle", trial=False) / "dataset"):
         pd.testing.assert_frame_equal(aptos.load(model).predict(photographs, probabilities=True), expected, atol=1e-3)
     said = cli("calibrate", "model.onnx", *clinic, "-o", "again", "--sensitivity", 0.8, "--per", "eye").stdout
-    assert "takes the specificity from" in said
+    assert "Aiming at a sensitivity of 0.8" in said
     assert json.loads(Path("again/calibration.json").read_text())["n"] == 30
     assert aptos.load("again").predict(photographs)["score"].tolist() == pytest.approx(expected["score"], abs=1e-4)
     config = able_model.parents[1] / "config.yml"

@@ -94,6 +94,13 @@ def test_the_gain_is_paired_by_seed_and_averaged_over_clinics():
     assert table["gain"][2] == pytest.approx(np.mean([better[seed].qwk - first[seed].qwk for seed in (0, 2, 3)]))
     assert table["gain"][0] == 0 and table["gain_low"][1] < 0 < table["gain_high"][1] and table["gain_low"][2] > 0
 
+    def beside_a_healthy_clinic(one):
+        healthy = one.oof.head(50).assign(clinic="c", target=0).rename(lambda row: row + 400)
+        return Outcome(pd.concat([one.oof, healthy]), True, one.clinics, 1.0)
+
+    wider = [{seed: beside_a_healthy_clinic(one) for seed, one in own.items()} for own in (first, alike)]
+    pd.testing.assert_frame_equal(sweep_table([{"key": name} for name in "ab"], wider), table.head(2))
+
 
 @pytest.mark.parametrize(
     ("vary", "message"),

@@ -58,5 +58,5 @@ def sweep(
     table = main.sweep(config, out, vary=vary, seeds=seeds, fold=fold, overrides=overrides, jobs=jobs)
     click.echo(f"\n{sweep_text(table)}")
     if failures := [f"row {row}, {why}" for row, why in enumerate(table["failed"], 1) if why]:
-        fix = "Running the same command again retries them, and skips the runs that finished."
+        fix = "The same command goes on with those that did not diverge, and skips the runs that finished."
         raise ProblemsError("Some runs failed, and are left out of the table:", failures, fix)

@@ -57,7 +57,10 @@ def _print(run: "Run") -> None:
     if shows_progress():
         held_out = (run.path / "metrics.json").exists()
         click.echo(f"\n{figures_text(run.metrics) if held_out else 'Nothing was held out, so there is no score.'}\n")
-        click.echo(f"Next: aptos predict {shlex.quote(str(run))} IMAGES")
+        if held_out and run.metrics.get("fold_by") == "clinic":
+            click.echo("Next: train the model to use on every clinic, with --set data.fold_by=group")
+        else:
+            click.echo(f"Next: aptos predict {shlex.quote(str(run))} IMAGES")
 
 
 @click.command()

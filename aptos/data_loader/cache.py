@@ -19,7 +19,8 @@ import numpy as np
 import safetensors.numpy
 
 from aptos.base.preprocessing import CropSpec
-from aptos.data_loader.crops import CROPS, CROPS_VERSION, crop_photograph, scale_to, uncropped
+from aptos.data_loader.crops import CROPS, CROPS_VERSION, crop_photograph
+from aptos.data_loader.degrading import retina_to_degrade
 from aptos.data_loader.duplicates import FINGERPRINT_VERSION, exported_pairs, find_duplicates, fingerprint
 from aptos.data_loader.images import Photograph, PhotographError
 from aptos.utils.errors import AptosError
@@ -158,8 +159,7 @@ class Cache:
         """A prepared photograph before its crop, and a little larger. It is cached when it is first asked for."""
         file = self._crop_path(digest, cropped=False).with_stem(f"{digest}-retina")
         if (entry := _read(file)) is None:
-            image = uncropped(_unchanged(path, digest), self.framing)
-            entry = _write(file, {"image": scale_to(image, min(max(image.shape), self.framing.img_size * 5 // 4))})
+            entry = _write(file, {"image": retina_to_degrade(_unchanged(path, digest), self.framing)})
         return entry["image"]
 
     def duplicates(self, paths: list[Path], digests: list[str]) -> np.ndarray:

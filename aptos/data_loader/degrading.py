@@ -7,10 +7,12 @@ to meet them at that strength. Images are (H, W, 3) RGB in 0..255, and lengths a
 import cv2
 import numpy as np
 
-from aptos.data_loader.crops import scale_to
+from aptos.base.preprocessing import CropSpec
+from aptos.data_loader.crops import scale_to, uncropped
+from aptos.data_loader.images import Photograph
 from aptos.data_loader.retina import THRESHOLD
 
-SIDES = (200, 560)  # the fewest and the most pixels across the retina
+SIDES = (200, 560)  # the limits of the pixels across the retina, which is never enlarged
 JPEG_QUALITIES, JPEG_CHANCE = (20, 95), 0.7
 
 
@@ -46,8 +48,14 @@ def _narrower_field(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 _CHANCES = {_blur: 0.35, _colour: 0.5, _exposure: 0.4, _noise: 0.3, _narrower_field: 0.2}
 
 
+def retina_to_degrade(photograph: Photograph, framing: CropSpec) -> np.ndarray:
+    """The photograph before its crop, and at most a little larger than that, which keeps the cache small."""
+    image = uncropped(photograph, framing)
+    return scale_to(image, min(max(image.shape), framing.img_size * 5 // 4))
+
+
 def degrade(retina: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A uint8 copy with fewer pixels and some of the faults above, most often saved as a JPEG."""
+    """A uint8 copy with no more pixels and some of the faults above, most often saved as a JPEG."""
     image = scale_to(retina, min(_log_uniform(SIDES, rng), max(retina.shape))).astype(np.float32)
     for fault, chance in _CHANCES.items():
         if rng.random() < chance:

@@ -144,7 +144,8 @@ def prepare_rows(data: Data) -> pd.DataFrame:
     tied = rows["group"].duplicated(keep=False)
     logger.info(
         f"{pluralize(len(rows), 'photograph')}: {facts['decoded'].sum():,} decoded, {(~facts['decoded']).sum():,} "
-        f"already in {data.cache_dir}. {tied.sum():,} are duplicates or share a patient, and stay together."
+        f"already in {data.cache_dir}."
+        + (f" {tied.sum():,} are duplicates or share a patient, and stay in one fold." if tied.any() else "")
     )
     if crossing := (rows.groupby("group")["clinic"].transform("nunique") > 1).sum():
         logger.info(

@@ -9,8 +9,8 @@ from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides
 from aptos.base.outputs import PLOT_FILE, check_outputs
 from aptos.data_loader.augmentation import augment
-from aptos.data_loader.crops import CROPS, crop_photograph, crop_retina, is_cropped, uncropped
-from aptos.data_loader.degrading import degrade
+from aptos.data_loader.crops import CROPS, crop_photograph, crop_retina, is_cropped
+from aptos.data_loader.degrading import degrade, retina_to_degrade
 from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.mixup import Mixup, blend
 from aptos.data_loader.painting import paint
@@ -54,7 +54,7 @@ def preview(
     def crop(row: int, degraded: float = 0) -> np.ndarray:
         photograph, framing, cropped = Photograph(rows["path"][row]), settings.data.framing, rows["cropped"][row]
         if degraded and rng.random() < degraded and not is_cropped(photograph.path, cropped):
-            return crop_retina(degrade(uncropped(photograph, framing), rng), framing)
+            return crop_retina(degrade(retina_to_degrade(photograph, framing), rng), framing)
         return crop_photograph(photograph, framing, cropped=cropped)
 
     sheet = {

@@ -162,8 +162,9 @@ def with_stored_folds(run: Run, rows: pd.DataFrame) -> pd.DataFrame:
         fix = "Put the data back as it was, or start a new run."
         raise ProblemsError(f"{run} cannot be continued, because its data has changed:", changes, fix)
     stored = rows.assign(**{column: rows["id_code"].map(before[column]) for column in ("group", "fold")})
+    # A group keeps several folds in a new run too, if it spans clinics that are held out in turn.
     rotating = stored["fold"].where(stored["fold"] >= 0)
-    if split := int((rotating.groupby(rows["group"]).transform("nunique") > 1).sum()):
+    if split := int((rotating.groupby([rows["group"], rows["fold"]]).transform("nunique") > 1).sum()):
         logger.warning(
             f"Warning: {run} keeps its folds, although {split:,} photographs that are now known to be copies or of one "
             "patient lie in different ones. That flatters its score; a new run would keep them together."

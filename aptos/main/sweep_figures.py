@@ -16,6 +16,11 @@ def _defined_mean(values: Sequence[float]) -> float:
     return float(pd.Series(values, dtype=float).mean())
 
 
+def _has_qwk(rows: pd.DataFrame) -> bool:
+    """With one true grade, QWK is undefined for a perfect model and 0 for any other."""
+    return rows["target"].nunique() > 1
+
+
 @dataclass(frozen=True)
 class Outcome:
     """One finished run of a sweep."""
@@ -30,7 +35,7 @@ class Outcome:
         metrics, oof = run.metrics, run.oof.set_index("id_code")
         oof = oof[oof["fold"].isin(folds)]
         parts = {name: oof[oof["clinic"] == name] for name in metrics.get("per_clinic", ())}
-        clinics = {name: qwk(part["target"], part["diagnosis"]) for name, part in parts.items() if len(part)}
+        clinics = {name: qwk(part["target"], part["diagnosis"]) for name, part in parts.items() if _has_qwk(part)}
         return cls(oof, metrics.get("fold_by") == "clinic", clinics, run.minutes(folds))
 
     @property
@@ -45,10 +50,11 @@ def _paired_gain(firsts: Sequence[Outcome], others: Sequence[Outcome]) -> dict[s
     """Seed by seed, on the photographs that both held out. The 95% interval allows for both kinds of chance."""
     rows = firsts[0].oof
     rows = rows[rows["target"] == others[0].oof["target"].reindex(rows.index)]
-    if rows.empty or firsts[0].by_clinic != others[0].by_clinic:
+    parts = [part for _, part in rows.groupby("clinic")] if firsts[0].by_clinic else [rows]
+    if not any(map(_has_qwk, parts)) or firsts[0].by_clinic != others[0].by_clinic:
         return {}
     gains, variances = [], []
-    for _, part in rows.groupby("clinic" if firsts[0].by_clinic else np.zeros(len(rows))):
+    for part in filter(_has_qwk, parts):
         grades = [one.oof.loc[part.index, "diagnosis"] for one in (*firsts, *others)]
         before, after = np.reshape([qwk(part["target"], one) for one in grades], (2, -1))
         resampled = bootstrap(part["target"], grades, part["group"]).reshape(-1, 2, len(firsts)).mean(axis=2)

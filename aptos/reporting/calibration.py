@@ -37,7 +37,8 @@ def calibration_text(report: Mapping[str, Any]) -> str:
     ]
     if report["sensitivity"]:
         old, new = (number(report[when]["referable"]["specificity"]) for when in ("before", "after"))
-        lines.append(f"Aiming at a sensitivity of {report['sensitivity']:g} takes the specificity from {old} to {new}.")
+        effect = f"leaves the specificity at {old}" if old == new else f"takes the specificity from {old} to {new}"
+        lines.append(f"Aiming at a sensitivity of {report['sensitivity']:g} {effect}.")
         if _change(report, "sensitivity") < 0 and _change(report, "specificity") <= 0:
             lines.append("That misses more cases here, and gains nothing. Raise --sensitivity, or leave it out.")
     return "\n".join([*lines, *report["notes"]])

@@ -139,7 +139,9 @@ def figures_text(figures: Mapping[str, Any]) -> str:
         *(f"{REFERRAL_NAMES[name]:13}{referral_text(referable, name)}" for name in shown),
     ]
     if figures.get("calibration"):
-        lines.append(f"Calibration  expected error {figures['calibration']['ece']:.3f}, of p_referable")
+        lines.append(
+            f"Calibration  expected error {figures['calibration']['ece']:.3f} in the chance of being referable"
+        )
     if "not_graded" in figures:
         lines += textwrap.wrap(f"Not graded   {not_graded_text(figures)}", 110, subsequent_indent=" " * 13)
     if "mse" in figures:
