@@ -50,8 +50,9 @@ def _frame(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:
 
 def _refocus(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:
     """Move towards or away from a copy that is blurred with the 3 x 3 binomial kernel."""
-    kernel = np.tile(np.outer([1, 2, 1], [1, 2, 1]) / 16, (3, 1, 1, 1))
-    blurred = F.conv2d(images, _like(images, kernel), padding=1, groups=3)
+    padded = F.pad(images, (1, 1, 1, 1))  # sums of slices, since a CPU is slow to convolve only three channels
+    rows = (padded[:, :, :-2] + padded[:, :, 2:]).add_(padded[:, :, 1:-1], alpha=2)
+    blurred = (rows[..., :-2] + rows[..., 2:]).add_(rows[..., 1:-1], alpha=2).div_(16)
     return torch.lerp(images, blurred, _like(images, share * rng.uniform(-1, 1, (len(images), 1, 1, 1))))
 
 
@@ -59,7 +60,7 @@ def _add_grain(images: Tensor, largest: float, rng: np.random.Generator) -> Tens
     """One pattern serves the batch, since the host draws it, and each image is turned its own way afterwards."""
     strength = largest * rng.uniform(-1, 1, (len(images), 1, 1, 1)).clip(min=0)
     grain = rng.standard_normal(images.shape[1:], dtype=np.float32)
-    return images + _like(images, strength) * _like(images, grain) * (images != 0)
+    return (_like(images, strength) * _like(images, grain)).mul_(images.sign().abs_()).add_(images)
 
 
 def _warp(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> Tensor:
@@ -72,8 +73,11 @@ def _warp(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> T
     shift = 2 * settings.shift * rng.uniform(-1, 1, (number, 2, 1))  # the grid runs from -1 to 1
 
     turn = np.stack([np.cos(angle), -np.sin(angle), np.sin(angle), np.cos(angle)], axis=1).reshape(-1, 2, 2)
-    source = np.concatenate([turn * (flips / (zoom * stretch))[:, None], shift], axis=2)
-    grid = F.affine_grid(_like(images, source), list(images.shape), align_corners=False)
+    source = turn * (flips / (zoom * stretch))[:, None]
+    ys, xs = ((2 * np.arange(side) + 1) / side - 1 for side in images.shape[2:])  # the pixels' centres
+    # `affine_grid` gives the same, by a matrix product that takes a CPU ten times as long.
+    across, down = _like(images, source[..., :1] * xs + shift), _like(images, source[..., 1:] * ys)
+    grid = (across[:, :, None] + down[..., None]).permute(0, 2, 3, 1)
     # Bilinear resampling blurs. A network trained on that scores the sharp images of prediction too low.
     mode = "bilinear" if images.device.type == "mps" else "bicubic"  # MPS has no bicubic
     return F.grid_sample(images, grid, mode, align_corners=False)

@@ -1,7 +1,8 @@
-"""5 x 5 depthwise convolutions with a quicker backward pass on a CPU.
+"""Depthwise convolutions with a quicker backward pass on a CPU.
 
 oneDNN's vectorised kernel for the gradient of depthwise weights stops at a width of 3, and wider ones take a path
 that is ten times as slow as their forward pass. So the gradient is put together from a 5 x 3 and a 5 x 2 part.
+It has no such kernel at all for the input's gradient with a stride in bf16, so that one is computed in float32.
 """
 
 from typing import Any
@@ -23,12 +24,15 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         (features, weight), (rows, columns) = ctx.saved_tensors, ctx.padding
-        channels, by_features, by_weight = len(weight), None, None
+        channels, side, by_features, by_weight = len(weight), weight.shape[2], None, None
         if ctx.needs_input_grad[0]:
+            dtype = features.dtype if ctx.stride == (1, 1) else torch.promote_types(features.dtype, torch.float32)
+            operands = gradient.to(dtype), torch.empty_like(features, dtype=dtype), weight.to(dtype)
             geometry = ctx.stride, ctx.padding, (1, 1), False, (0, 0), channels
-            wanted = (True, False, False)
-            by_features = torch.ops.aten.convolution_backward(gradient, features, weight, None, *geometry, wanted)[0]
-        if ctx.needs_input_grad[1]:
+            by_features = torch.ops.aten.convolution_backward(*operands, None, *geometry, (True, False, False))[0]
+        if ctx.needs_input_grad[1] and side == 3:
+            by_weight = conv2d_weight(features, weight.shape, gradient, ctx.stride, ctx.padding, 1, channels)
+        elif ctx.needs_input_grad[1]:
             parts = [
                 conv2d_weight(
                     F.pad(features, sides), (channels, 1, 5, width), gradient, ctx.stride, (rows, 0), 1, channels
@@ -39,11 +43,16 @@ class _Convolve(torch.autograd.Function):
         return by_features, by_weight, None, None
 
 
+def _convolve(features: Tensor, weight: Tensor, stride: tuple[int, ...], padding: object) -> Tensor:
+    """Autocast does not reach a backward pass, so the weights take the features' type here."""
+    return _Convolve.apply(features, weight.to(features.dtype), stride, padding)
+
+
 class Depthwise(nn.Conv2d):
     stands_for = nn.Conv2d  # so that it can be folded like one
 
     def forward(self, features: Tensor) -> Tensor:
-        return _Convolve.apply(features, self.weight, self.stride, self.padding)
+        return _convolve(features, self.weight, self.stride, self.padding)
 
 
 class DepthwiseSame(Conv2dSame):
@@ -51,7 +60,7 @@ class DepthwiseSame(Conv2dSame):
 
     def forward(self, features: Tensor) -> Tensor:
         padded = pad_same(features, self.kernel_size, self.stride)  # type: ignore[arg-type]
-        return _Convolve.apply(padded, self.weight, self.stride, (0, 0))
+        return _convolve(padded, self.weight, self.stride, (0, 0))
 
 
 def use_fast_backward(layer: nn.Conv2d) -> None:
@@ -59,8 +68,8 @@ def use_fast_backward(layer: nn.Conv2d) -> None:
     quicker = {nn.Conv2d: Depthwise, Conv2dSame: DepthwiseSame}.get(type(layer))
     if (
         quicker
-        and layer.weight.shape == (layer.groups, 1, 5, 5)
+        and layer.weight.shape in ((layer.groups, 1, 3, 3), (layer.groups, 1, 5, 5))
         and (layer.bias is None and layer.dilation == (1, 1))
-        and (layer.padding_mode == "zeros" and layer.padding in ((0, 0), (2, 2)))
+        and (layer.padding_mode == "zeros" and layer.padding in ((0, 0), (layer.kernel_size[0] // 2,) * 2))
     ):
         layer.__class__ = quicker

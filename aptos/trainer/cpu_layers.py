@@ -16,7 +16,7 @@ class _SummingSqueezeExcite(SqueezeExcite):
 
 
 def tune_layers(network: nn.Module) -> None:
-    """For float32 only, since such sums overflow in fp16."""
+    """Not for fp16, in which such sums overflow."""
     for layer in network.modules():
         if type(layer) is SqueezeExcite:
             layer.__class__ = _SummingSqueezeExcite

@@ -90,7 +90,7 @@ class Trainer(BaseTrainer):
 
         recipe = Recipe.of(config)
         self.network, self.criterion = compute.place(network), recipe.loss.build().to(compute.device)
-        if compute.is_cpu and compute.dtype == torch.float32:
+        if compute.is_cpu and compute.dtype != torch.float16:
             tune_layers(self.network)
         self.early = EarlyStages(self.network, settings.freeze_stages) if settings.freeze_stages else None
         faster: Callable[[Tensor], Tensor] | None = self.early
