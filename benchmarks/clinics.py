@@ -11,32 +11,33 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from sklearn.metrics import roc_auc_score
 
+from aptos.base.grades import DEFAULT_SCALE
+from aptos.base.run import Run
 from aptos.model.intervals import interval
-from aptos.model.metrics import bootstrap, qwk
+from aptos.model.metrics import bootstrap, qwk, referral_figures
 
 KINDS = {"unseen": "Never saw this clinic", "seen": "Trained on other patients of this clinic"}
 
 
 def clinic_figures(runs: list[pd.DataFrame]) -> dict[str, object]:
     truth, groups = runs[0]["target"].round().to_numpy(int), runs[0]["group"]
-    grades, sick = np.array([run["diagnosis"] for run in runs]), truth >= 2
-    each, scores = [qwk(truth, one) for one in grades], np.array([run["score"] for run in runs])
+    grades, scores = (np.array([run[column] for run in runs]) for column in ("diagnosis", "score"))
+    each = [qwk(truth, one) for one in grades]
+    first = DEFAULT_SCALE.referable
+    referrals = [referral_figures(truth >= first, run["diagnosis"] >= first, run["score"]) for run in runs]
     return {
         "photographs": len(truth),
         "qwk": np.mean(each),
         "interval": np.round(interval(bootstrap(truth, list(grades), groups).mean(axis=1)), 3),
         "each run": np.round(each, 3),
-        "auroc": np.mean([roc_auc_score(sick, one) for one in scores]),
-        "sensitivity": (grades[:, sick] >= 2).mean(),
-        "specificity": (grades[:, ~sick] < 2).mean(),
+        **{name: np.mean([one[name] for one in referrals]) for name in ("auroc", "sensitivity", "specificity")},
         "mean score by grade": pd.Series(scores.mean(axis=0)).groupby(truth).mean().round(2).to_numpy(),
     }
 
 
 def clinic_table(folders: list[Path]) -> pd.DataFrame:
-    runs = [pd.read_csv(folder / "oof.csv", dtype={"id_code": str}, index_col="id_code") for folder in folders]
+    runs = [Run(folder).oof.set_index("id_code") for folder in folders]
     clinics = runs[0].groupby("clinic").groups
     return pd.DataFrame.from_dict(
         {clinic: clinic_figures([run.loc[ids] for run in runs]) for clinic, ids in clinics.items()}, orient="index"

@@ -55,9 +55,10 @@ def train() -> Iterator[Row]:
         idle = rate(jobs.train, case)
         others = (rate(jobs.train_2019, case), rate(jobs.train_timm, case)) if case is B2 else (None, None)
         yield rate_row(f"Train {case}", idle, *others, None)
+        yield rate_row("The same with `training.precision=bf16`", rate(jobs.train, case, "bf16"), *others, None)
         with one_core_busy():
             busy = rate(jobs.train, case)
-        title = "The same, while another program keeps a core busy"
+        title = "The same in fp32, while another program keeps a core busy"
         yield *rate_row(title, busy, None, None), f"On an idle machine: {idle / busy:.2f}x the time"
 
 

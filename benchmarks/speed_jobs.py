@@ -134,7 +134,7 @@ def decode_torchvision(case: Case) -> float:
 
 
 @contextmanager
-def training(case: Case, compile: bool | str = "auto") -> Iterator:
+def training(case: Case, compile: bool | str = "auto", precision: str = "auto") -> Iterator:
     """The package's own trainer, and a function that takes its next step."""
     _as_the_command_line()
     from aptos.base.config import Config
@@ -149,7 +149,8 @@ def training(case: Case, compile: bool | str = "auto") -> Iterator:
     settings = Config(**config(case, "small", compile=compile))
     rows, network = prepare_rows(settings.data), load_initial_weights(settings, 0, None).network
     batches = TrainingBatches(rows, settings, 0, ProcessGroup())
-    trainer = Trainer(network, batches, rows[:0], settings, DeviceConfig.pick(case.device), FoldFolder(Path("fold")))
+    compute = DeviceConfig.pick(case.device, precision)
+    trainer = Trainer(network, batches, rows[:0], settings, compute, FoldFolder(Path("fold")))
 
     def step() -> None:
         trainer.train_step()
@@ -161,8 +162,8 @@ def training(case: Case, compile: bool | str = "auto") -> Iterator:
         raise RuntimeError("The steps could not be recorded or compiled.")
 
 
-def train(case: Case) -> float:
-    with training(case) as (_, step):
+def train(case: Case, precision: str = "auto") -> float:
+    with training(case, precision=precision) as (_, step):
         return step_rate(step, case)
 
 
@@ -237,9 +238,9 @@ def _grading(case: Case, model: str, **options: str) -> tuple[object, Callable[[
     import aptos
 
     predictor, on_cpu = aptos.load(model, device=case.device, **options), case.device == "cpu"
-    paths = files("many")[: 60 if on_cpu else None]
-    predictor.predict(paths[: 4 if on_cpu else None])
-    return predictor, lambda: rate(lambda: predictor.predict(paths), len(paths), rounds=1, warm_up=0)
+    paths = files("many")[: 40 if on_cpu else None]
+    predictor.predict(paths)
+    return predictor, lambda: rate(lambda: predictor.predict(paths), len(paths), rounds=3 if on_cpu else 1, warm_up=0)
 
 
 def predict(case: Case, model: str, runtime: str, precision: str = "fp32") -> float:

@@ -1,5 +1,6 @@
 """`calibrate`, probabilities, eyes and patients, and the quality model, through the commands."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ from aptos import AptosError, main
 from aptos.base.grades import GradeScale
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor
+from aptos.reporting.calibration import calibration_text
 
 COLUMNS = ["id_code", "score", "diagnosis", "status", "p0", "p1", "p2", "p3", "p4", "p_referable", "decision"]
 
@@ -69,6 +71,16 @@ def test_the_calibration_survives_export_flatten_and_fine_tuning(calibrated, abl
     assert aptos.load("again").predict(photographs)["score"].tolist() == pytest.approx(expected["score"], abs=1e-4)
     config = able_model.parents[1] / "config.yml"
     assert main.train(config, "tuned", start=folder, overrides={"training.epochs": 1}).finished_folds == [0]
+
+
+@pytest.mark.parametrize(
+    ("after", "words"),
+    [(0.75, "takes the specificity from 0.900 to 0.750."), (0.9, "leaves the specificity at 0.900.")],
+)
+def test_the_report_says_what_a_sensitivity_costs_in_specificity(calibrated, after, words):
+    report = copy.deepcopy(calibrated[1])
+    report["before"]["referable"]["specificity"], report["after"]["referable"]["specificity"] = 0.9, after
+    assert f"Aiming at a sensitivity of 0.9 {words}" in calibration_text(report)
 
 
 def test_labels_may_name_eyes_or_patients_and_an_earlier_sample_is_remembered(calibrated, clinic):

@@ -18,8 +18,9 @@ from aptos.trainer.early_stages import EarlyStages
 
 @pytest.mark.parametrize("shape", [(5, 5), (8, 11), (9, 6)])
 @pytest.mark.parametrize(("kind", "stride"), [(nn.Conv2d, 1), (nn.Conv2d, 2), (Conv2dSame, 2)])
-def test_depthwise_gradients_are_torchs(kind, stride, shape):
-    plain = kind(20, 20, 5, stride, padding=2, groups=20, bias=False)
+@pytest.mark.parametrize("side", [3, 5])
+def test_depthwise_gradients_are_torchs(kind, stride, shape, side):
+    plain = kind(20, 20, side, stride, padding=side // 2, groups=20, bias=False)
     use_fast_backward(quick := copy.deepcopy(plain))
     assert type(quick) is not kind
     features = torch.randn(3, 20, *shape).contiguous(memory_format=torch.channels_last).requires_grad_()
@@ -27,6 +28,10 @@ def test_depthwise_gradients_are_torchs(kind, stride, shape):
         torch.autograd.grad(layer(features).sin().sum(), [features, layer.weight]) for layer in (quick, plain)
     )
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = torch.autograd.grad(quick(features.bfloat16()).sin().sum(), [features, quick.weight])
+    for one, exact in zip(rough, theirs, strict=True):
+        assert (one - exact).norm() < 0.02 * exact.norm()
 
 
 @pytest.mark.parametrize("change", [{"groups": 2}, {"bias": True}, {"dilation": 2}, {"padding": 1}, {"kernel_size": 3}])

@@ -29,6 +29,7 @@ def progress(items: Iterable[Item] | None, label: str, total: int, unit: str, **
         delay=0.5 if live else 2,
         mininterval=0.2 if live else 15,
         maxinterval=60,
+        position=None if live else 0,  # a bar under another one moves the cursor with escape codes
         **options,
     )
 

@@ -21,6 +21,7 @@ from aptos.inference.adaptation.method import DrawCrops, Method, ToImages
 from aptos.inference.adaptation.norms import batch_norms, stored_statistics, watching
 from aptos.inference.adaptation.profile import Reference, channel_statistics, early_norms, observe
 from aptos.model.network import Grader
+from aptos.utils.devices import DeviceConfig
 from aptos.utils.errors import AptosError, pluralize
 
 FEWEST = 32  # photographs whose statistics can be trusted
@@ -32,9 +33,8 @@ BROKEN = 0.85  # scores that correlate less with those of a renormalised network
 
 
 def _in_passes(batches: Iterable[Tensor]) -> Iterator[Tensor]:
-    """A CPU is fastest with a few images at a time."""
     for images in batches:
-        yield from images.split(4 if images.is_cpu else len(images))
+        yield from images.split(DeviceConfig(images.device, images.dtype).pass_size(images.shape[-1]))
 
 
 def _mapping(found: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.transforms.functional import rgb_to_grayscale
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class ImageFilter:
         blurred = F.conv2d(images, kernel, padding=(0, radius), groups=3)
         blurred = F.conv2d(blurred, kernel.transpose(2, 3), padding=(radius, 0), groups=3)
         images = images.lerp(blurred.to(images), self.blurring)
-        grey = (images * images.new_tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(dim=1, keepdim=True)
+        grey = rgb_to_grayscale(images)
         return (background + self.contrast * grey.lerp(images, self.saturation)).clamp(0, 1)
 
 
