@@ -41,10 +41,11 @@ def test_every_batch_has_about_the_same_mean_grade():
     assert np.std([painted([0] * 16, seed, lesions=0.5)[1].mean() for seed in range(12)]) < 0.1  # 0.27 if independent
 
 
-def test_artefacts_keep_the_target_and_the_surround():
-    crops, targets = painted([0, 2] * 6, artefacts=1)
+@pytest.mark.parametrize("kind", ["artefacts", "dirt"])
+def test_artefacts_keep_the_target_and_the_surround(kind):
+    crops, targets = painted([0, 2] * 6, **{kind: 1})
     assert targets.tolist() == [0, 2] * 6
-    assert changed(crops).all()
+    assert np.count_nonzero(changed(crops)) >= (12 if kind == "artefacts" else 9)  # dirt may miss a small retina
     assert (crops[:, retina()[..., 0] == 128] == 128).all()
 
 
@@ -58,13 +59,14 @@ def test_blood_takes_most_from_green_and_dust_from_red(seed):
 
 @pytest.mark.parametrize("crop", [retina(32), np.full((64, 64, 3), 128, np.uint8)], ids=["tiny", "blank"])
 def test_odd_crops_can_be_painted(crop):
-    assert painted([0] * 8, crop=crop, lesions=1, artefacts=1)[0].shape == (8, *crop.shape)
+    assert painted([0] * 8, crop=crop, lesions=1, artefacts=1, dirt=1)[0].shape == (8, *crop.shape)
 
 
 @pytest.mark.parametrize(
     ("overrides", "complaint"),
     [
         ({"augmentation.artefacts": 0.5}, "needs data.crop flat or even"),
+        ({"augmentation.dirt": 0.5}, "so augmentation.dirt will be 0"),
         ({"augmentation.lesions": 0.5, "data.crop": "even", "data.grades": 3}, "five-grade scale"),
     ],
 )

@@ -163,12 +163,14 @@ class Augmentation(StrictModel):
     """Chance that a photograph is first made smaller, blurred, noisy, dim or compressed, as by a poor camera."""
     artefacts: Share = 0
     """How often harmless dust, glare and sheen are painted on. It needs the `flat` or `even` crop."""
+    dirt: Share = 0
+    """How often the bright specks of a dirty lens are painted on, and less often eyelashes. Likewise."""
     lesions: Share = 0
     """Chance that lesions of grade 1, 2 or 3 are painted on a healthier eye, which then has that grade. Likewise."""
 
     @property
     def paints(self) -> bool:
-        return bool(self.artefacts or self.lesions)
+        return bool(self.artefacts or self.dirt or self.lesions)
 
 
 class Sampler(StrictModel):
@@ -310,7 +312,8 @@ class Config(StrictModel):
     def _can_be_painted(self) -> Self:
         """The presets paint, and another crop or scale can still be set on top of one."""
         if self.augmentation.paints and self.data.crop not in ("flat", "even"):
-            off, why = ["artefacts", "lesions"], "painting needs data.crop flat or even"
+            off, why = ["artefacts", "dirt", "lesions"], "painting needs data.crop flat or even"
+            off = [name for name in off if getattr(self.augmentation, name)]
         elif self.augmentation.lesions and self.data.scale.size != 5:
             off, why = ["lesions"], "painted lesions need the five-grade scale"
         else:
