@@ -33,6 +33,7 @@ RECIPE = {
     "data.workers": 2,
     "training.epochs": 3,
     "training.mixup": 0.4,
+    "training.mixstyle": 0.5,
     "training.label_noise": 0.1,
     "training.clip_norm": 5,
     "training.ema": 0.9,

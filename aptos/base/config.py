@@ -224,6 +224,8 @@ class Training(StrictModel):
     """Largest norm of the gradient."""
     mixup: NonNegative = 0
     """Blend each photograph with one of a neighbouring grade, by a share drawn from Beta(mixup, mixup)."""
+    mixstyle: Share = 0
+    """Chance that the photographs of a batch trade the means and spreads of an early stage's features."""
     label_noise: Annotated[float, Field(ge=0, le=20)] = 0
     """Standard deviation of the noise added to training targets, in grades."""
     ema: Decay | None = None

@@ -23,6 +23,7 @@ from aptos.model.onnx_file import is_exported, needs_weights
 from aptos.model.pretrained import pretrained_network, take_weights
 from aptos.model.provenance import was_trained_on, with_training_rows
 from aptos.trainer.early_stages import check_stages
+from aptos.trainer.mixstyle import mixed_stages
 from aptos.utils.errors import AptosError
 from aptos.utils.files import file_hash
 from aptos.utils.seeds import Stream, generator, seed_torch
@@ -145,6 +146,8 @@ def load_initial_weights(config: Config, fold: int, start: Path | None) -> Initi
     seed_torch(generator(Stream.WEIGHTS, config.seed, fold))
     network = pretrained_network(description, False if earlier else args.pretrained)
     check_stages(network, config.training.freeze_stages)
+    if config.training.mixstyle:
+        mixed_stages(network)  # so that an unsuitable network is refused before anything is written
     if earlier is None:
         return InitialWeights(network, has_head=False)
     has_head = take_weights(network, earlier, file)

@@ -30,6 +30,7 @@ from aptos.trainer.compiling import CompiledForward, wants_compiling
 from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.early_stages import EarlyStages
 from aptos.trainer.ema import MovingAverage
+from aptos.trainer.mixstyle import use_mixstyle
 from aptos.trainer.recipe import Recipe
 from aptos.trainer.replay import ReplayedPasses
 from aptos.trainer.running_metrics import RunningMetrics
@@ -92,6 +93,8 @@ class Trainer(BaseTrainer):
         self.network, self.criterion = compute.place(network), recipe.loss.build().to(compute.device)
         if compute.is_cpu and compute.dtype != torch.float16:
             tune_layers(self.network)
+        if settings.mixstyle:
+            use_mixstyle(self.network, settings.mixstyle)
         self.early = EarlyStages(self.network, settings.freeze_stages) if settings.freeze_stages else None
         faster: Callable[[Tensor], Tensor] | None = self.early
         replay = compute.device.type == "cuda" and batches.per_step == 1
