@@ -39,8 +39,8 @@ EXPERIMENTS = {
         *(f"memo,{MEMO},prediction=marginal", "memo,steps=0,bn=prior", f"memo,{MEMO},bn=prior"),
     ],
     "batches": ["none", "bn", *(f"{name}{loss},{ADAM}" for name in ("tent", "eata", "sar") for loss in ("", "+come"))],
-    "long": ["bn", f"tent,{ADAM}", f"tent+come,{ADAM}"],
-    "sorted": ["bn", f"tent,{ADAM}", f"tent+come,{ADAM}"],
+    # COME's authors use SGD, and networks without batch statistics. The stored ones come nearest to that.
+    **{name: ["none", "tent,bn=running", "tent+come,bn=running"] for name in ("long", "sorted")},
 }
 Batch = tuple[str, np.ndarray, np.ndarray]  # the corruption, (B, 32, 32, 3) uint8 RGB images, and their classes
 

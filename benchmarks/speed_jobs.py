@@ -61,7 +61,7 @@ def rate(work: Callable[[], object], photographs: int, rounds: int = 3, warm_up:
 def step_rate(step: Callable[[], object], case: Case) -> float:
     """On a GPU a round has many steps, and waits for the card only at its end."""
     if case.device == "cpu":
-        return rate(step, case.batch, rounds=9 if case.name == "laptop" else 3)
+        return rate(step, case.batch, rounds=9 if case.name == "laptop" else 3, warm_up=2)
     import torch
 
     def steps() -> None:
