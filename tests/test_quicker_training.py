@@ -29,7 +29,8 @@ def test_depthwise_gradients_are_torchs(kind, stride, shape, side):
     )
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     with torch.autocast("cpu", torch.bfloat16):
-        rough = torch.autograd.grad(quick(features.bfloat16()).sin().sum(), [features, quick.weight])
+        outputs = quick(features)
+    rough = torch.autograd.grad(outputs.sin().sum(), [features, quick.weight])
     for one, exact in zip(rough, theirs, strict=True):
         assert (one - exact).norm() < 0.02 * exact.norm()
 

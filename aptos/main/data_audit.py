@@ -2,8 +2,7 @@
 
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -79,7 +78,7 @@ def audit(
     folders = {"images": ImageFolder(images)} | ({"against": ImageFolder(against)} if against else {})
     table = scan_labels(labels, columns, scale, images=images) if labels else None
     entries = _entries(folders["images"], table)
-    with _scratch_file() as fingerprints:  # in memory, they would be most of what grows
+    with tempfile.TemporaryFile(buffering=0) as fingerprints:  # in memory, they would be most of what grows
         own, unusable = _read(folders["images"], entries, fingerprints)
         second = folders.get("against")
         others, unusable_others = _read(second, _entries(second), fingerprints) if second is not None else ([], [])
@@ -128,15 +127,6 @@ def _entries(folder: ImageFolder, table: Labels | None = None) -> list[_Entry]:
     return sorted(graded, key=lambda entry: entry.id_code)
 
 
-@contextmanager
-def _scratch_file() -> Iterator[IO[bytes]]:
-    try:
-        with tempfile.TemporaryFile() as file:
-            yield file
-    except OSError as error:
-        raise cannot_write(Path(tempfile.gettempdir()), error) from error
-
-
 def _read(
     folder: ImageFolder, entries: list[_Entry], fingerprints: IO[bytes]
 ) -> tuple[list[_Seen], list[dict[str, str]]]:
@@ -152,7 +142,11 @@ def _read(
     results = []
     for result, detail in progress(in_threads(read, entries), "Reading photographs", len(entries), "photo"):
         results.append(result)
-        fingerprints.write(detail)
+        try:
+            while detail:  # a disk that is nearly full takes only a part
+                detail = detail[fingerprints.write(detail) :]
+        except OSError as error:
+            raise cannot_write(Path(tempfile.gettempdir()), error) from error
     return [r for r in results if isinstance(r, _Seen)], [r for r in results if isinstance(r, dict)]
 
 

@@ -44,7 +44,9 @@ class _Convolve(torch.autograd.Function):
 
 
 def _convolve(features: Tensor, weight: Tensor, stride: tuple[int, ...], padding: object) -> Tensor:
-    """Autocast does not reach a backward pass, so the weights take the features' type here."""
+    """Autocast does not reach a backward pass, so both operands are cast here."""
+    if torch.is_autocast_enabled("cpu"):
+        features = features.to(torch.get_autocast_dtype("cpu"))
     return _Convolve.apply(features, weight.to(features.dtype), stride, padding)
 
 
