@@ -22,15 +22,16 @@ augmentation:
   field: 0.15
   degrade: 0.25
   artefacts: 0.5
+  dirt: 0.25
 sampler: {alpha: 0.15, clinic_balance: 0.5}
 arch: {type: mobilenetv3_large_100.ra_in1k, args: {stride: 16, pooling: peak}}
-loss: {type: smooth_l1, args: {beta: 0.3}}
+loss: {type: smooth_l1, args: {beta: 0.5}}
 optimizer: {type: adamw, args: {lr: 0.0015}}
 training:
-  epochs: 6
+  epochs: 5
   batch_size: 16
   start_size: 256
   clip_norm: 5
   ema: 0.99
   freeze_stages: 3
-  freeze_stages_after: 1
+  freeze_stages_after: 0.5

@@ -1,4 +1,4 @@
-# laptop-flat.yml on larger images, for fewer epochs. Train it with --fold all. Figures: docs/results.md.
+# A short recipe for APTOS itself, with no painting. Train it with --fold all. Figures: docs/results.md.
 name: laptop-best
 seed: 1
 
