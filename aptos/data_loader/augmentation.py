@@ -75,7 +75,7 @@ def _warp(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> T
     turn = np.stack([np.cos(angle), -np.sin(angle), np.sin(angle), np.cos(angle)], axis=1).reshape(-1, 2, 2)
     source = turn * (flips / (zoom * stretch))[:, None]
     ys, xs = ((2 * np.arange(side) + 1) / side - 1 for side in images.shape[2:])  # the pixels' centres
-    # `affine_grid` gives the same, by a matrix product that takes a CPU ten times as long.
+    # `affine_grid` gives the same, by a matrix product that a CPU is slow with.
     across, down = _like(images, source[..., :1] * xs + shift), _like(images, source[..., 1:] * ys)
     grid = (across[:, :, None] + down[..., None]).permute(0, 2, 3, 1)
     # Bilinear resampling blurs. A network trained on that scores the sharp images of prediction too low.
