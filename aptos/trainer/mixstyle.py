@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Beta
 
+from aptos.model.feature_statistics import channel_statistics
 from aptos.model.network import Grader
 from aptos.utils.errors import AptosError
 
@@ -19,9 +20,8 @@ ALPHA = 0.1  # the shares come from Beta(ALPHA, ALPHA), so most are near 0 or 1
 
 def mix_styles(features: Tensor, chance: float) -> Tensor:
     """(B, C, H, W) features. All is drawn on their device, without a branch, so that a CUDA graph can hold it."""
-    number, values = len(features), features.detach().float()
-    mean = values.mean((2, 3), keepdim=True)
-    spread = (values.square().mean((2, 3), keepdim=True) - mean.square()).clamp(min=1e-6).sqrt()
+    number = len(features)
+    mean, spread = channel_statistics(features.detach())[..., None, None].unbind(1)
     alpha, partners = mean.new_full((number, 1, 1, 1), ALPHA), torch.rand(number, device=mean.device).argsort()
     share = Beta(alpha, alpha, validate_args=False).sample() * (torch.rand((), device=mean.device) < chance)
     gain = spread.lerp(spread[partners], share) / spread

@@ -19,7 +19,8 @@ from aptos.inference.adaptation.filters import FILTERS, ImageFilter
 from aptos.inference.adaptation.level import find_level
 from aptos.inference.adaptation.method import DrawCrops, Method, ToImages
 from aptos.inference.adaptation.norms import batch_norms, stored_statistics, watching
-from aptos.inference.adaptation.profile import Reference, channel_statistics, early_norms, observe
+from aptos.inference.adaptation.profile import Reference, early_norms, observe
+from aptos.model.feature_statistics import channel_statistics
 from aptos.model.network import Grader
 from aptos.utils.devices import DeviceConfig
 from aptos.utils.errors import AptosError, pluralize

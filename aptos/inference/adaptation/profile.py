@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
 from aptos.inference.adaptation.norms import batch_norms, watching
 from aptos.model.description import Profile
+from aptos.model.feature_statistics import channel_statistics
 from aptos.model.network import Grader
 from aptos.utils.errors import AptosError
 
@@ -23,14 +24,6 @@ def early_norms(model: nn.Module) -> list[BatchNorm]:
     """The first third of the batch norms. They see the camera; later ones see the disease."""
     layers = batch_norms(model)
     return layers[: math.ceil(len(layers) / 3)]
-
-
-def channel_statistics(values: Tensor) -> Tensor:
-    """(B, C, ...) to (B, 2, C): the mean and the standard deviation of each channel within each image."""
-    values = values.float()[..., None]
-    places = list(range(2, values.ndim))
-    mean = values.mean(dim=places, keepdim=True)
-    return torch.stack([mean.flatten(1), ((values - mean).square_().mean(dim=places) + 1e-6).sqrt()], dim=1)
 
 
 @torch.no_grad()
