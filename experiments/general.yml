@@ -1,15 +1,16 @@
-# The model to use: it trains on all three clinics, and its folds hold out patients. Figures: docs/results.md.
+# The model to use: EfficientNet-B0 on four clinics, whose folds hold out patients. Figures: docs/results.md.
 name: general
 seed: 1
 
 data:
-  train:
-    - {clinic: APTOS, labels: data/raw/train.csv, images: data/raw/train_images}
+  train:  # the weights favour the clinics whose disease is faint, and whose photographs are sharp enough to show it
+    - {clinic: APTOS, labels: data/raw/train.csv, images: data/raw/train_images, weight: 0.35}
     - {clinic: DeepDRiD, labels: data/raw/deepdrid/labels.csv, images: data/raw/deepdrid/images}
     - {clinic: IDRiD, labels: data/raw/idrid/labels.csv, images: data/raw/idrid/images}
+    - {clinic: ODIR, labels: data/raw/odir/labels.csv, images: data/raw/odir/images, weight: 1.3}
   folds: 5
   crop: even
-  img_size: 384
+  img_size: 448  # the retina is 498 px wide
 
 augmentation:
   zoom: [0.95, 1.1]
@@ -18,19 +19,21 @@ augmentation:
   saturation: 0.35
   tint: 0.15
   sharpness: 1
-  noise: 0.03
-  field: 0.15
-  degrade: 0.25
-  artefacts: 0.5
-  dirt: 0.25
-sampler: {alpha: 0.15, clinic_balance: 0.5}
-arch: {type: mobilenetv3_large_100.ra_in1k, args: {stride: 16, pooling: peak}}
-loss: {type: smooth_l1, args: {beta: 0.5}}
-optimizer: {type: adamw, args: {lr: 0.0015}}
+  noise: 0.02
+  field: 0.1
+  degrade: 0.05  # seldom, because it can erase an eye's only lesion
+  artefacts: 0.35
+  dirt: 0.15
+  lesions: 0.2
+  outlines: data/raw/lesions
+sampler: {alpha: 0, epoch_batches: 380}
+arch: {type: tf_efficientnet_b0.ns_jft_in1k, args: {stride: 16, pooling: peak}}
+loss: {type: smooth_l1, args: {beta: 1}}
+optimizer: {type: adamw, args: {lr: 0.0012}}
 training:
   epochs: 5
   batch_size: 16
-  start_size: 256
+  start_size: 352
   clip_norm: 5
   ema: 0.99
   freeze_stages: 3

@@ -59,6 +59,8 @@ class Source(Columns):
     """The clinic that took these photographs. Several sources may name the same one."""
     use: Literal["both", "train", "validate"] = "both"
     """`both`: cross-validated. `train`: never held out. `validate`: never trained on."""
+    weight: Factor = 1
+    """How often each of these photographs is drawn for training, compared with those of a source of weight 1."""
     cropped: bool | None = None
     """The files already hold `data.crop`, and are only resized. By default `.npy` files do, as in 2019."""
     skip_unusable: bool = False
@@ -167,6 +169,8 @@ class Augmentation(StrictModel):
     """How often the bright specks of a dirty lens are painted on, and less often eyelashes. Likewise."""
     lesions: Share = 0
     """Chance that lesions of grade 1, 2 or 3 are painted on a healthier eye, which then has that grade. Likewise."""
+    outlines: UserPath | None = None
+    """A folder of photographs with outlined lesions. `lesions` then pastes these real ones instead of drawing them."""
 
     @property
     def paints(self) -> bool:

@@ -18,6 +18,7 @@ from aptos.base.config import Augmentation, Config, Data, Sampler
 from aptos.data_loader.cache import Cache
 from aptos.data_loader.crops import crop_retina, is_cropped
 from aptos.data_loader.degrading import degrade
+from aptos.data_loader.lesions import read_lesions
 from aptos.data_loader.mixup import Mixup
 from aptos.data_loader.painting import paint
 from aptos.data_loader.sampler import BatchSampler, camera_weights, clinic_weights
@@ -49,6 +50,8 @@ class CropDataset(Dataset[Batch | AptosError]):
     def __init__(self, rows: pd.DataFrame, data: Data, changes: Augmentation | None = None) -> None:
         """Of the `changes`, the degrading and the painting are made here. `augment` makes the others."""
         self.painting = changes if changes and changes.paints else None
+        outlines = changes and changes.lesions and changes.outlines
+        self.lesions = read_lesions(outlines, data.framing) if outlines else None
         self.degraded = changes.degrade if changes else 0
         self.cache = Cache(data.cache_dir, data.framing)
         self.files = list(zip(rows["path"], rows["cropped"], rows["digest"], strict=True))
@@ -68,7 +71,8 @@ class CropDataset(Dataset[Batch | AptosError]):
         crops = np.stack([self._crop(row, rng) for row in draw.rows])
         targets = self.targets[draw.rows].numpy()
         if self.painting:
-            crops, targets = paint(crops, targets, self.painting, generator(Stream.PAINT, *draw.position))
+            rng = generator(Stream.PAINT, *draw.position)
+            crops, targets = paint(crops, targets, self.painting, rng, self.lesions)
         return Batch(
             torch.from_numpy(crops),
             torch.from_numpy(targets),
@@ -101,9 +105,9 @@ def _row_weights(rows: pd.DataFrame, sampler: Sampler) -> np.ndarray | None:
     grades, weights = rows["diagnosis"].to_numpy(), None
     if sampler.camera_balance:
         weights = camera_weights(grades, rows["camera"].to_numpy(), sampler.camera_balance)
-    if sampler.clinic_balance:
+    if sampler.clinic_balance or rows["weight"].nunique() > 1:
         pools = np.zeros_like(grades) if sampler.alpha is None else grades
-        earlier = 1.0 if weights is None else weights
+        earlier = rows["weight"].to_numpy() * (1.0 if weights is None else weights)
         weights = clinic_weights(rows["clinic"].to_numpy(), sampler.clinic_balance, pools, earlier)
     return weights
 

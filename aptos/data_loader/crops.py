@@ -148,6 +148,14 @@ def _squared(image: np.ndarray, framing: CropSpec) -> np.ndarray:
     return cv2.copyMakeBorder(image, *borders, cv2.BORDER_CONSTANT, value=(CROPS[framing.crop].background,) * 3)
 
 
+def contrast_window(mask: np.ndarray, framing: CropSpec) -> np.ndarray:
+    """An (H, W) uint8 mask of a retina, scaled and cut as the `flat` and `even` crops scale and cut that retina."""
+    size = framing.img_size
+    scaled = scale_to(mask, round(size / 0.9))
+    top, left = (max(0, (side - size) // 2) for side in scaled.shape)
+    return _squared(scaled[top : top + size, left : left + size], framing.model_copy(update={"crop": "none"}))
+
+
 def uncropped(photograph: Photograph, framing: CropSpec, decode: int = 0) -> np.ndarray:
     """The part of a photograph that its crop is made from."""
     image, box = locate(photograph, max(framing.img_size, decode))

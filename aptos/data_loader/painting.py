@@ -9,12 +9,14 @@ and lengths are in pixels of a crop whose side is `SIDE`.
 """
 
 from collections.abc import Callable
+from functools import cached_property
 
 import cv2
 import numpy as np
 
 from aptos.base.config import Augmentation
 from aptos.data_loader.crops import GREY
+from aptos.data_loader.lesions import Lesions, vessel_depth
 
 SIDE = 448
 PAINTED_GRADES = (0.3, 0.45, 0.25)  # how often lesions of grades 1, 2 and 3 are painted
@@ -29,9 +31,15 @@ class Canvas:
         self.rng, self.side, self.unit = rng, len(crop), len(crop) / SIDE
         self.retina = cv2.inRange(crop, np.full(3, GREY), np.full(3, GREY)) == 0
         self.pixels = crop.astype(np.float32) - GREY
+        self.vessel_depth = vessel_depth(crop)
+
+    @cached_property
+    def blood(self) -> np.ndarray:
+        """The colour of this crop's vessels, with green as 1."""
         middle = slice(self.side // 4, -self.side // 4, 3)
-        # Lesions are about as dark as the vessels, which haze makes faint.
-        self.vessel_depth = float(np.clip(-np.percentile(self.pixels[middle, middle, 1], 2), 18, 50))
+        pixels = self.pixels[middle, middle].reshape(-1, 3)
+        darkest = pixels[np.argsort(pixels[:, 1])[: len(pixels) // 30 + 1]].mean(axis=0)
+        return (darkest / min(darkest[1], -1)).clip(0, 1.5)
 
     def crop(self) -> np.ndarray:
         return (self.pixels + (GREY + 0.5)).clip(0, 255).astype(np.uint8)
@@ -70,6 +78,20 @@ class Canvas:
         window = tuple(slice(middle - reach, middle + reach + 1) for middle in centre)
         self.pixels[window] += (np.exp(-(distance**edge)) * self.retina[window])[..., None] * colour
 
+    def paste(self, patch: np.ndarray) -> None:
+        """Add a real lesion: turned, resized, softened as by a poorer lens, and in this camera's colours."""
+        rng, reach = self.rng, max(patch.shape[:2])
+        turn = cv2.getRotationMatrix2D(np.array(patch.shape[1::-1]) / 2, rng.uniform(0, 360), rng.uniform(0.8, 1.3))
+        turn[:, 2] += reach - np.array(patch.shape[1::-1]) / 2
+        lesion = cv2.warpAffine(patch, turn, (2 * reach, 2 * reach), flags=cv2.INTER_CUBIC)
+        lesion = cv2.GaussianBlur(lesion, (0, 0), rng.uniform(0.2, 0.8) * self.unit)
+        tint = self.blood * rng.uniform(0.8, 1.2, 3) if patch.sum() < 0 else rng.uniform((0.6, 1, 0.1), (1.1, 1, 0.7))
+        top, left = (self.place().astype(int) - reach).clip(0, self.side - 2 * reach)
+        window = slice(top, top + 2 * reach), slice(left, left + 2 * reach)
+        self.pixels[window] += (
+            (lesion * self.retina[window])[..., None] * tint * self.vessel_depth * rng.uniform(0.8, 1.3)
+        )
+
 
 def _blood(canvas: Canvas) -> np.ndarray:
     """Blood absorbs green most."""
@@ -101,19 +123,35 @@ def _cotton_wool(canvas: Canvas) -> None:
     canvas.spot(canvas.place(), rng.uniform(3.5, 8), colour, edge=2.5, ragged=True)
 
 
-# For each grade: a kind of lesion, the chance that it occurs, and then the fewest and the most of it.
-_LESIONS: dict[int, list[tuple[Callable[[Canvas], None], float, int, int]]] = {
-    1: [(_microaneurysm, 1, 1, 4)],
-    2: [(_microaneurysm, 1, 1, 8), (_haemorrhage, 1, 1, 5), (_exudates, 0.4, 1, 2), (_cotton_wool, 0.3, 1, 2)],
-    3: [(_microaneurysm, 1, 8, 24), (_haemorrhage, 1, 12, 34), (_exudates, 0.5, 1, 4), (_cotton_wool, 0.6, 1, 5)],
+_PAINTERS: dict[str, Callable[[Canvas], None]] = {
+    "microaneurysm": _microaneurysm,
+    "haemorrhage": _haemorrhage,
+    "hard exudate": _exudates,
+    "soft exudate": _cotton_wool,
+}
+# For each grade and kind of lesion: the chance that it occurs, and then the fewest and the most of it.
+_LESIONS: dict[int, dict[str, tuple[float, int, int]]] = {
+    1: {"microaneurysm": (1, 1, 4)},
+    2: {"microaneurysm": (1, 1, 8), "haemorrhage": (1, 1, 5), "hard exudate": (0.4, 1, 2), "soft exudate": (0.3, 1, 2)},
+    3: {
+        "microaneurysm": (1, 8, 24),
+        "haemorrhage": (1, 12, 34),
+        "hard exudate": (0.5, 1, 4),
+        "soft exudate": (0.6, 1, 5),
+    },
 }
 
 
-def paint_lesions(canvas: Canvas, grade: int) -> None:
-    for lesion, chance, fewest, most in _LESIONS[grade]:
-        if canvas.rng.random() < chance:
-            for _ in range(canvas.rng.integers(fewest, most + 1)):
-                lesion(canvas)
+def paint_lesions(canvas: Canvas, grade: int, real: Lesions | None = None) -> None:
+    """The lesions of a grade: `real` ones if there are any, and otherwise drawn ones."""
+    rng = canvas.rng
+    for kind, (chance, fewest, most) in _LESIONS[grade].items():
+        if rng.random() < chance:
+            for _ in range(rng.integers(fewest, most + 1)):
+                if real:
+                    canvas.paste(real[kind][rng.integers(len(real[kind]))])
+                else:
+                    _PAINTERS[kind](canvas)
 
 
 def paint_glare(canvas: Canvas) -> None:
@@ -190,7 +228,11 @@ def _grades_to_paint(targets: np.ndarray, share: float, rng: np.random.Generator
 
 
 def paint(
-    crops: np.ndarray, targets: np.ndarray, settings: Augmentation, rng: np.random.Generator
+    crops: np.ndarray,
+    targets: np.ndarray,
+    settings: Augmentation,
+    rng: np.random.Generator,
+    real: Lesions | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Painted copies of (B, S, S, 3) uint8 RGB crops, and their (B,) targets."""
     crops, grades = crops.copy(), _grades_to_paint(targets, settings.lesions, rng)
@@ -206,7 +248,7 @@ def paint(
         if grade or artefacts:
             canvas = Canvas(crop, rng)
             if grade:
-                paint_lesions(canvas, grade)
+                paint_lesions(canvas, grade, real)
             for artefact in artefacts:
                 artefact(canvas)
             crop[:] = canvas.crop()

@@ -46,6 +46,7 @@ def _read_source(source: Source, scale: GradeScale) -> tuple[pd.DataFrame, list[
         use=["train" if pseudo else source.use for pseudo in labels.rows["pseudo"]],
         path=np.array(paths, dtype=object),
         cropped=[path is not None and is_cropped(path, source.cropped) for path in paths],
+        weight=source.weight,
         skip=source.skip_unusable,
         labels=str(source.labels),
     )
