@@ -17,14 +17,14 @@ from aptos.base.adaptation import Learning
 from aptos.base.columns import Columns
 from aptos.base.grades import to_grades
 from aptos.data_loader.folds import name_groups
-from aptos.data_loader.labels import read_labels
-from aptos.data_loader.shifts import CAMERA_SHIFTS, Shift, read_shifts
+from aptos.images.shifts import CAMERA_SHIFTS, Shift, read_shifts
 from aptos.inference.adaptation.member import AdaptationError, MemberAdapter
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import CropStream
 from aptos.inference.views import VIEW_COUNTS
+from aptos.labels.label_files import read_labels
 from aptos.main.comparison import read_method
-from aptos.model.metrics import qwk
+from aptos.metrics.figures import qwk
 from aptos.utils.progress import in_threads
 
 BASELINE = "plain"
@@ -38,7 +38,7 @@ def crops_of(model: Predictor, images: str, ids: list[str], shift: Shift) -> dic
     stream = model.stream(images, ids)
     with tempfile.TemporaryDirectory(prefix="aptos-") as folder:
         if shift.name in CAMERA_SHIFTS:
-            files, size = list(map(stream.folder.find, ids)), max(framing.img_size for framing in model.framings)
+            files, size = list(map(stream.folder.find, ids)), max(crop_spec.img_size for crop_spec in model.crop_specs)
             stream = model.stream(folder, shift.write(files, Path(folder), size, seed=0))
         return dict(zip(ids, in_threads(stream.read, stream.ids), strict=True))
 
@@ -47,7 +47,7 @@ def scores_of(model: Predictor, stream: CropStream, method: str, views: int) -> 
     if method == BASELINE:
         return model.scores(stream, views), ""
     adapter = MemberAdapter(read_method(method, seed=0).adaptation, stream, views, model.cut_points)
-    with model.compute.autocast():
+    with model.device_config.autocast():
         scores = Predictor(list(map(adapter.adapt, model.members))).scores(stream, views)
     return scores, " ".join(adapter.methods[0].notes)
 
@@ -77,10 +77,10 @@ def run(
     shifts: list[str],
     limit: int,
     tta: str,
-    **compute: str,
+    **device_config: str,
 ) -> None:
     """Grade the photographs of LABELS without adaptation and with each method, under each shift."""
-    model = aptos.load(model_path, runtime="torch", **compute)
+    model = aptos.load(model_path, runtime="torch", **device_config)
     truth = read_labels(labels, Columns(), model.scale).rows.sort_values("id_code")
     truth = truth.sample(frac=1, random_state=0).head(limit or len(truth))
     truth["group"] = name_groups(truth["id_code"].tolist(), [truth["patient"]])

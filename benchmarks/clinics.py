@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 
 from aptos.base.grades import DEFAULT_SCALE
 from aptos.base.run import Run
-from aptos.model.intervals import interval
-from aptos.model.metrics import bootstrap, qwk, referral_figures
+from aptos.metrics.figures import bootstrap, qwk, referral_figures
+from aptos.metrics.intervals import interval
 
 KINDS = {"unseen": "Never saw this clinic", "seen": "Trained on other patients of this clinic"}
 

@@ -14,8 +14,8 @@ import click
 import cv2
 import numpy as np
 
-from aptos.data_loader.duplicates import SIDE, connected_groups, find_duplicates, fingerprint
-from aptos.data_loader.images import ImageFolder, Photograph
+from aptos.images.duplicates import SIDE, connected_groups, find_duplicates, fingerprint
+from aptos.images.photographs import ImageFolder, Photograph
 from aptos.utils.progress import in_threads, progress
 
 CHANGES = ("resized", "padded", "dimmed", "mirrored", "quarter-turned", "tilted", "re-encoded")

@@ -11,11 +11,11 @@ from way_2019 import retina_box
 import aptos
 from aptos.base.columns import Columns
 from aptos.base.grades import to_grades
-from aptos.data_loader.crops import crop_photograph
-from aptos.data_loader.images import ImageFolder, Photograph
-from aptos.data_loader.labels import read_labels
-from aptos.data_loader.retina import DECODE_SIDE
-from aptos.model.metrics import paired_difference, qwk
+from aptos.images.crops import crop_photograph
+from aptos.images.photographs import ImageFolder, Photograph
+from aptos.images.retina import DECODE_SIDE
+from aptos.labels.label_files import read_labels
+from aptos.metrics.figures import paired_difference, qwk
 from aptos.reporting.text import with_interval
 
 
@@ -24,12 +24,12 @@ def scores(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """First the slow way: the retina found at full size, as in 2019, and the network as it was trained."""
     slow, folder = aptos.load(model, device="cpu", runtime="torch"), ImageFolder(images)
-    (framing,) = set(slow.framings)
+    (crop_spec,) = set(slow.crop_specs)
     for name in ids:
         photograph = Photograph(folder.find(name))
         pixels = photograph.pixels()
-        photograph.located[max(framing.img_size, DECODE_SIDE)] = pixels, retina_box(pixels)
-        np.save(scratch / f"{photograph.path.stem}.npy", crop_photograph(photograph, framing))
+        photograph.located[max(crop_spec.img_size, DECODE_SIDE)] = pixels, retina_box(pixels)
+        np.save(scratch / f"{photograph.path.stem}.npy", crop_photograph(photograph, crop_spec))
     for member in slow.members:
         member.fused_network = member.network
     yield "slow", slow.predict(scratch, ids=ids)["score"].to_numpy()

@@ -21,7 +21,7 @@ import shutil, sys
 from pathlib import Path
 from aptos import main
 from aptos.base.preprocessing import IMAGENET, CropSpec
-from aptos.data_loader.synthetic import generate_photographs
+from aptos.images.synthetic import generate_photographs
 from aptos.kaggle.metadata import APTOS
 from aptos.model.description import ModelDescription
 from aptos.model.model_file import write_model

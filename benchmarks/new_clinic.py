@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 
 import aptos
-from aptos.data_loader.labels import read_labels
-from aptos.data_loader.patients import identify, join_scores, join_truth
-from aptos.inference.clinic import decided_by, fitted_to
+from aptos.inference.calibrating import decided_by, fitted_to
 from aptos.inference.predictor import Predictor
-from aptos.model.metrics import expected_calibration_error, qwk
+from aptos.labels.label_files import read_labels
+from aptos.labels.patients import identify, join_scores, join_truth
+from aptos.metrics.figures import expected_calibration_error, qwk
 
 
 def scored_units(model: Predictor, images: str, truth: pd.DataFrame, per: str, tta: str) -> pd.DataFrame:

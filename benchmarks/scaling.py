@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from aptos.data_loader.synthetic import generate_photographs
+from aptos.images.synthetic import generate_photographs
 
 
 def write_sets(number: int) -> None:

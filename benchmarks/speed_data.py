@@ -14,11 +14,11 @@ import torch
 from speed_jobs import B2, LAPTOP, Case, config, files
 
 from aptos import main
-from aptos.data_loader.crops import crop_photograph
-from aptos.data_loader.images import Photograph
-from aptos.data_loader.synthetic import generate_photograph, generate_photographs
-from aptos.main.fine_tuning import load_initial_weights
+from aptos.images.crops import crop_photograph
+from aptos.images.photographs import Photograph
+from aptos.images.synthetic import generate_photograph, generate_photographs
 from aptos.model.model_file import write_model
+from aptos.trainer.fine_tuning import load_initial_weights
 from aptos.utils.progress import in_threads
 
 FULL_SIZE = 4288, 2848  # as in IDRiD, whose files also have about the same number of bytes as those generated here
@@ -57,7 +57,7 @@ def write_photographs(number: int, source: Path | None) -> None:
 def write_model_file(case: Case) -> None:
     """Random weights do not change the time, if the batch norms keep the activations at their usual size."""
     network = load_initial_weights(main.load_config(config(case, "small")), 0, None).network
-    crops = np.stack([crop_photograph(Photograph(path), network.description.framing) for path in files("few")[:4]])
+    crops = np.stack([crop_photograph(Photograph(path), network.description.crop_spec) for path in files("few")[:4]])
     torch.optim.swa_utils.update_bn([torch.from_numpy(crops).permute(0, 3, 1, 2) / 255], network)
     network.fc.weight.data *= 0.1  # so that the scores stay on the scale
     write_model(case.model, network.description, network.state_dict())

@@ -23,13 +23,14 @@ from speed_jobs import Case
 from table import print_header, print_row, rate_row
 
 from aptos.base.config import Config
-from aptos.base.config_files import absolute_paths, read_config
+from aptos.base.config_files import absolute_paths
+from aptos.trainer.config_loading import read_config
 from aptos.utils.errors import AptosError
 from aptos.utils.yaml_files import parse_yaml
 
 HEADER = ("Job", "aptos", "The 2019 way", "Bare timm", "Without loading")
 # Every job is a fork of this process, which has imported these and has not opened the card.
-IMPORTED = ("aptos.main.training", "aptos.inference.loading", "aptos.inference.adaptation.member")
+IMPORTED = ("aptos.main.training", "aptos.inference.predictor", "aptos.inference.adaptation.member")
 CLINICS = Path(__file__).absolute().parents[1] / "experiments" / "clinics.yml"
 TINY = ("arch.type=test_efficientnet", "arch.args.pretrained=false", "data.img_size=64", "training.epochs=1")
 
@@ -70,9 +71,9 @@ class Runner:
 def machine(case: Case) -> str:
     from aptos.utils.devices import DeviceConfig
 
-    compute = DeviceConfig.pick(case.device)
-    card = "No GPU" if compute.is_cpu else torch.cuda.get_device_name()
-    return f"{card}, {cpu_count()} cores, torch {torch.__version__}, training on {compute}."
+    device_config = DeviceConfig.pick(case.device)
+    card = "No GPU" if device_config.is_cpu else torch.cuda.get_device_name()
+    return f"{card}, {cpu_count()} cores, torch {torch.__version__}, training on {device_config}."
 
 
 def train(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
@@ -97,7 +98,7 @@ def memo(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
 
 def gpu_preset(clinics: Path, overrides: list[str]) -> Config:
     """The preset as `aptos init` writes it, on the sources of another config."""
-    from aptos.main.configs import load_config, render_preset
+    from aptos.trainer.config_loading import load_config, render_preset
 
     settings = parse_yaml(render_preset("gpu", name="gpu", source={"labels": "", "images": ""}), "gpu")
     settings["data"]["train"] = [source.model_dump() for source in read_config(clinics).data.train]

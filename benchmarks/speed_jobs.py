@@ -141,7 +141,7 @@ def training(case: Case, compile: bool | str = "auto", precision: str = "auto") 
     from aptos.base.run import FoldFolder
     from aptos.data_loader.batches import TrainingBatches
     from aptos.data_loader.sources import prepare_rows
-    from aptos.main.fine_tuning import load_initial_weights
+    from aptos.trainer.fine_tuning import load_initial_weights
     from aptos.trainer.trainer import Trainer
     from aptos.utils.devices import DeviceConfig
     from aptos.utils.distributed import ProcessGroup
@@ -149,8 +149,8 @@ def training(case: Case, compile: bool | str = "auto", precision: str = "auto") 
     settings = Config(**config(case, "small", compile=compile))
     rows, network = prepare_rows(settings.data), load_initial_weights(settings, 0, None).network
     batches = TrainingBatches(rows, settings, 0, ProcessGroup())
-    compute = DeviceConfig.pick(case.device, precision)
-    trainer = Trainer(network, batches, rows[:0], settings, compute, FoldFolder(Path("fold")))
+    device_config = DeviceConfig.pick(case.device, precision)
+    trainer = Trainer(network, batches, rows[:0], settings, device_config, FoldFolder(Path("fold")))
 
     def step() -> None:
         trainer.train_step()
@@ -205,8 +205,8 @@ def _timm(case: Case):
 
     keep_freed_memory()
     network = timm.create_model(f"tf_efficientnet_{case.name}", num_classes=1, drop_rate=0.3, drop_path_rate=0.2)
-    compute = DeviceConfig.pick(case.device)
-    return compute.place(network), compute
+    device_config = DeviceConfig.pick(case.device)
+    return device_config.place(network), device_config
 
 
 def _images(number: int, case: Case):
@@ -219,11 +219,11 @@ def train_timm(case: Case) -> float:
     import torch
 
     torch.backends.cudnn.benchmark = True
-    (network, compute), images = _timm(case), _images(case.batch, case)
+    (network, device_config), images = _timm(case), _images(case.batch, case)
     optimizer = torch.optim.AdamW(network.parameters(), 1e-4, fused=True)
 
     def step() -> None:
-        with compute.autocast():
+        with device_config.autocast():
             outputs = network(images)
         outputs.float().square().mean().backward()
         optimizer.step()
@@ -272,8 +272,8 @@ def predict_timm(case: Case) -> float:
     """Four views of each photograph, in batches of the size that suits the device."""
     import torch
 
-    network, compute = _timm(case)
-    images = _images(compute.pass_size(case.size), case)
+    network, device_config = _timm(case)
+    images = _images(device_config.pass_size(case.size), case)
     torch.optim.swa_utils.update_bn([images], network)  # or the activations fade into numbers that a CPU is slow with
     with torch.inference_mode():
         return rate(lambda: network.eval()(images).cpu(), len(images), rounds=15, warm_up=2) / 4

@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 
 from aptos.base.grades import RETINOPATHY_NAMES
 from aptos.base.preprocessing import CropSpec
-from aptos.data_loader.crops import CROPS, crop_photograph
-from aptos.data_loader.images import Photograph
 from aptos.data_loader.sampler import class_counts
-from aptos.data_loader.synthetic import generate_photographs
+from aptos.images.crops import CROPS, crop_photograph
+from aptos.images.photographs import Photograph
+from aptos.images.synthetic import generate_photographs
 from aptos.model.schedules import SCHEDULES, Position
 from aptos.reporting.contact_sheet import contact_sheet, save_figure
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from aptos.base.config_files import with_overrides
 from aptos.base.preprocessing import IMAGENET, CropSpec
-from aptos.data_loader.synthetic import generate_photograph, generate_photographs
+from aptos.images.synthetic import generate_photograph, generate_photographs
 from aptos.inference.predictor import Predictor
 from aptos.inference.torch_member import TorchMember
 from aptos.model.description import ModelDescription
@@ -66,8 +66,8 @@ def calibrate(network, size):
 
 def tiny_network(seed=0, crop="circle", img_size=48, backbone=TINY, **description):
     torch.manual_seed(seed)
-    framing = CropSpec(crop=crop, img_size=img_size)
-    network = Grader(ModelDescription(backbone=backbone, framing=framing, normalization=IMAGENET, **description))
+    crop_spec = CropSpec(crop=crop, img_size=img_size)
+    network = Grader(ModelDescription(backbone=backbone, crop_spec=crop_spec, normalization=IMAGENET, **description))
     torch.nn.init.constant_(network.fc.bias, 2.0)
     return calibrate(network, img_size)
 

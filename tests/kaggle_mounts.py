@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import predictor_of, read_csv, tiny_network
 
-from aptos.data_loader.synthetic import generate_photographs
+from aptos.images.synthetic import generate_photographs
 from aptos.inference.adaptation.profile import measure_profile
 from aptos.inference.ensemble_folder import write_ensemble
 from aptos.inference.stream import PhotographStream
@@ -21,9 +21,11 @@ APTOS = "aptos2019-blindness-detection"
 
 def with_profile(network, images):
     """As if it had been trained on that folder."""
-    framing = network.description.framing
-    batches = PhotographStream(images, None, [framing]).batches(32)
-    profile = measure_profile(network, (torch.tensor(one.crops[framing]).permute(0, 3, 1, 2) / 255 for one in batches))
+    crop_spec = network.description.crop_spec
+    batches = PhotographStream(images, None, [crop_spec]).batches(32)
+    profile = measure_profile(
+        network, (torch.tensor(one.crops[crop_spec]).permute(0, 3, 1, 2) / 255 for one in batches)
+    )
     network.description = network.description.model_copy(update={"profile": profile})
     return network
 

@@ -17,19 +17,19 @@ from PIL import Image
 
 import aptos
 from aptos.base.preprocessing import CropSpec
-from aptos.data_loader.crops import crop_photograph
-from aptos.data_loader.images import Photograph
-from aptos.data_loader.labels import read_ids
+from aptos.images.crops import crop_photograph
+from aptos.images.photographs import Photograph
+from aptos.labels.label_files import read_ids
 from aptos.utils.formulas import guard, unguard
 
 CAPPED = """
 import resource, sys
 import numpy as np
-from aptos.base.config_files import read_config
+from aptos.trainer.config_loading import read_config
 from aptos.base.preprocessing import CropSpec
-from aptos.data_loader.crops import crop_photograph
-from aptos.data_loader.images import Photograph
-from aptos.data_loader.labels import read_labels
+from aptos.images.crops import crop_photograph
+from aptos.images.photographs import Photograph
+from aptos.labels.label_files import read_labels
 from aptos.utils.errors import AptosError
 from concurrent.futures import ThreadPoolExecutor
 

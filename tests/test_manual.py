@@ -22,9 +22,9 @@ from helpers import ROOT, TINY
 from kaggle_helpers import site  # noqa: F401
 from matplotlib.figure import Figure
 
-from aptos.base.config_files import read_config
 from aptos.cli import cli
 from aptos.reporting.calibration import calibration_text
+from aptos.trainer.config_loading import read_config
 
 SMALL = {
     "device": "cpu",
@@ -104,7 +104,7 @@ def run_cell(source, names):
 @pytest.fixture(scope="module", autouse=True)
 def small():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("aptos.main.configs.read_config", lambda *given: read_config(read_config(*given), SMALL))
+        patch.setattr("aptos.trainer.config_loading.read_config", lambda *args: read_config(read_config(*args), SMALL))
         patch.setattr("aptos.main.demo_run.TRAIN_SIZE", 40)
         patch.setattr("aptos.main.demo_run.TEST_SIZE", 100)
         yield
@@ -188,7 +188,8 @@ def test_calibrate_says_when_its_threshold_only_loses(sensitivity, specificity, 
 
 
 def test_the_audit_keeps_its_place_of_the_first_release():
-    from aptos import main
     from aptos.main.auditing import audit
+
+    from aptos import main
 
     assert audit is main.audit

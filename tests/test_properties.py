@@ -17,13 +17,13 @@ from aptos import AptosError
 from aptos.base.config import Data
 from aptos.base.grades import DEFAULT_SCALE, RETINOPATHY_NAMES, to_grades
 from aptos.base.preprocessing import CropSpec
-from aptos.data_loader.crops import CROPS, crop_photograph
 from aptos.data_loader.folds import assign_folds, split
-from aptos.data_loader.headers import GRADE_COLUMNS, ID_COLUMNS
-from aptos.data_loader.images import Photograph, PhotographError
-from aptos.data_loader.labels import read_labels
 from aptos.data_loader.sampler import BatchSampler
-from aptos.model.cut_points import fit_cut_points
+from aptos.images.crops import CROPS, crop_photograph
+from aptos.images.photographs import Photograph, PhotographError
+from aptos.labels.headers import GRADE_COLUMNS, ID_COLUMNS
+from aptos.labels.label_files import read_labels
+from aptos.metrics.cut_points import fit_cut_points
 
 AWKWARD_IDS = [
     "00123",
@@ -112,12 +112,14 @@ def test_a_damaged_label_file_gives_valid_rows_or_a_message(rng):
 
 def test_a_crop_does_not_depend_on_borders_size_or_mirroring(rng):
     image = eye(int(rng.integers(5)), rng.integers(1000), height=400)
-    framing = CropSpec(crop=pick(rng, [name for name in CROPS if name != "none"]), img_size=int(rng.integers(64, 160)))
+    crop_spec = CropSpec(
+        crop=pick(rng, [name for name in CROPS if name != "none"]), img_size=int(rng.integers(64, 160))
+    )
     changed = np.pad(image[:, ::-1], (*rng.integers(0, 300, (2, 2)), (0, 0)))
     scale = rng.uniform(0.8, 1.6)
     paths = save_image("a.bmp", image), save_image("b.bmp", cv2.resize(changed, None, fx=scale, fy=scale))
-    first, second = (crop_photograph(Photograph(path), framing) for path in paths)
-    assert first.shape == second.shape == (framing.img_size, framing.img_size, 3)
+    first, second = (crop_photograph(Photograph(path), crop_spec) for path in paths)
+    assert first.shape == second.shape == (crop_spec.img_size, crop_spec.img_size, 3)
     first, second = (cv2.resize(one, (16, 16), interpolation=cv2.INTER_AREA) for one in (first, second[:, ::-1]))
     assert cv2.absdiff(first, second).mean() < 3
 

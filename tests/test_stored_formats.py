@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from aptos import main
 from aptos.base.run import Run
-from aptos.data_loader.labels import read_labels
 from aptos.kaggle.folder import JOURNAL, open_folder
 from aptos.kaggle.journal import Journal
+from aptos.labels.label_files import read_labels
 
 
 @pytest.fixture(autouse=True, params=sorted(ROOT.glob("tests/stored/*.tar.xz")), ids=lambda path: path.name)

@@ -41,10 +41,10 @@ class BaseTrainer(ABC):
     """Its own state is the step and the history. The best epoch and the early-stopping count follow from them."""
 
     def __init__(
-        self, settings: Training, folder: FoldFolder, epoch_steps: int, monitor: str, world: ProcessGroup
+        self, settings: Training, folder: FoldFolder, epoch_steps: int, monitor: str, process_group: ProcessGroup
     ) -> None:
         self.settings, self.folder, self.epoch_steps = settings, folder, epoch_steps
-        self.monitor, self.world = monitor, world
+        self.monitor, self.process_group = monitor, process_group
         self.step = 0
         self.history: list[Figures] = []
         self._seconds = 0.0  # spent on this epoch before the last save
@@ -91,14 +91,14 @@ class BaseTrainer(ABC):
                 figures = self.end_epoch()
                 with bar.external_write_mode():
                     self._record(figures)
-            if self.world.all_reduce(torch.tensor(int(stop.is_set()))):
+            if self.process_group.all_reduce(torch.tensor(int(stop.is_set()))):
                 raise Interrupted
         if len(self.history) < self.settings.epochs:
             logger.info(f"Stopped early: {self.monitor} was best in epoch {best_epoch(self.history, self.monitor)}.")
 
     def _save_if_due(self, stop: Event) -> None:
         overdue = time.monotonic() - self._saved_at >= 60 * self.settings.save_minutes
-        stopping, overdue = self.world.all_reduce(torch.tensor([int(stop.is_set()), int(overdue)])).tolist()
+        stopping, overdue = self.process_group.all_reduce(torch.tensor([int(stop.is_set()), int(overdue)])).tolist()
         if stopping or overdue:
             self.save()
         if stopping:
@@ -117,7 +117,7 @@ class BaseTrainer(ABC):
         )
         seconds = self.history[-1]["seconds"]
         logger.info(f"Epoch {epoch}/{self.settings.epochs}: {shown}, {seconds:.0f} s{' (best)' if is_best else ''}")
-        if self.world.is_rank_zero:
+        if self.process_group.is_rank_zero:
             if is_best:
                 self.write_model(self.folder.best)
             if self.settings.save_period and epoch % self.settings.save_period == 0:
@@ -136,7 +136,7 @@ class BaseTrainer(ABC):
             "fingerprint": self.folder.record.fingerprint,
         }
         state = own | self.state_dict()
-        self.world.on_rank_zero(lambda: write_torch(self.folder.last, state))
+        self.process_group.on_rank_zero(lambda: write_torch(self.folder.last, state))
 
     def restore(self) -> None:
         state = read_torch(self.folder.last)

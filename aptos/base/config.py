@@ -124,7 +124,7 @@ class Data(GradeScale, CropSpec):
         return GradeScale(grades=self.grades, referable=self.referable)
 
     @property
-    def framing(self) -> CropSpec:
+    def crop_spec(self) -> CropSpec:
         return CropSpec(crop=self.crop, img_size=self.img_size, fit=self.fit)
 
 

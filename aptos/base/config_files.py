@@ -1,4 +1,4 @@
-"""Configs on disk: reading with `--set`, writing, and comparing."""
+"""Configs on disk: `--set`, writing, and comparing."""
 
 import copy
 import json
@@ -7,18 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from aptos.base.config import Config
-from aptos.base.legacy_config import is_legacy, is_legacy_key, translate
-from aptos.base.schema import S, StrictModel, validate
+from aptos.base.schema import S, StrictModel
 from aptos.utils.errors import AptosError
 from aptos.utils.files import MAX_NESTING, PathLike
-from aptos.utils.yaml_files import parse_yaml, read_yaml, yaml_text
+from aptos.utils.yaml_files import parse_yaml, yaml_text
 
 ConfigLike = Config | Mapping[str, Any] | PathLike
 Overrides = Sequence[str] | Mapping[str, Any]
-_COMPONENTS = ("loss", "optimizer", "lr_scheduler", "loss_optimizer", "loss_lr_scheduler")
 
 
-def _parse(overrides: Overrides, flag: str = "--set") -> list[tuple[str, Any]]:
+def parse_overrides(overrides: Overrides, flag: str = "--set") -> list[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         return list(overrides.items())
     pairs = []
@@ -37,7 +35,7 @@ def override_texts(overrides: Overrides) -> list[str]:
     return [overrides] if isinstance(overrides, str) else list(overrides)
 
 
-def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     node: Any = tree
     if len(parts := key.split(".")) > MAX_NESTING:
         raise AptosError(f"--set {key:.40}...: is nested more than {MAX_NESTING} deep. Check the key.")
@@ -51,49 +49,17 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         elif not isinstance(node, dict):
             raise AptosError(f"--set {key}: {above} is a single value, with no keys inside. Set {above} itself.")
         if depth == len(parts) - 1:
-            node[index] = value
+            node[index] = copy.deepcopy(value)  # or a later key would write into the caller's mapping
         else:
             if isinstance(node, dict) and node.get(index) is None:
                 node[index] = {}
             node = node[index]
 
 
-def _spell_out(tree: dict[str, Any]) -> None:
-    """Expand what people abbreviate: `loss: mse`, args without the default type, a section left empty."""
-    for key, value in list(tree.items()):
-        default = Config.model_fields[key].default if key in Config.model_fields else None
-        if value is None and key in Config.model_fields:
-            del tree[key]
-        elif key in (*_COMPONENTS, "arch") and isinstance(value, str):
-            tree[key] = {"type": value}
-        elif key in _COMPONENTS and isinstance(value, dict) and default is not None:
-            value.setdefault("type", default.type)
-
-
-def read_config(source: ConfigLike, overrides: Overrides = (), where: object = None) -> Config:
-    """A config from a file or a mapping, in this schema or that of 2019, with `key.path=value` overrides."""
-    if isinstance(source, Config):
-        tree = source.model_dump(mode="json", exclude_unset=True)
-    else:
-        tree = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else read_yaml(source)
-    where = where or describe_source(source)
-    pairs = _parse(overrides)
-    if is_legacy(tree):
-        old = [(key, value) for key, value in pairs if is_legacy_key(tree, key, value)]
-        for key, value in old:
-            _assign(tree, key, value)
-        tree, pairs = translate(tree, where, dict(pairs)), [pair for pair in pairs if pair not in old]
-    _spell_out(tree)
-    for key, value in pairs:
-        _assign(tree, key, value)
-        _spell_out(tree)
-    return validate(Config, tree, f"{where} with --set" if overrides else where)
-
-
 def with_overrides(tree: dict[str, Any], overrides: Overrides, flag: str = "--set") -> dict[str, Any]:
     """`--set` for YAML files that are not training configs."""
-    for key, value in _parse(overrides, flag):
-        _assign(tree, key, value)
+    for key, value in parse_overrides(overrides, flag):
+        assign(tree, key, value)
     return tree
 
 

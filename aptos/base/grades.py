@@ -1,11 +1,12 @@
 """The grade scale. A *grade* is an integer from 0, a *score* is continuous, and *cut points* make it a grade."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from aptos.base.schema import StrictModel, validate
 from aptos.utils.errors import ProblemsError
@@ -95,3 +96,12 @@ def common_scale(scales: Mapping[str, GradeScale]) -> GradeScale:
         fix = "Combine only models that were trained with the same data.grades and data.referable."
         raise ProblemsError("These models grade on different scales:", lines, fix)
     return next(iter(scales.values()))
+
+
+def _rising(cuts: tuple[float, ...]) -> tuple[float, ...]:
+    if any(low >= high for low, high in pairwise(cuts)):
+        raise ValueError("must rise")
+    return cuts
+
+
+CutPoints = Annotated[tuple[float, ...], Field(min_length=1), AfterValidator(_rising)]

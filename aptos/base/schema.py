@@ -17,6 +17,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(ge=1, le=MAX_SETTING)]
 CountOrZero = Annotated[int, Field(ge=0, le=MAX_SETTING)]
+Packed = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
 
 
 def _fits_float32(rate: float) -> float:

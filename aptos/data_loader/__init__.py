@@ -1,1 +1,1 @@
-"""From label files and photographs to batches."""
+"""From a config's sources to batches: the cache, folds, sampling and augmentation."""

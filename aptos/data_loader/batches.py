@@ -16,12 +16,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from aptos.base.config import Augmentation, Config, Data, Sampler
 from aptos.data_loader.cache import Cache
-from aptos.data_loader.crops import crop_retina, is_cropped
-from aptos.data_loader.degrading import degrade
 from aptos.data_loader.lesions import read_lesions
 from aptos.data_loader.mixup import Mixup
 from aptos.data_loader.painting import paint
 from aptos.data_loader.sampler import BatchSampler, camera_weights, clinic_weights
+from aptos.images.crops import crop_retina, is_cropped
+from aptos.images.degrading import degrade
 from aptos.utils.distributed import ProcessGroup
 from aptos.utils.errors import AptosError
 from aptos.utils.progress import in_threads
@@ -51,9 +51,9 @@ class CropDataset(Dataset[Batch | AptosError]):
         """Of the `changes`, the degrading and the painting are made here. `augment` makes the others."""
         self.painting = changes if changes and changes.paints else None
         outlines = changes and changes.lesions and changes.outlines
-        self.lesions = read_lesions(outlines, data.framing) if outlines else None
+        self.lesions = read_lesions(outlines, data.crop_spec) if outlines else None
         self.degraded = changes.degrade if changes else 0
-        self.cache = Cache(data.cache_dir, data.framing)
+        self.cache = Cache(data.cache_dir, data.crop_spec)
         self.files = list(zip(rows["path"], rows["cropped"], rows["digest"], strict=True))
         self.targets = torch.tensor(rows["target"].to_numpy(np.float32))
 
@@ -63,7 +63,7 @@ class CropDataset(Dataset[Batch | AptosError]):
     def _crop(self, row: int, rng: np.random.Generator) -> np.ndarray:
         path, cropped, digest = self.files[row]
         if rng.random() < self.degraded and not is_cropped(path, cropped):
-            return crop_retina(degrade(self.cache.retina(path, digest), rng), self.cache.framing)
+            return crop_retina(degrade(self.cache.retina(path, digest), rng), self.cache.crop_spec)
         return self.cache.crop(path, cropped, digest)
 
     def load(self, draw: Draw) -> Batch:
@@ -115,10 +115,10 @@ def _row_weights(rows: pd.DataFrame, sampler: Sampler) -> np.ndarray | None:
 class TrainingBatches:
     """One process's batches for a whole fold. The batches of any step can be had without those before it."""
 
-    def __init__(self, rows: pd.DataFrame, config: Config, fold: int, world: ProcessGroup) -> None:
+    def __init__(self, rows: pd.DataFrame, config: Config, fold: int, process_group: ProcessGroup) -> None:
         grades, training = rows["diagnosis"].to_numpy(), config.training
         self.crops = CropDataset(rows, config.data, config.augmentation)
-        self.world, self.seed = world, (config.seed, fold)
+        self.process_group, self.seed = process_group, (config.seed, fold)
         self.workers, self.accumulate = config.data.workers, training.accumulate
         weights = _row_weights(rows, config.sampler)
         self.sampler = BatchSampler(
@@ -129,7 +129,7 @@ class TrainingBatches:
         self.mixup = Mixup(grades, self.scale.size, training.mixup) if training.mixup else None
 
         # Processes and accumulation take several batches a step. The epoch is rounded up to whole steps.
-        self.per_step = world.size * training.accumulate
+        self.per_step = process_group.size * training.accumulate
         self.epoch_steps = -(-len(self.sampler) // self.per_step)
         self.sampler.length = self.epoch_steps * self.per_step
         for grade, (pool, number) in enumerate(zip(self.sampler.pools, self.sampler.counts, strict=True)):
@@ -146,8 +146,8 @@ class TrainingBatches:
         first_epoch, skipped = divmod(first_step, self.epoch_steps)
         for epoch in count(first_epoch):
             self.sampler.set_epoch(epoch)
-            start = self.world.rank + (skipped * self.per_step if epoch == first_epoch else 0)
-            for index, rows in list(enumerate(self.sampler))[start :: self.world.size]:
+            start = self.process_group.rank + (skipped * self.per_step if epoch == first_epoch else 0)
+            for index, rows in list(enumerate(self.sampler))[start :: self.process_group.size]:
                 position = (*self.seed, epoch, index)
                 if self.mixup is None:
                     yield Draw(rows, None, position)

@@ -19,10 +19,10 @@ import numpy as np
 import safetensors.numpy
 
 from aptos.base.preprocessing import CropSpec
-from aptos.data_loader.crops import CROPS, CROPS_VERSION, crop_photograph
-from aptos.data_loader.degrading import retina_to_degrade
-from aptos.data_loader.duplicates import FINGERPRINT_VERSION, exported_pairs, find_duplicates, fingerprint
-from aptos.data_loader.images import Photograph, PhotographError
+from aptos.images.crops import CROPS, CROPS_VERSION, crop_photograph
+from aptos.images.degrading import retina_to_degrade
+from aptos.images.duplicates import FINGERPRINT_VERSION, exported_pairs, find_duplicates, fingerprint
+from aptos.images.photographs import Photograph, PhotographError
 from aptos.utils.errors import AptosError
 from aptos.utils.files import atomic_file
 
@@ -111,10 +111,10 @@ def _remove_folder(folder: Path) -> None:
 
 
 class Cache:
-    def __init__(self, folder: Path, framing: CropSpec) -> None:
-        self.framing = framing
+    def __init__(self, folder: Path, crop_spec: CropSpec) -> None:
+        self.crop_spec = crop_spec
         self._facts = folder / f"facts-v{CROPS_VERSION}.{FINGERPRINT_VERSION}"
-        self._crops = folder / f"{framing.crop}-{framing.img_size}-{framing.fit}-v{CROPS_VERSION}"
+        self._crops = folder / f"{crop_spec.crop}-{crop_spec.img_size}-{crop_spec.fit}-v{CROPS_VERSION}"
 
     def _facts_path(self, path: Path) -> Path:
         try:
@@ -134,7 +134,7 @@ class Cache:
         return _write(entry, {**facts, "source": source, "fingerprint": fingerprint(photograph)})
 
     def _write_crop(self, photograph: Photograph, cropped: bool) -> Entry:
-        image = crop_photograph(photograph, self.framing, cropped=cropped)
+        image = crop_photograph(photograph, self.crop_spec, cropped=cropped)
         return _write(self._crop_path(photograph.digest, cropped), {"image": image})
 
     def prepare(self, path: Path, cropped: bool) -> Facts:
@@ -159,7 +159,7 @@ class Cache:
         """A prepared photograph before its crop, and a little larger. It is cached when it is first asked for."""
         file = self._crop_path(digest, cropped=False).with_stem(f"{digest}-retina")
         if (entry := _read(file)) is None:
-            entry = _write(file, {"image": retina_to_degrade(_unchanged(path, digest), self.framing)})
+            entry = _write(file, {"image": retina_to_degrade(_unchanged(path, digest), self.crop_spec)})
         return entry["image"]
 
     def duplicates(self, paths: list[Path], digests: list[str]) -> np.ndarray:

@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.model_selection import StratifiedGroupKFold
 
 from aptos.base.config import Data
-from aptos.data_loader.duplicates import connected_groups, equal_pairs
+from aptos.images.duplicates import connected_groups, equal_pairs
 from aptos.utils.errors import AptosError, pluralize
 
 NEVER_HELD_OUT = -1

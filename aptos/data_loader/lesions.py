@@ -6,9 +6,9 @@ import cv2
 import numpy as np
 
 from aptos.base.preprocessing import CropSpec
-from aptos.data_loader.crops import GREY, contrast_window, crop_photograph
-from aptos.data_loader.images import ImageFolder, Photograph
-from aptos.data_loader.retina import locate
+from aptos.images.crops import GREY, contrast_window, crop_photograph
+from aptos.images.photographs import ImageFolder, Photograph
+from aptos.images.retina import locate
 from aptos.utils.errors import AptosError
 
 KINDS = ("microaneurysm", "haemorrhage", "hard exudate", "soft exudate")  # a mask holds 1 to 4, and 0 elsewhere
@@ -47,19 +47,19 @@ def _cut_out(crop: np.ndarray, outline: np.ndarray, gap: int) -> list[np.ndarray
     return patches
 
 
-def read_lesions(folder: Path, framing: CropSpec) -> Lesions:
+def read_lesions(folder: Path, crop_spec: CropSpec) -> Lesions:
     """The lesions of `folder/images`, which `folder/masks/ID.png` outlines, as they look in this crop."""
     images, lesions = ImageFolder(folder / "images"), Lesions({kind: [] for kind in KINDS})
     for id_code in images.ids:
         photograph = Photograph(images.find(id_code))
-        crop, (image, box) = crop_photograph(photograph, framing), locate(photograph, framing.img_size)
+        crop, (image, box) = crop_photograph(photograph, crop_spec), locate(photograph, crop_spec.img_size)
         mask = _read_mask(folder / "masks" / f"{id_code}.png", photograph)
         for number, kind in enumerate(KINDS, start=1):
             outline = cv2.resize(
                 255 * (mask == number).view(np.uint8), image.shape[1::-1], interpolation=cv2.INTER_AREA
             )
-            cropped = contrast_window(outline[box], framing) > 90
+            cropped = contrast_window(outline[box], crop_spec) > 90
             lesions[kind] += _cut_out(crop, cropped, gap=11 if kind == "hard exudate" else 7)
     if missing := [kind for kind in KINDS if not lesions[kind]]:
-        raise AptosError(f"{folder}: no {missing[0]} is outlined that shows at {framing.img_size} px. Add some.")
+        raise AptosError(f"{folder}: no {missing[0]} is outlined that shows at {crop_spec.img_size} px. Add some.")
     return lesions

@@ -15,8 +15,8 @@ import cv2
 import numpy as np
 
 from aptos.base.config import Augmentation
-from aptos.data_loader.crops import GREY
 from aptos.data_loader.lesions import Lesions, vessel_depth
+from aptos.images.crops import GREY
 
 SIDE = 448
 PAINTED_GRADES = (0.3, 0.45, 0.25)  # how often lesions of grades 1, 2 and 3 are painted

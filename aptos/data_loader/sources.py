@@ -9,11 +9,11 @@ import pandas as pd
 from aptos.base.config import Data, Source
 from aptos.base.grades import GradeScale
 from aptos.data_loader.cache import Cache, Facts
-from aptos.data_loader.crops import is_cropped
 from aptos.data_loader.folds import assign_folds, name_groups
-from aptos.data_loader.images import ImageFolder, PhotographError, without_suffix
-from aptos.data_loader.labels import scan_labels
-from aptos.data_loader.patients import identify
+from aptos.images.crops import is_cropped
+from aptos.images.photographs import ImageFolder, PhotographError, without_suffix
+from aptos.labels.label_files import scan_labels
+from aptos.labels.patients import identify
 from aptos.utils.errors import AptosError, ProblemsError, bullets, pluralize
 from aptos.utils.progress import in_threads, progress
 
@@ -110,7 +110,7 @@ def prepare_rows(data: Data) -> pd.DataFrame:
     `digest`, `camera`, `group` and `fold`.
     """
     rows, bad_rows, missing = scan_sources(data)
-    cache = Cache(data.cache_dir, data.framing)
+    cache = Cache(data.cache_dir, data.crop_spec)
 
     def prepare(item: tuple[Path, bool]) -> Facts | str:
         try:

@@ -6,10 +6,11 @@ from typing import Annotated
 
 from pydantic import Field
 
+from aptos.base.grades import CutPoints
 from aptos.base.schema import StrictModel, validate
 from aptos.inference.member import Member
-from aptos.inference.predictor import Predictor
-from aptos.model.description import Calibration, CutPoints
+from aptos.inference.scorer import Scorer
+from aptos.metrics.calibration import Calibration
 from aptos.utils.errors import AptosError
 from aptos.utils.files import file_hash, read_json, write_json
 
@@ -37,17 +38,17 @@ def is_ensemble(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
-def read_ensemble(folder: Path, open_member: Callable[[Path], Member]) -> Predictor:
+def read_ensemble(folder: Path, open_member: Callable[[Path], Member]) -> Scorer:
     manifest = validate(Manifest, read_json(folder / MANIFEST, ENSEMBLE_VERSION), folder / MANIFEST)
     members = []
     for entry in manifest.members:
         members.append(open_member(file := folder / entry.file).with_weight(entry.weight))
         if entry.sha256 and file_hash(file) != entry.sha256:
             raise AptosError(f"{file}: is not the file that {MANIFEST} was written with. Restore it from a copy.")
-    return Predictor(members, manifest.cut_points, manifest.calibration)
+    return Scorer(members, manifest.cut_points, manifest.calibration)
 
 
-def write_ensemble(folder: Path, model: Predictor) -> None:
+def write_ensemble(folder: Path, model: Scorer) -> None:
     entries: list[ManifestEntry] = []
     for member, weight in zip(model.members, model.weights.tolist(), strict=True):
         if weight:

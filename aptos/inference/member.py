@@ -45,8 +45,8 @@ class Member(ABC):
         return path
 
     @property
-    def framing(self) -> CropSpec:
-        return self.description.framing
+    def crop_spec(self) -> CropSpec:
+        return self.description.crop_spec
 
     def score(self, outputs: np.ndarray) -> np.ndarray:
         return HEADS[self.description.head].score(outputs)
@@ -66,7 +66,7 @@ class Member(ABC):
         raise needs_weights(self.origin)
 
     @cached_property
-    def compute(self) -> "DeviceConfig":
+    def device_config(self) -> "DeviceConfig":
         """Where the tensors belong that are given to `network` or `as_module`."""
         from aptos.utils.devices import DeviceConfig
 

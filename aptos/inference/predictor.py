@@ -1,35 +1,39 @@
-"""The one way from photographs to scores and grades, for every command. This module does not import torch."""
+"""`load`, and the model that it returns, which takes photographs to grades. This module does not import torch."""
 
+import copy
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from aptos.base.adaptation import AdaptationLike, Online, read_adaptation
-from aptos.base.grades import common_scale
-from aptos.data_loader.labels import read_id_rows
-from aptos.data_loader.patients import identify, join_scores
-from aptos.inference.member import Member
+from aptos.base.preprocessing import CropName
+from aptos.inference.exported.member import OnnxMember
+from aptos.inference.exported.traced import traced
+from aptos.inference.loading import LoadOptions, open_model
 from aptos.inference.referral import decisions_text, quality_check, with_probabilities
 from aptos.inference.score_table import score_table
-from aptos.inference.stream import CropBatch, CropStream, Images, PhotographStream
-from aptos.inference.views import stack_views, view_count
-from aptos.model.description import Calibration
-from aptos.utils.errors import AptosError, bullets, pluralize
+from aptos.inference.scorer import OnBatch, Scorer
+from aptos.inference.stream import CropStream, Images, PhotographStream
+from aptos.inference.views import view_count
+from aptos.labels.label_files import read_id_rows
+from aptos.labels.patients import identify, join_scores
+from aptos.model.onnx_file import require_onnx
+from aptos.utils.errors import AptosError, bullets, pluralize, suggest
 from aptos.utils.files import PathLike
-from aptos.utils.progress import in_threads
 
 if TYPE_CHECKING:
-    from aptos.utils.devices import DeviceConfig
+    from aptos.inference.cpu_scoring import CpuScoring
 
 logger = logging.getLogger(__name__)
 
-DIVERGED = 1e5  # a score of this size is no grade at all, however little its member weighs
+RUNTIMES = ("auto", "torch", "onnx")
 
 
 def _check_options(ids: Sequence[str] | None, on_error: str, batch_size: int | None) -> None:
@@ -44,106 +48,17 @@ def _check_options(ids: Sequence[str] | None, on_error: str, batch_size: int | N
             raise AptosError(f"ids repeats {pluralize(len(repeated), 'id')} (first: {repeated[0]!r}). Give each once.")
 
 
-class Predictor:
-    """The weighted mean of one or more members, and the cut points that make it a grade. `aptos.load` returns one."""
+class Predictor(Scorer):
+    """A model that grades photographs. `aptos.load` returns one."""
 
     calibration_report: dict[str, Any] | None = None  # what `calibrate` measured, on the model that it returns
-
-    def __init__(
-        self,
-        members: Sequence[Member],
-        cut_points: Sequence[float] | None = None,
-        calibration: Calibration | None = None,
-    ) -> None:
-        self.members = list(members)
-        self.scale = common_scale({member.origin: member.description.scale for member in members})
-        self.cut_points, self.calibration = tuple(cut_points or self.scale.rounding), calibration
-        if {len(self.cut_points), len(calibration.midpoints if calibration else self.cut_points)} != {self.scale.top}:
-            raise AptosError(
-                f"{members[0].origin} has {self.scale.size} grades, and needs {self.scale.top} cut points."
-            )
-        self.framings = [member.framing for member in members]
-        self.batch_size = min(member.batch_size for member in members)
-        self.concurrent = all(member.concurrent for member in members)
-        weights = np.array([member.weight for member in members])
-        weights = weights / weights.max()  # so that their sum cannot overflow
-        self.weights = weights / weights.sum()
-
-    def __repr__(self) -> str:
-        names = Counter(member.description.backbone for member in self.members)
-        return f"Predictor({', '.join(f'{n} x {name}' for name, n in names.items())}, {self.members[0].runtime})"
-
-    @property
-    def referral_threshold(self) -> float:
-        """The lowest score that is referred."""
-        chosen = self.calibration.referral_threshold if self.calibration else None
-        return self.cut_points[self.scale.referable - 1] if chosen is None else chosen
-
-    @property
-    def compute(self) -> "DeviceConfig":
-        """The device and precision of the torch networks."""
-        return self.members[0].compute
-
-    def stream(
-        self, images: Images, ids: Sequence[str] | None = None, cropped: bool | None = None, strict: bool = True
-    ) -> PhotographStream:
-        return PhotographStream(images, ids, self.framings, cropped, strict)
-
-    def _member_scores(self, member: Member, batch: CropBatch, views: int, each_view: bool) -> np.ndarray:
-        views = 1 if member.draws_views else views
-        if (member, views) not in batch.outputs:
-            outputs = member.outputs(stack_views(batch.crops[member.framing], views), batch.ids * views)
-            batch.outputs[member, views] = outputs.reshape(views, len(batch.rows), -1)
-        outputs = batch.outputs[member, views]
-        with np.errstate(invalid="ignore", over="ignore"):
-            scores = member.score(outputs.mean(axis=0))
-            for row, score in zip(batch.rows, scores, strict=True):
-                if not np.isfinite(score):
-                    batch.stream.fail(row, "not_finite", f"the output of {member.origin} is not finite")
-                elif abs(score) > DIVERGED:
-                    batch.stream.fail(row, "diverged", f"{member.origin} gives it the absurd score {score:.3g}")
-            return member.score(outputs).T if each_view else scores
-
-    def score_batch(self, batch: CropBatch, views: int, each_view: bool = False) -> np.ndarray:
-        """(B,) scores: each member's score of its views' mean output, and then the members' weighted mean.
-
-        With `each_view`, the views are scored one by one, which gives (B, views).
-        """
-        scores = [self._member_scores(member, batch, views, each_view) for member in self.members]
-        return np.tensordot(self.weights, scores, axes=1)
+    cpu: "CpuScoring | None" = None  # for torch networks on a CPU, the quickest way to score a job
 
     def scores(
-        self,
-        stream: CropStream,
-        views: int,
-        batch_size: int | None = None,
-        on_batch: Sequence[Callable[[CropBatch], object]] = (),
+        self, stream: CropStream, views: int, batch_size: int | None = None, on_batch: OnBatch = ()
     ) -> np.ndarray:
-        """A score for each of the stream's ids, and NaN for those in its `failures`.
-
-        The functions in `on_batch` see each batch once it is scored, for callers that have more to do with its crops.
-        """
-
-        def score(batch: CropBatch) -> CropBatch:
-            scores[batch.rows] = self.score_batch(batch, views)
-            return batch
-
-        scores = np.full(len(stream.ids), np.nan)
-        batches = self.members[0].batches(stream, batch_size or self.batch_size)
-        for batch in in_threads(score, batches) if self.concurrent else map(score, batches):
-            for callback in on_batch:
-                callback(batch)
-        scores[list(stream.failures)] = np.nan
-        lowest, highest = self.scale.score_limits
-        if len(rows := np.flatnonzero((scores < lowest) | (scores > highest))):
-            stream.flags |= {stream.ids[row]: "off_scale" for row in rows}
-            origins = ", ".join(dict.fromkeys(member.origin for member in self.members))
-            logger.warning(f"Warning: {origins} may be broken, with {pluralize(len(rows), 'score')} far off the scale.")
-        return scores
-
-    def check_grade(self, grade: int, name: str) -> None:
-        if grade not in range(self.scale.size):
-            raise AptosError(f"{name} must be one of the model's grades, 0 to {self.scale.top}, got {grade!r}.")
+        score = self.cpu.scores if self.cpu else super().scores
+        return score(stream, views, batch_size, on_batch)
 
     def predict(
         self,
@@ -188,9 +103,11 @@ class Predictor:
         adaptation, views = read_adaptation(adapt, come), view_count(tta)
         if isinstance(adaptation, Online) and batch_size:
             adaptation = read_adaptation({**dict(adaptation), "batch_size": batch_size})
+        if isinstance(quality_model, str | os.PathLike):
+            quality_model = load(quality_model)
         quality = quality_check(quality_model, poor_grade)
-        framings = self.framings + (quality.model.framings if quality else [])
-        stream = PhotographStream(images, ids, framings, cropped, strict=on_error == "fail")
+        crop_specs = self.crop_specs + (quality.model.crop_specs if quality else [])
+        stream = PhotographStream(images, ids, crop_specs, cropped, strict=on_error == "fail")
         units = (
             identify(stream.ids, per, table=patients, folder=stream.folder)
             if probabilities or per != "photograph"
@@ -239,6 +156,44 @@ class Predictor:
         `predict`. With `out`, the model is also written to that folder, which `overwrite=True` may replace.
         The new model's `calibration_report` holds the figures before and after, cross-validated by patient.
         """
-        from aptos.inference.clinic import calibrate_model
+        from aptos.inference.calibrating import calibrate_model
 
-        return calibrate_model(self, images, labels, out, **options)
+        fitted, report = calibrate_model(self, self.predict, images, labels, out, **options)
+        calibrated = copy.copy(self)
+        calibrated.cut_points, calibrated.calibration = fitted.cut_points, fitted.calibration
+        calibrated.calibration_report = report
+        return calibrated
+
+
+def load(
+    model: PathLike,
+    *,
+    device: str = "auto",
+    precision: str = "fp32",
+    crop: CropName | None = None,
+    img_size: int | None = None,
+    runtime: str = "auto",
+) -> Predictor:
+    """Open a model for prediction. It needs no config and no network.
+
+    A run folder averages its folds. `crop` says what a 2019 checkpoint was trained on, which such a file does
+    not record. `img_size` replaces the model's own. `precision` is that of grading without adaptation.
+    `runtime` is `torch` or `onnx`. With `auto`, a large job on a CPU goes to ONNX Runtime, if that is installed.
+    """
+    path, options = Path(model), LoadOptions(device, precision, crop, img_size, runtime)
+    if runtime not in RUNTIMES:
+        raise AptosError(f"runtime cannot be {runtime!r}. {suggest(runtime, RUNTIMES)}")
+    if runtime == "onnx":
+        if not options.suit_onnx:
+            raise AptosError("--runtime onnx runs on the CPU in fp32. Leave out --device and --precision.")
+        require_onnx("--runtime onnx")
+    stored = open_model(path, options)
+    if crop and (own := {crop_spec.crop for crop_spec in stored.crop_specs} - {crop}):
+        logger.warning(f"{path} records its own crop ({', '.join(sorted(own))}), which is used instead of {crop}.")
+    members = traced(stored.members) if runtime == "onnx" else stored.members
+    predictor = Predictor(members, stored.cut_points, stored.calibration)
+    if any(not isinstance(member, OnnxMember) and member.device_config.is_cpu for member in members):
+        from aptos.inference.cpu_scoring import CpuScoring
+
+        predictor.cpu = CpuScoring(stored, may_trace=runtime == "auto" and precision in ("auto", "fp32"))
+    return predictor

@@ -1,20 +1,15 @@
 """From each photograph's score to what a clinic acts on: eyes or patients, probabilities, and a decision."""
 
 import logging
-import os
 import re
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from aptos.base.statuses import GRADED
+from aptos.inference.scorer import Scorer
 from aptos.inference.stream import CropBatch
 from aptos.utils.errors import AptosError, pluralize
-from aptos.utils.files import PathLike
-
-if TYPE_CHECKING:
-    from aptos.inference.predictor import Predictor
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +22,7 @@ _GOOD_NAME = re.compile(
 class QualityCheck:
     """Flags the photographs to which a model of two grades gives its poor one."""
 
-    def __init__(self, model: "Predictor", poor_grade: int | None = None) -> None:
+    def __init__(self, model: Scorer, poor_grade: int | None = None) -> None:
         self.model, origin = model, model.members[0].origin
         if model.scale.size != 2:
             raise AptosError(
@@ -50,17 +45,15 @@ class QualityCheck:
                 batch.stream.flags.setdefault(id_code, "poor_quality")
 
 
-def quality_check(model: "Predictor | PathLike | None", poor_grade: int | None) -> QualityCheck | None:
+def quality_check(model: Scorer | None, poor_grade: int | None) -> QualityCheck | None:
     if model is None:
         if poor_grade is not None:
             raise AptosError("--poor-grade describes a quality model. Name one with --quality-model.")
         return None
-    from aptos.inference.loading import load
-
-    return QualityCheck(load(model) if isinstance(model, str | os.PathLike) else model, poor_grade)
+    return QualityCheck(model, poor_grade)
 
 
-def with_probabilities(table: pd.DataFrame, model: "Predictor") -> pd.DataFrame:
+def with_probabilities(table: pd.DataFrame, model: Scorer) -> pd.DataFrame:
     """Adds `p0`, `p1`, ... and `p_referable` before `decision`. A row with a fallback grade has none."""
     assert model.calibration is not None
     chances = model.calibration.probabilities(table["score"].where(table["status"].isin(GRADED)).to_numpy())

@@ -7,9 +7,9 @@ import numpy as np
 
 from aptos.base.preprocessing import CropSpec
 from aptos.base.statuses import OK
-from aptos.data_loader.crops import crop_photograph, is_cropped
-from aptos.data_loader.flags import flag
-from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
+from aptos.images.crops import crop_photograph, is_cropped
+from aptos.images.flags import flag
+from aptos.images.photographs import ImageFolder, Photograph, PhotographError
 from aptos.utils.errors import ProblemsError, first_line, pluralize
 from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads, progress
@@ -30,7 +30,7 @@ class CropBatch:
         return [self.stream.ids[row] for row in self.rows]
 
     def part(self, rows: slice) -> "CropBatch":
-        return CropBatch(self.stream, self.rows[rows], {framing: one[rows] for framing, one in self.crops.items()})
+        return CropBatch(self.stream, self.rows[rows], {crop_spec: one[rows] for crop_spec, one in self.crops.items()})
 
 
 class CropStream:
@@ -116,14 +116,14 @@ class PhotographStream(CropStream):
         self,
         images: Images,
         ids: Sequence[str] | None,
-        framings: Iterable[CropSpec],
+        crop_specs: Iterable[CropSpec],
         cropped: bool | None = None,
         strict: bool = True,
         forgiving: bool = False,
     ) -> None:
-        self.folder, self.framings, self.cropped, self.forgiving = (
+        self.folder, self.crop_specs, self.cropped, self.forgiving = (
             ImageFolder(images),
-            set(framings),
+            set(crop_specs),
             cropped,
             forgiving,
         )
@@ -131,12 +131,12 @@ class PhotographStream(CropStream):
 
     def crop(self, id_code: str) -> Crops:
         """Each photograph is decoded once, however many ways it is cropped."""
-        side = max(framing.img_size for framing in self.framings)
+        side = max(crop_spec.img_size for crop_spec in self.crop_specs)
         try:
             photograph = Photograph(self.folder.find(id_code))
             if not is_cropped(photograph.path, self.cropped) and (status := flag(photograph, side)) != OK:
                 self.flags[id_code] = status
-            return {one: crop_photograph(photograph, one, cropped=self.cropped, decode=side) for one in self.framings}
+            return {one: crop_photograph(photograph, one, cropped=self.cropped, decode=side) for one in self.crop_specs}
         except Exception as error:
             if self.forgiving and not isinstance(error, PhotographError):
                 raise PhotographError(id_code, "unreadable", first_line(error)) from error

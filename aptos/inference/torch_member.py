@@ -14,10 +14,10 @@ LESS_MEMORY = "Lower --batch-size, or use --device cpu."
 
 
 class TorchMember(Member):
-    def __init__(self, network: Grader, compute: DeviceConfig, origin: object, weight: float = 1) -> None:
+    def __init__(self, network: Grader, device_config: DeviceConfig, origin: object, weight: float = 1) -> None:
         super().__init__(network.description, origin, weight)
-        self._network, self.compute = compute.place(network.eval()), compute
-        self.runtime, self.batch_size = f"on {compute}", compute.pass_size(self.framing.img_size)
+        self._network, self.device_config = device_config.place(network.eval()), device_config
+        self.runtime, self.batch_size = f"on {device_config}", device_config.pass_size(self.crop_spec.img_size)
 
     @property
     def network(self) -> Grader:
@@ -31,8 +31,8 @@ class TorchMember(Member):
     @memory_advice(LESS_MEMORY)
     @torch.inference_mode()
     def outputs(self, crops: np.ndarray, ids: Sequence[str]) -> np.ndarray:
-        network, compute = self.fused_network, self.compute
-        passes = map(compute.images, torch.from_numpy(crops).split(self.batch_size))
-        with compute.autocast():
-            outputs = [network(images.contiguous(memory_format=compute.layout)) for images in passes]
+        network, device_config = self.fused_network, self.device_config
+        passes = map(device_config.images, torch.from_numpy(crops).split(self.batch_size))
+        with device_config.autocast():
+            outputs = [network(images.contiguous(memory_format=device_config.layout)) for images in passes]
         return torch.cat(outputs).cpu().numpy()

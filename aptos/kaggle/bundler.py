@@ -252,7 +252,7 @@ def bundle(
     pruning: Pruning | None = None,
     package: Path = PACKAGE,
 ) -> Bundle:
-    """The source of the `wanted` definitions, such as `aptos.inference.loading.load`, and of all that they use.
+    """The source of the `wanted` definitions, such as `aptos.inference.predictor.load`, and of all that they use.
 
     No two may have one name, or a `reserved` one. Only the standard library and `libraries` are imported: inside a
     function, the import of another becomes an error that is raised if it is ever reached.

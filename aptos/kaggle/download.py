@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from aptos.data_loader.images import without_suffix
-from aptos.data_loader.labels import read_ids
+from aptos.images.photographs import without_suffix
 from aptos.kaggle.archives import DamagedArchiveError, check_space, unpack
 from aptos.kaggle.client import AGAIN, Client
 from aptos.kaggle.metadata import APTOS
+from aptos.labels.label_files import read_ids
 from aptos.utils.errors import AptosError, pluralize, suggest
 from aptos.utils.files import PathLike, check_writable
 from aptos.utils.locks import LOCK, only_process

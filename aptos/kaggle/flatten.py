@@ -12,9 +12,8 @@ from aptos.base.output_folders import KERNEL_FOLDER, check_folder
 from aptos.base.preprocessing import CropName
 from aptos.base.schema import validate
 from aptos.inference.ensemble_folder import write_ensemble
-from aptos.inference.loading import load
 from aptos.inference.member import Member
-from aptos.inference.predictor import Predictor
+from aptos.inference.predictor import Predictor, load
 from aptos.inference.torch_member import TorchMember
 from aptos.kaggle.environment import warn_of_kaggle_timm
 from aptos.kaggle.folder import CONTENTS, JOURNAL, SCRIPT, Contents, KernelFolder

@@ -9,7 +9,7 @@ from aptos.utils.files import PathLike, write_text
 
 logger = logging.getLogger(__name__)
 
-PASTED = ("aptos.inference.loading.load", "aptos.main.prediction.predict", "aptos.main.evaluation.evaluate")
+PASTED = ("aptos.inference.predictor.load", "aptos.main.prediction.predict", "aptos.main.evaluation.evaluate")
 
 
 def flatten_to_text(folder: PathLike = "data") -> tuple[Path, Path]:

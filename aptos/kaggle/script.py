@@ -21,7 +21,7 @@ KAGGLE_LIBRARIES = (
     *("cv2", "numpy", "pandas", "PIL", "pydantic", "safetensors", "scipy", "sklearn", "timm", "torch", "torchvision"),
     *("tqdm", "yaml", "joblib", "pydantic_core"),
 )
-NOT_ON_KAGGLE = ("aptos.data_loader.dicom", "aptos.data_loader.damage")  # they need libraries that it lacks
+NOT_ON_KAGGLE = ("aptos.images.dicom", "aptos.images.damage")  # they need libraries that it lacks
 
 _TEMPLATE = '''\
 """Grades a competition's retina photographs, and writes submission.csv. Research software, not a medical device.
@@ -29,7 +29,7 @@ _TEMPLATE = '''\
 `aptos flatten` (version {version}) wrote this file from the package's source. It holds only what this model and
 these options need, and each part stands under the name of the file that it came from.
 
-SETTINGS is just below the imports. The work starts in `run_kernel`, near the end, and `Predictor` does the grading.
+SETTINGS is just below the imports. The work starts in `run_kernel`, near the end, and `Scorer` does the grading.
 """
 
 {imports}
@@ -70,7 +70,7 @@ def _literal(settings: KernelSettings) -> str:
 def _pruning(settings: KernelSettings, members: Sequence[ModelDescription]) -> Pruning:
     methods = [settings.adapt["method"]] if settings.adapt else []
     tables: dict[str, Sequence[str]] = {
-        "CROPS": [member.framing.crop for member in members],
+        "CROPS": [member.crop_spec.crop for member in members],
         "HEADS": ["regression", *(member.head for member in members)],  # an adapted member's is the first
         "POOLINGS": [member.pooling for member in members],
         "METHODS": methods,

@@ -14,9 +14,8 @@ from typing import Any
 import pandas as pd
 
 from aptos.base.adaptation import AutoSettings
-from aptos.data_loader.images import ImageFolder
-from aptos.data_loader.labels import read_predictions
-from aptos.data_loader.synthetic import generate_photographs
+from aptos.images.photographs import ImageFolder
+from aptos.images.synthetic import generate_photographs
 from aptos.inference.adaptation.auto import FEWEST
 from aptos.inference.predictor import Predictor
 from aptos.inference.score_table import refuse_off_scale
@@ -25,6 +24,7 @@ from aptos.kaggle.kernel.outputs import SCORES
 from aptos.kaggle.kernel.run import DEVICES_VARIABLE, HOURS_VARIABLE, INPUT_VARIABLE
 from aptos.kaggle.kernel.settings import KernelSettings
 from aptos.kaggle.output_check import LOG_LINES, output_problems
+from aptos.labels.label_files import read_predictions
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import ProblemsError, pluralize
 from aptos.utils.files import PathLike
@@ -113,7 +113,7 @@ def run_self_test(
         working.mkdir()
         variables = {
             INPUT_VARIABLE: str(root),
-            DEVICES_VARIABLE: str(model.compute.device),
+            DEVICES_VARIABLE: str(model.device_config.device),
             HOURS_VARIABLE: "1000",
         }
         run = subprocess.run(

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from aptos.inference.loading import load as load
+    from aptos.inference.predictor import load as load
     from aptos.kaggle.download import download as download
     from aptos.kaggle.flatten import flatten as flatten
     from aptos.kaggle.legacy_flatten import flatten_to_text as flatten_to_text
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from aptos.kaggle.upload import upload as upload
     from aptos.main.comparison import compare as compare
     from aptos.main.configs import init as init
-    from aptos.main.configs import load_config as load_config
     from aptos.main.data_audit import audit as audit
     from aptos.main.demo_run import demo as demo
     from aptos.main.ensembles import ensemble_from_config as ensemble_from_config
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from aptos.main.training import continue_run as continue_run
     from aptos.main.training import prepare as prepare
     from aptos.main.training import train as train
+    from aptos.trainer.config_loading import load_config as load_config
 
 _MODULES = {
     "audit": "aptos.main.data_audit",
@@ -51,8 +51,8 @@ _MODULES = {
     "flatten": "aptos.kaggle.flatten",
     "flatten_to_text": "aptos.kaggle.legacy_flatten",
     "init": "aptos.main.configs",
-    "load": "aptos.inference.loading",
-    "load_config": "aptos.main.configs",
+    "load": "aptos.inference.predictor",
+    "load_config": "aptos.trainer.config_loading",
     "predict": "aptos.main.prediction",
     "prepare": "aptos.main.training",
     "preview": "aptos.main.previews",

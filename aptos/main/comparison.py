@@ -18,14 +18,14 @@ from aptos.base.config_files import with_overrides
 from aptos.base.grades import to_grades
 from aptos.base.outputs import PLOT_FILE, check_outputs, check_tables, table_kind
 from aptos.data_loader.folds import name_groups
-from aptos.data_loader.images import ImageFolder, Photograph
-from aptos.data_loader.labels import read_labels
-from aptos.data_loader.shifts import CAMERA_SHIFTS, Shift, read_shifts
+from aptos.images.photographs import ImageFolder, Photograph
+from aptos.images.shifts import CAMERA_SHIFTS, Shift, read_shifts
 from aptos.inference.adaptation.member import AdaptationError, MemberAdapter, build_method
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images, PhotographStream
 from aptos.inference.views import VIEW_COUNTS, view_count
-from aptos.model.metrics import or_none, paired_difference, qwk
+from aptos.labels.label_files import read_labels
+from aptos.metrics.figures import or_none, paired_difference, qwk
 from aptos.model.provenance import was_trained_on
 from aptos.reporting.comparison import comparison_plot, comparison_text
 from aptos.utils.csv_files import write_table
@@ -103,7 +103,7 @@ def _shifted(
     model: Predictor, stream: PhotographStream, shift: Shift, seed: int
 ) -> Iterator[Callable[[], PhotographStream]]:
     """Gives a function that opens a new stream of the shifted photographs. A shift may make some ungradable."""
-    files, size = list(map(stream.folder.find, stream.ids)), max(framing.img_size for framing in model.framings)
+    files, size = list(map(stream.folder.find, stream.ids)), max(crop_spec.img_size for crop_spec in model.crop_specs)
     with tempfile.TemporaryDirectory(prefix="aptos-") as folder:
         if shift.name in CAMERA_SHIFTS:
             yield partial(model.stream, folder, shift.write(files, Path(folder), size, seed), stream.cropped, False)

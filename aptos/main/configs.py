@@ -1,4 +1,4 @@
-"""Loading a config with every check, and starting one for the user's own data."""
+"""`init`: starting a config for the user's own data."""
 
 import json
 import logging
@@ -10,13 +10,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from aptos.base.columns import Columns
-from aptos.base.config import Config
-from aptos.base.config_files import ConfigLike, Overrides, describe_source, read_config
 from aptos.base.grades import read_scale
 from aptos.base.outputs import CONFIG_FILE, check_outputs
-from aptos.data_loader.labels import scale_doubts
 from aptos.data_loader.sources import refuse_data, scan_sources
-from aptos.trainer.recipe import Recipe
+from aptos.labels.label_files import scale_doubts
+from aptos.trainer.config_loading import load_config
 from aptos.utils.errors import AptosError, suggest
 from aptos.utils.files import PathLike, write_text
 from aptos.utils.yaml_files import parse_yaml
@@ -24,15 +22,6 @@ from aptos.utils.yaml_files import parse_yaml
 logger = logging.getLogger(__name__)
 
 PRESETS = ("laptop", "gpu", "competition")
-
-
-def load_config(source: ConfigLike, overrides: Overrides = ()) -> Config:
-    """A YAML file or a mapping, today's or of 2019, checked in full and with every default filled in.
-
-    `overrides` are as for `--set`: `["training.epochs=5"]`, or `{"training.epochs": 5}`.
-    """
-    config = read_config(source, overrides)
-    return Recipe.of(config, describe_source(source)).spelled_out(config)
 
 
 def render_preset(preset: str, **values: Any) -> str:

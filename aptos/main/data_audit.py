@@ -9,10 +9,11 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from aptos.analysis.shortcuts import guess_scores, worrying_qwk
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale, read_scale
 from aptos.base.outputs import check_outputs
-from aptos.data_loader.duplicates import (
+from aptos.images.duplicates import (
     SIDE,
     connected_groups,
     equal_pairs,
@@ -20,13 +21,12 @@ from aptos.data_loader.duplicates import (
     find_duplicates,
     fingerprint,
 )
-from aptos.data_loader.id_matching import UNMATCHED, match_ids
-from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
-from aptos.data_loader.labels import Labels, scan_labels
-from aptos.data_loader.quality import FLAWS, Measures, measure
-from aptos.data_loader.shortcuts import guess_scores, worrying_qwk
-from aptos.data_loader.tables import USUAL_COLUMNS
-from aptos.model.metrics import qwk
+from aptos.images.photographs import ImageFolder, Photograph, PhotographError, without_suffix
+from aptos.images.quality import FLAWS, Measures, measure
+from aptos.labels.id_matching import UNMATCHED, match_ids
+from aptos.labels.label_files import Labels, scan_labels
+from aptos.labels.tables import USUAL_COLUMNS
+from aptos.metrics.figures import qwk
 from aptos.reporting.audit_report import render_audit
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError

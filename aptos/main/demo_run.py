@@ -6,8 +6,8 @@ from typing import Any
 
 from aptos.base.output_folders import FolderKind, check_folder
 from aptos.base.run import RUN_FILES
-from aptos.data_loader.synthetic import generate_photographs
-from aptos.inference.loading import load
+from aptos.images.synthetic import generate_photographs
+from aptos.inference.predictor import load
 from aptos.main.configs import render_preset
 from aptos.main.evaluation import evaluate
 from aptos.main.prediction import predict

@@ -9,24 +9,24 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from aptos.analysis.ensemble_fitting import fit_across_parts, fit_by_clinic
 from aptos.base.config import UserPath
 from aptos.base.config_files import Overrides, with_overrides
-from aptos.base.grades import GradeScale, common_scale
+from aptos.base.grades import CutPoints, GradeScale, common_scale
 from aptos.base.output_folders import ENSEMBLE_FOLDER, check_folder
 from aptos.base.preprocessing import CropName, ImageSize
 from aptos.base.run import Run
 from aptos.base.schema import NonNegative, StrictModel, validate
 from aptos.data_loader.folds import name_groups
 from aptos.inference.ensemble_folder import CALIBRATION_REPORT, write_ensemble
-from aptos.inference.loading import load
 from aptos.inference.member import Member
-from aptos.inference.predictor import Predictor
-from aptos.main.ensemble_fitting import fit_across_parts, fit_by_clinic
-from aptos.main.results import write_results
-from aptos.model.calibration import fit_probabilities
-from aptos.model.cut_points import PARTS
-from aptos.model.description import Calibration, CutPoints, mean_calibration
-from aptos.model.metrics import paired_difference, scale_of, summarize
+from aptos.inference.predictor import load
+from aptos.inference.scorer import Scorer
+from aptos.metrics.calibration import Calibration, mean_calibration
+from aptos.metrics.calibration_fitting import fit_probabilities
+from aptos.metrics.cut_points import PARTS
+from aptos.metrics.figures import paired_difference, scale_of, summarize
+from aptos.trainer.results import write_results
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, atomic_folder
 from aptos.utils.yaml_files import read_yaml
@@ -93,7 +93,7 @@ def ensemble_from_config(
             f"{config}: cut_points has {len(cut_points)} scores, but {scale.size} grades need {scale.top}."
         )
     with atomic_folder(out, overwrite) as folder:
-        write_ensemble(folder, Predictor(members, cut_points, calibration))
+        write_ensemble(folder, Scorer(members, cut_points, calibration))
     logger.info(f"Wrote an ensemble of {pluralize(len(members), 'network')} to {out}.")
     return Path(out)
 
@@ -165,7 +165,7 @@ def ensemble_from_runs(runs: Sequence[PathLike], out: PathLike, *, overwrite: bo
     members, _ = _members([Group(models=[Path(run)], weight=weight) for run, weight in zip(runs, weights, strict=True)])
     calibration = fit_probabilities(held_out, rows["target"].to_numpy(), rows["group"].to_numpy(), scale)
     with atomic_folder(out, overwrite) as folder:
-        write_ensemble(folder, Predictor(members, cuts.cut_points, calibration))
+        write_ensemble(folder, Scorer(members, cuts.cut_points, calibration))
         return write_results(
             folder, rows.assign(score=held_out), cuts, scale, data, notes + more_notes, clinics, **comparison
         )

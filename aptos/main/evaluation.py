@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from aptos.analysis.evaluation_rows import MIXED, Paired, pair_up
 from aptos.base.columns import Columns, listed_headers
 from aptos.base.grades import GradeScale, read_scale
 from aptos.base.outputs import check_outputs, page_kind
 from aptos.base.statuses import FLAGS, GRADED
-from aptos.data_loader.duplicates import connected_groups
-from aptos.data_loader.id_matching import match_ids
-from aptos.data_loader.images import ImageFolder
-from aptos.data_loader.labels import (
+from aptos.images.duplicates import connected_groups
+from aptos.images.photographs import ImageFolder
+from aptos.labels.id_matching import match_ids
+from aptos.labels.label_files import (
     DECISIONS,
     is_grade_chance,
     read_groups,
@@ -21,9 +22,14 @@ from aptos.data_loader.labels import (
     read_predictions,
     scale_doubts,
 )
-from aptos.data_loader.patients import check_per
-from aptos.main.evaluation_rows import MIXED, Paired, pair_up
-from aptos.model.metrics import expected_calibration_error, paired_difference, referral_figures, reliability, summarize
+from aptos.labels.patients import check_per
+from aptos.metrics.figures import (
+    expected_calibration_error,
+    paired_difference,
+    referral_figures,
+    reliability,
+    summarize,
+)
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike, write_text
 

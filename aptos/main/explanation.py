@@ -11,11 +11,11 @@ import pandas as pd
 from aptos.base.columns import Columns
 from aptos.base.grades import to_grades
 from aptos.base.outputs import PLOT_FILE, check_outputs
-from aptos.data_loader.images import PhotographError, without_suffix
-from aptos.data_loader.labels import read_ids
+from aptos.images.photographs import PhotographError, without_suffix
 from aptos.inference.heat_maps import Explanation, explain_stream
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images, PhotographStream
+from aptos.labels.label_files import read_ids
 from aptos.reporting.contact_sheet import save_figure
 from aptos.reporting.heat_pictures import heat_figure
 from aptos.utils.errors import AptosError, pluralize

@@ -10,15 +10,14 @@ from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, input_paths
 from aptos.base.grades import to_grades
 from aptos.base.outputs import check_tables, table_kind
-from aptos.data_loader.images import without_suffix
-from aptos.data_loader.labels import read_labels
-from aptos.inference.loading import load
-from aptos.inference.predictor import Predictor
+from aptos.images.photographs import without_suffix
+from aptos.inference.predictor import Predictor, load
 from aptos.inference.stream import CropBatch
-from aptos.main.configs import load_config
+from aptos.labels.label_files import read_labels
 from aptos.main.prediction import predict
-from aptos.model.metrics import summarize
+from aptos.metrics.figures import summarize
 from aptos.model.provenance import was_trained_on
+from aptos.trainer.config_loading import load_config
 from aptos.utils.csv_files import write_table
 from aptos.utils.files import PathLike
 

@@ -9,13 +9,13 @@ import numpy as np
 from aptos.base.grades import to_grades
 from aptos.base.outputs import EXPORT_FILE, check_outputs
 from aptos.base.preprocessing import CropName
-from aptos.data_loader.synthetic import generate_photographs
-from aptos.inference.exported.member import channels_first, exported_predictor
+from aptos.images.synthetic import generate_photographs
+from aptos.inference.exported.member import channels_first, exported_scorer
 from aptos.inference.exported.quantising import quantise
 from aptos.inference.exported.writing import manifest_of, trace
-from aptos.inference.loading import load
-from aptos.inference.predictor import Predictor
+from aptos.inference.predictor import load
 from aptos.inference.score_table import refuse_off_scale
+from aptos.inference.scorer import Scorer
 from aptos.inference.stream import CropBatch, Images
 from aptos.model.onnx_file import ExportManifest, describe, is_exported, require_onnx
 from aptos.utils.errors import AptosError, pluralize
@@ -29,7 +29,7 @@ BATCH_SIZES = (1, 7)
 INT8_PHOTOGRAPHS = 128  # half to measure ranges on, and half to check
 
 
-def _one_view(model: Predictor, images: Images, ids: list[str] | None = None) -> np.ndarray:
+def _one_view(model: Scorer, images: Images, ids: list[str] | None = None) -> np.ndarray:
     stream = model.stream(images, ids)
     scores = model.scores(stream, 1)
     stream.refuse_failures()
@@ -37,16 +37,16 @@ def _one_view(model: Predictor, images: Images, ids: list[str] | None = None) ->
     return scores
 
 
-def _check(model: Predictor, exported: Predictor, where: object) -> float:
+def _check(model: Scorer, exported: Scorer, where: object) -> float:
     """The largest difference from torch in any member's score, on generated photographs."""
     differences, limits = [], model.scale.score_limits  # beyond them, no two runtimes agree
     with tempfile.TemporaryDirectory(prefix="aptos-") as folder:
         generate_photographs(Path(folder), max(BATCH_SIZES), seed=0)
         for original, member in zip(model.members, exported.members, strict=True):
-            expected = _one_view(Predictor([original]), folder)
+            expected = _one_view(Scorer([original]), folder)
             for size in BATCH_SIZES:
                 member.batch_size = size
-                alone = Predictor([member])
+                alone = Scorer([member])
                 differences.append(np.abs(alone.scores(alone.stream(folder), 1).clip(*limits) - expected.clip(*limits)))
     if not (largest := float(np.max(differences))) <= TOLERANCE:
         raise AptosError(
@@ -56,7 +56,7 @@ def _check(model: Predictor, exported: Predictor, where: object) -> float:
     return largest
 
 
-def _halves(model: Predictor, images: Images) -> tuple[list[CropBatch], list[str]]:
+def _halves(model: Scorer, images: Images) -> tuple[list[CropBatch], list[str]]:
     """Photographs to measure the activations' ranges on, one to a batch, and the ids of others to check with."""
     stream = model.stream(images)
     batches = list(stream.batches(1, stream.shuffled(0)[:INT8_PHOTOGRAPHS], label="Reading"))
@@ -67,10 +67,10 @@ def _halves(model: Predictor, images: Images) -> tuple[list[CropBatch], list[str
 
 
 def _inputs(manifest: ExportManifest, batch: CropBatch) -> dict[str, np.ndarray]:
-    return {entry.input: channels_first(batch.crops[entry.description.framing]) for entry in manifest.members}
+    return {entry.input: channels_first(batch.crops[entry.description.crop_spec]) for entry in manifest.members}
 
 
-def _check_int8(model: Predictor, exported: Predictor, images: Images, ids: list[str], where: object) -> str:
+def _check_int8(model: Scorer, exported: Scorer, images: Images, ids: list[str], where: object) -> str:
     before, after = _one_view(model, images, ids), exported.scores(exported.stream(images, ids), 1)
     changed = (to_grades(before, model.cut_points) != to_grades(after, model.cut_points)).sum()
     change = np.abs(after - before).mean()
@@ -99,11 +99,11 @@ def export(
 
     manifest = manifest_of(source)
     graph = trace(source, manifest, model)
-    difference = _check(source, exported_predictor(manifest, graph, model), model)
+    difference = _check(source, exported_scorer(manifest, graph, model), model)
     outcome = f"Its scores are within {difference:.0e} of torch's, in batches of 1 and 7."
     if int8 and halves:
         graph = quantise(graph, (_inputs(manifest, batch) for batch in halves[0]))
-        outcome = _check_int8(source, exported_predictor(manifest, graph, model), int8, halves[1], model)
+        outcome = _check_int8(source, exported_scorer(manifest, graph, model), int8, halves[1], model)
     describe(graph, manifest)
     if out.is_file():
         logger.warning(f"Warning: this replaces the earlier export in {out}.")

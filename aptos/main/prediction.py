@@ -12,10 +12,10 @@ from aptos.base.grades import GradeScale
 from aptos.base.outputs import check_tables, is_foreign, model_inputs, table_kind
 from aptos.base.statuses import OK
 from aptos.base.submissions import check_submission, keep_copy, replacing_submission
-from aptos.data_loader.images import without_suffix
-from aptos.data_loader.labels import MODEL_LABELLED, read_id_rows, read_patients
+from aptos.images.photographs import without_suffix
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images
+from aptos.labels.label_files import MODEL_LABELLED, read_id_rows, read_patients
 from aptos.model.provenance import was_trained_on
 from aptos.utils.csv_files import write_submission, write_table
 from aptos.utils.errors import AptosError, pluralize
@@ -103,7 +103,7 @@ def pseudo_label(
     A soft label is the score, limited to the scale; a hard one is the grade.
     A fallback or flagged grade is never a label. If `overwrite` replaces another kind of table, a copy of it is kept.
     """
-    from aptos.model.calibration import confidence  # its SciPy would delay every `predict`
+    from aptos.metrics.calibration_fitting import confidence  # its SciPy would delay every `predict`
 
     check_tables([out], [ids, *model_inputs(member.origin for member in model.members)])
     if Path(out).is_file() and not overwrite:

@@ -9,15 +9,15 @@ from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides
 from aptos.base.outputs import PLOT_FILE, check_outputs
 from aptos.data_loader.augmentation import augment
-from aptos.data_loader.crops import CROPS, crop_photograph, crop_retina, is_cropped
-from aptos.data_loader.degrading import degrade, retina_to_degrade
-from aptos.data_loader.images import ImageFolder, Photograph
 from aptos.data_loader.mixup import Mixup, blend
 from aptos.data_loader.painting import paint
 from aptos.data_loader.sources import refuse_data, scan_sources
-from aptos.main.configs import load_config
-from aptos.main.fine_tuning import chosen_normalization
+from aptos.images.crops import CROPS, crop_photograph, crop_retina, is_cropped
+from aptos.images.degrading import degrade, retina_to_degrade
+from aptos.images.photographs import ImageFolder, Photograph
 from aptos.reporting.contact_sheet import contact_sheet, save_figure
+from aptos.trainer.config_loading import load_config
+from aptos.trainer.fine_tuning import chosen_normalization
 from aptos.utils.files import PathLike
 
 AUGMENTED_ROWS = 3
@@ -52,10 +52,10 @@ def preview(
     chosen.sort(key=lambda row: rows["diagnosis"][row])
 
     def crop(row: int, degraded: float = 0) -> np.ndarray:
-        photograph, framing, cropped = Photograph(rows["path"][row]), settings.data.framing, rows["cropped"][row]
+        photograph, crop_spec, cropped = Photograph(rows["path"][row]), settings.data.crop_spec, rows["cropped"][row]
         if degraded and rng.random() < degraded and not is_cropped(photograph.path, cropped):
-            return crop_retina(degrade(retina_to_degrade(photograph, framing), rng), framing)
-        return crop_photograph(photograph, framing, cropped=cropped)
+            return crop_retina(degrade(retina_to_degrade(photograph, crop_spec), rng), crop_spec)
+        return crop_photograph(photograph, crop_spec, cropped=cropped)
 
     sheet = {
         "photograph": [Photograph(rows["path"][row]).pixels(200) for row in chosen],

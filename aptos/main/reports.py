@@ -10,11 +10,10 @@ import pandas as pd
 
 from aptos.base.outputs import check_outputs, model_inputs, page_kind
 from aptos.base.run import Run
-from aptos.data_loader.images import ImageFolder, Photograph, PhotographError, without_suffix
+from aptos.images.photographs import ImageFolder, Photograph, PhotographError, without_suffix
 from aptos.inference.ensemble_folder import CALIBRATION_REPORT, MANIFEST
 from aptos.inference.heat_maps import HeatMap, explain_stream
-from aptos.inference.loading import load
-from aptos.inference.predictor import Predictor
+from aptos.inference.predictor import Predictor, load
 from aptos.inference.run_folds import check_folds
 from aptos.model.provenance import was_trained_on
 from aptos.reporting.run_report import Mistake, render_run

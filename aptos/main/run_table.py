@@ -11,7 +11,7 @@ import pandas as pd
 
 from aptos.base.outputs import check_tables, table_kind
 from aptos.base.run import RECORD, Run
-from aptos.model.metrics import paired_difference
+from aptos.metrics.figures import paired_difference
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike

@@ -17,19 +17,20 @@ from typing import Any
 import pandas as pd
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from aptos.analysis.sweep_figures import Outcome, sweep_table
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, absolute_paths, input_paths, override_texts
 from aptos.base.output_folders import SWEEP_FOLDER, holds_earlier
 from aptos.base.outputs import check_outputs
 from aptos.base.run import RECORD, Run
 from aptos.data_loader.sources import prepare_rows
-from aptos.main.configs import load_config
-from aptos.main.fine_tuning import start_digest
-from aptos.main.run_setup import config_changes, with_stored_folds
-from aptos.main.sweep_figures import Outcome, sweep_table
-from aptos.main.training import Folds, chosen_folds, continue_run, train
+from aptos.main.training import continue_run, train
 from aptos.reporting.contact_sheet import save_figure
 from aptos.reporting.sweep import sweep_figure
+from aptos.trainer.config_loading import load_config
+from aptos.trainer.fine_tuning import start_digest
+from aptos.trainer.run_setup import config_changes, with_stored_folds
+from aptos.trainer.starting import Folds, chosen_folds
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError, ProblemsError, first_line, pluralize
 from aptos.utils.files import PathLike, read_json, write_json

@@ -1,1 +1,1 @@
-"""Networks, their files, and the arithmetic of training and scoring them."""
+"""Networks and their files, losses, optimisers and schedules."""

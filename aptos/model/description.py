@@ -1,29 +1,18 @@
 """What a model file says about itself, so that predicting needs no config."""
 
 import base64
-from collections.abc import Sequence
 from contextlib import suppress
-from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
-import numpy as np
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from aptos.base.config import HeadName, PoolingName, Stride
-from aptos.base.grades import DEFAULT_SCALE, GradeScale
+from aptos.base.grades import DEFAULT_SCALE, CutPoints, GradeScale
 from aptos.base.preprocessing import CropSpec, Normalization
-from aptos.base.schema import Decay, Positive, StrictModel
+from aptos.base.schema import Decay, Packed, StrictModel
+from aptos.metrics.calibration import Calibration
 
 MODEL_VERSION = 2  # version 1 has no `scale`, and means the default one
-
-
-def _rising(cuts: tuple[float, ...]) -> tuple[float, ...]:
-    if any(low >= high for low, high in pairwise(cuts)):
-        raise ValueError("must rise")
-    return cuts
-
-
-CutPoints = Annotated[tuple[float, ...], Field(min_length=1), AfterValidator(_rising)]
 
 
 def _whole_hashes(packed: str) -> str:
@@ -31,9 +20,6 @@ def _whole_hashes(packed: str) -> str:
         if len(base64.b64decode(packed, validate=True)) % 8 == 0:
             return packed
     raise ValueError("is damaged, so copy the file again: it must be base64 of 8-byte hashes")
-
-
-Packed = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]
 
 
 def check_cut_points(cut_points: tuple[float, ...], scale: GradeScale) -> None:
@@ -53,39 +39,9 @@ class Profile(StrictModel):
     standard deviation of a channel as it enters a batch norm."""
 
 
-class Calibration(StrictModel):
-    """How a score becomes probabilities and a referral."""
-
-    slope: Positive
-    midpoints: CutPoints
-    """The chance of a grade above k is sigmoid(slope * (score - midpoints[k]))."""
-    referral_threshold: float | None = None
-    """The lowest score that is referred. By default the cut point of the referable grade."""
-    per: Literal["photograph", "eye", "patient"] = "photograph"
-    """What it was fitted on."""
-    trained_on: Packed | None = Field(None, repr=False)
-    """Encoded hashes of a clinic's photographs that `calibrate` fitted it on."""
-
-    def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        """(N, grades), for (N,) scores."""
-        at_most = (1 - np.tanh(self.slope * np.subtract.outer(scores, self.midpoints) / 2)) / 2
-        return np.diff(at_most, prepend=0, append=1)
-
-
-def mean_calibration(
-    calibrations: Sequence[Calibration | None], weights: Sequence[float] | None = None
-) -> Calibration | None:
-    """For the mean of several models' scores. It is None unless each of them has one."""
-    known = [calibration for calibration in calibrations if calibration]
-    if len(known) < len(calibrations):
-        return None
-    if len(set(known)) == 1:
-        return known[0]
-    slope, *midpoints = np.average([(one.slope, *one.midpoints) for one in known], axis=0, weights=weights).tolist()
-    return Calibration(slope=slope, midpoints=tuple(midpoints))
-
-
 class ModelDescription(StrictModel):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     format_version: int = MODEL_VERSION
     backbone: str
     head: HeadName = "regression"
@@ -95,7 +51,7 @@ class ModelDescription(StrictModel):
     """Whether `gem` keeps negative features in a backbone with layer norms. It does in every newly begun model."""
     dropout: Decay = 0
     drop_path: Decay = 0
-    framing: CropSpec
+    crop_spec: CropSpec = Field(alias="framing")
     normalization: Normalization
     """The network applies it to RGB in 0..1."""
     scale: GradeScale = DEFAULT_SCALE

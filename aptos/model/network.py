@@ -33,7 +33,7 @@ class Grader(BaseModel):
         for name, values in description.normalization:
             self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=False)
 
-        size = description.framing.img_size
+        size = description.crop_spec.img_size
         self.backbone = build_backbone(description.backbone, size, description.drop_path)
         if (stride := description.stride) and not (
             isinstance(self.backbone, TimmBackbone) and self.backbone.stop_at(stride)
@@ -81,7 +81,7 @@ class Grader(BaseModel):
     def probe(self) -> Tensor:
         """A fixed input for the backbone: smooth and faint, since strong colours can blow the activations up."""
         blotches = 0.1 * torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-        return nn.functional.interpolate(blotches, self.description.framing.img_size, mode="bilinear").to(self.mean)
+        return nn.functional.interpolate(blotches, self.description.crop_spec.img_size, mode="bilinear").to(self.mean)
 
     def for_prediction(self) -> Self:
         """A faster copy of a network in eval mode, for images of its own size. It cannot be trained or saved."""

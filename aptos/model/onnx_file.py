@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from pydantic import Field
 
+from aptos.base.grades import CutPoints
 from aptos.base.schema import Positive, StrictModel, validate
-from aptos.model.description import MODEL_VERSION, Calibration, CutPoints, ModelDescription
+from aptos.metrics.calibration import Calibration
+from aptos.model.description import MODEL_VERSION, ModelDescription
 from aptos.utils.errors import AptosError, first_line
 from aptos.utils.files import check_version
 

@@ -108,7 +108,7 @@ def pretrained_network(description: ModelDescription, pretrained: bool | Path) -
     description = description.model_copy(update={"signed_gem": description.pooling == "gem"})
     if not pretrained:
         return Grader(description)
-    name, size = description.backbone, description.framing.img_size
+    name, size = description.backbone, description.crop_spec.img_size
     try:  # before the network is built, so that a seed gives the head the random numbers that it always has
         weights, origin = _from_file(name, size, pretrained) if isinstance(pretrained, Path) else _from_hub(name, size)
     except Exception:
@@ -122,7 +122,7 @@ def pretrained_network(description: ModelDescription, pretrained: bool | Path) -
 
 def _at_size(network: Grader, img_size: int, where: object) -> Weights:
     """A trained backbone's tensors under timm's names, resampled where they depend on the image size."""
-    name, own = network.description.backbone, network.description.framing.img_size
+    name, own = network.description.backbone, network.description.crop_spec.img_size
     refusal = AptosError(f"{where}: this {name} only works at its own size, not at {img_size} px. Set it to {own}.")
     try:
         match = _match(name, img_size, network.backbone.net.state_dict())
@@ -149,7 +149,7 @@ def take_weights(network: Grader, other: Grader, where: object) -> bool:
     ours, theirs = network.description, other.description
     if not same_network(ours.backbone, theirs.backbone):
         raise AptosError(f"{where} is a {theirs.backbone}, but arch.type is {ours.backbone}. Make them agree.")
-    network.backbone.net.load_state_dict(rename_for(ours.backbone, _at_size(other, ours.framing.img_size, where)))
+    network.backbone.net.load_state_dict(rename_for(ours.backbone, _at_size(other, ours.crop_spec.img_size, where)))
     same_pooling = (ours.pooling, ours.stride) == (theirs.pooling, theirs.stride)
     if same_pooling:
         network.pool.load_state_dict(other.pool.state_dict())

@@ -8,7 +8,8 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 
-from aptos.model.description import Calibration, ModelDescription
+from aptos.metrics.calibration import Calibration
+from aptos.model.description import ModelDescription
 
 Fitted = TypeVar("Fitted", ModelDescription, Calibration)
 

@@ -128,11 +128,11 @@ class ExponentialLR(Schedule):
         return lr * self.gamma**at.epoch
 
 
-class Table(Schedule):
+class RateTable(Schedule):
     """A schedule of 2019: an absolute rate for each epoch, whatever the optimiser's. The last one is held."""
 
 
-class CosineAnnealingTable(Table):
+class CosineAnnealingTable(RateTable):
     """The 2019 table: flat, then a fall that is logistic despite the name. Ignores `lr`."""
 
     start_lr: NonNegative
@@ -149,7 +149,7 @@ class CosineAnnealingTable(Table):
         return self.start_lr * _logistic_fall((epoch - self.start_anneal - 0.3 * span) / (0.15 * span))
 
 
-class WarmupRolloffTable(Table):
+class WarmupRolloffTable(RateTable):
     """The 2019 table: a linear rise, then a logistic fall. Ignores `lr`."""
 
     start_lr: NonNegative
@@ -171,7 +171,7 @@ class WarmupRolloffTable(Table):
         return self.final_lr + (self.peak_lr - self.final_lr) * fall
 
 
-class CyclicalDecayTable(Table):
+class CyclicalDecayTable(RateTable):
     """The 2019 table: a sine wave that shrinks. Ignores `lr`."""
 
     offset: NonNegative

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from aptos.data_loader.images import ImageFolder, Photograph
-from aptos.data_loader.quality import FLAWS
-from aptos.data_loader.shortcuts import MIN_GROUPS
-from aptos.model.metrics import scale_of
+from aptos.analysis.shortcuts import MIN_GROUPS
+from aptos.images.photographs import ImageFolder, Photograph
+from aptos.images.quality import FLAWS
+from aptos.metrics.figures import scale_of
 from aptos.reporting.html import image_uri, render
 from aptos.utils.errors import pluralize
 

@@ -37,7 +37,7 @@ def legend() -> np.ndarray:
 
 def heat_figure(id_code: str, score: float, grade: int, scale: GradeScale, maps: Sequence[HeatMap]) -> Figure:
     """Each crop beside its heat map."""
-    rows = {f"{one.framing.crop}, {one.framing.fit}": [one.crop, overlay(one)] for one in maps}
+    rows = {f"{one.crop_spec.crop}, {one.crop_spec.fit}": [one.crop, overlay(one)] for one in maps}
     figure = contact_sheet(rows, ["What the network sees", "What raises the score"])
     figure.set_size_inches(7.5, 3.3 * len(rows) + 0.7)
     figure.suptitle(f"{id_code}\nScore {score:.2f}: grade {grade}, {scale.names[grade]}", parse_math=False)

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from aptos.inference.heat_maps import HeatMap
-from aptos.model.metrics import scale_of
+from aptos.metrics.figures import scale_of
 from aptos.reporting import heat_pictures, run_plots, text
 from aptos.reporting.html import figure_uri, image_uri, render
 

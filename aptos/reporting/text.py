@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aptos.model.metrics import scale_of
+from aptos.metrics.figures import scale_of
 from aptos.utils.errors import pluralize
 
 REFERRAL_NAMES = {

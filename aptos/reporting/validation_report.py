@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 
-from aptos.data_loader.images import ImageFolder, Photograph, PhotographError
-from aptos.model.intervals import wilson_interval
-from aptos.model.metrics import scale_of
+from aptos.images.photographs import ImageFolder, Photograph, PhotographError
+from aptos.metrics.figures import scale_of
+from aptos.metrics.intervals import wilson_interval
 from aptos.reporting import text
 from aptos.reporting.html import figure_uri, render, short_paths, thumbnail_uri
 from aptos.reporting.run_plots import GREY, RIGHT, WRONG

@@ -1,1 +1,1 @@
-"""The training loop."""
+"""A run: its set-up, the training loop, callbacks, checkpoints and results."""

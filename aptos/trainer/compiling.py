@@ -16,10 +16,10 @@ logger = logging.getLogger(__name__)
 WORTH_COMPILING = 10_000  # batches
 
 
-def wants_compiling(settings: Training, compute: DeviceConfig, batches: int) -> bool:
+def wants_compiling(settings: Training, device_config: DeviceConfig, batches: int) -> bool:
     """`batches` are those of the whole fold, so that a continued run decides the same."""
     if settings.compile == "auto":
-        return compute.device.type == "cuda" and batches >= WORTH_COMPILING
+        return device_config.device.type == "cuda" and batches >= WORTH_COMPILING
     return settings.compile
 
 
@@ -36,7 +36,7 @@ class CompiledForward:
 
     def __call__(self, images: Tensor) -> Tensor:
         network = self.network
-        if not (self.failed or network.frozen) and images.shape[-1] == network.description.framing.img_size:
+        if not (self.failed or network.frozen) and images.shape[-1] == network.description.crop_spec.img_size:
             try:
                 torch.compiler.cudagraph_mark_step_begin()
                 # The backward pass is compiled now too. Left for later, its failure could not be caught here.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from aptos.base.grades import GradeScale
-from aptos.model.metrics import kappa
+from aptos.metrics.figures import kappa
 
 
 class RunningMetrics:

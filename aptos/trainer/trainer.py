@@ -20,8 +20,8 @@ from aptos.base.config import Config
 from aptos.base.run import FoldFolder
 from aptos.data_loader.augmentation import augment
 from aptos.data_loader.batches import Batch, CropDataset, TrainingBatches
-from aptos.data_loader.crops import CROPS
 from aptos.data_loader.mixup import blend
+from aptos.images.crops import CROPS
 from aptos.model.description import ModelDescription
 from aptos.model.model_file import write_model
 from aptos.model.network import Grader
@@ -57,16 +57,16 @@ class Objective(nn.Module):
         self,
         network: Grader,
         criterion: nn.Module,
-        compute: DeviceConfig,
+        device_config: DeviceConfig,
         faster: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """`faster` stands in for the network's forward pass."""
         super().__init__()
-        self.network, self.criterion, self.compute, self.faster = network, criterion, compute, faster
+        self.network, self.criterion, self.device_config, self.faster = network, criterion, device_config, faster
 
     def forward(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        with self.compute.autocast():
-            outputs = (self.faster or self.network)(images.contiguous(memory_format=self.compute.layout))
+        with self.device_config.autocast():
+            outputs = (self.faster or self.network)(images.contiguous(memory_format=self.device_config.layout))
         return self.criterion(outputs, targets), self.network.score(outputs.detach())
 
 
@@ -77,33 +77,37 @@ class Trainer(BaseTrainer):
         batches: TrainingBatches,
         validation: pd.DataFrame,
         config: Config,
-        compute: DeviceConfig,
+        device_config: DeviceConfig,
         folder: FoldFolder,
     ) -> None:
-        settings, world = config.training, batches.world
+        settings, process_group = config.training, batches.process_group
         monitor = settings.monitor or ("val_qwk" if len(validation) else "loss")
-        super().__init__(settings, folder, batches.epoch_steps, monitor, world)
-        self.config, self.compute, self.batches = config, compute, batches
+        super().__init__(settings, folder, batches.epoch_steps, monitor, process_group)
+        self.config, self.device_config, self.batches = config, device_config, batches
         # With folds by clinic, each training clinic is validated apart, and counts equally.
         parts = [rows for _, rows in validation.groupby("clinic")] if config.data.fold_by == "clinic" else [validation]
         # Each process scores its own share, without padding, so that every photograph counts once.
-        self.validation = [CropDataset(rows.iloc[world.rank :: world.size], config.data) for rows in parts if len(rows)]
+        self.validation = [
+            CropDataset(rows.iloc[process_group.rank :: process_group.size], config.data) for rows in parts if len(rows)
+        ]
 
         recipe = Recipe.of(config)
-        self.network, self.criterion = compute.place(network), recipe.loss.build().to(compute.device)
-        if compute.is_cpu and compute.dtype != torch.float16:
+        self.network, self.criterion = device_config.place(network), recipe.loss.build().to(device_config.device)
+        if device_config.is_cpu and device_config.dtype != torch.float16:
             tune_layers(self.network)
         if settings.mixstyle:
             use_mixstyle(self.network, settings.mixstyle)
         self.early = EarlyStages(self.network, settings.freeze_stages) if settings.freeze_stages else None
         faster: Callable[[Tensor], Tensor] | None = self.early
-        replay = compute.device.type == "cuda" and batches.per_step == 1
-        if compiled := wants_compiling(settings, compute, settings.epochs * self.epoch_steps * settings.accumulate):
+        replay = device_config.device.type == "cuda" and batches.per_step == 1
+        if compiled := wants_compiling(
+            settings, device_config, settings.epochs * self.epoch_steps * settings.accumulate
+        ):
             faster = CompiledForward(self.network, replay)
-        self.objective: nn.Module = Objective(self.network, self.criterion, compute, faster)
+        self.objective: nn.Module = Objective(self.network, self.criterion, device_config, faster)
         self.replayed: ReplayedPasses | None = None
         if replay and settings.compile and not compiled:
-            self.replayed = ReplayedPasses(self.objective, compute.device)
+            self.replayed = ReplayedPasses(self.objective, device_config.device)
         self.optimizers = [
             (optimizer.build(parameters), optimizer.lr, schedule)
             for module, optimizer, schedule in (
@@ -112,9 +116,9 @@ class Trainer(BaseTrainer):
             )
             if (parameters := list(module.parameters()))
         ]
-        self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.dtype == torch.float16)
+        self.scaler = torch.amp.GradScaler(device_config.device.type, enabled=device_config.dtype == torch.float16)
         self.ema = MovingAverage(self.network, settings.ema) if settings.ema else None
-        self.metrics = RunningMetrics(config.data.scale, compute.device)
+        self.metrics = RunningMetrics(config.data.scale, device_config.device)
         self._earlier_totals = Readback(self.metrics.totals)
         self.curves: SummaryWriter | None = None
         self.stream: Iterator[Batch] = iter(())
@@ -127,17 +131,19 @@ class Trainer(BaseTrainer):
     @contextmanager
     def running(self) -> Iterator[None]:
         """Inside it, `train_step` can be called."""
-        if self.world.size > 1:
+        if self.process_group.size > 1:
             # Looking for unused parameters also fixes the order of the sums, which exact continuing needs beyond two.
             freezes = self.settings.freeze_epochs > 0 or self.early is not None
-            unused = freezes or self.network.description.pooling != "avg" or self.world.size > 2
+            unused = freezes or self.network.description.pooling != "avg" or self.process_group.size > 2
             self.objective = DistributedDataParallel(self.objective, find_unused_parameters=unused)
         with training_kernels(), ExitStack() as stack:
-            if self.compute.device.type == "cuda":  # or pinning memory and compiling would open the first card too
-                stack.enter_context(torch.cuda.device(self.compute.device))
+            if (
+                self.device_config.device.type == "cuda"
+            ):  # or pinning memory and compiling would open the first card too
+                stack.enter_context(torch.cuda.device(self.device_config.device))
                 gc.collect()  # an earlier fold's CUDA objects must not be freed in a loader worker, or while recording
-            self.stream = stack.enter_context(closing(self.batches.stream(self.step, self.compute.device)))
-            if self.settings.tensorboard and self.world.is_rank_zero:
+            self.stream = stack.enter_context(closing(self.batches.stream(self.step, self.device_config.device)))
+            if self.settings.tensorboard and self.process_group.is_rank_zero:
                 writer = SummaryWriter(str(self.folder.path / "tensorboard"), purge_step=len(self.history) + 1)
                 self.curves = stack.enter_context(writer)
             try:
@@ -160,13 +166,13 @@ class Trainer(BaseTrainer):
             self.network.train().freeze_backbone(frozen)
         due = at.step >= (self.settings.freeze_epochs + self.settings.freeze_stages_after) * at.epoch_steps
         if self.early and due and (changed or not self.early.frozen):
-            self.world.broadcast_buffers(self.network)  # or each process would fold statistics of its own
+            self.process_group.broadcast_buffers(self.network)  # or each process would fold statistics of its own
             self.early.freeze()
 
     def train_step(self) -> None:
         at = Position(self.step, self.epoch_steps, self.settings.epochs)
         self._set_modes(at)
-        rng = generator(Stream.STEP, *self.batches.seed, self.step, self.world.rank)
+        rng = generator(Stream.STEP, *self.batches.seed, self.step, self.process_group.rank)
         seed_torch(rng)
         passes = partial(self.replayed, self._passes) if self.replayed else self._passes
 
@@ -181,10 +187,10 @@ class Trainer(BaseTrainer):
                 loss, scores = passes(images, targets + send(noise, targets.device))
             self.metrics.update(self.criterion.total(loss, len(targets)), scores, targets)
         self._update(at)
-        if self.compute.is_cpu:
-            self._check_finite(self.world.all_reduce(self.metrics.totals))
+        if self.device_config.is_cpu:
+            self._check_finite(self.process_group.all_reduce(self.metrics.totals))
         elif self.step % CHECK_EVERY == 0:  # the look is at the copy that was asked for last time, so nothing waits
-            self._check_finite(self.world.all_reduce(self._earlier_totals.value()))
+            self._check_finite(self.process_group.all_reduce(self._earlier_totals.value()))
             self._earlier_totals = Readback(self.metrics.totals)
 
     def _passes(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -194,13 +200,13 @@ class Trainer(BaseTrainer):
         return loss.detach(), scores
 
     def _inputs(self, batch: Batch, at: Position, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        images, targets = self.compute.images(batch.crops), send(batch.targets, self.compute.device)
+        images, targets = self.device_config.images(batch.crops), send(batch.targets, self.device_config.device)
         if (size := image_size(self.config, at.epoch)) != images.shape[-1]:
-            images = F.interpolate(images, size, mode="bilinear", antialias=self.compute.device.type != "mps")
+            images = F.interpolate(images, size, mode="bilinear", antialias=self.device_config.device.type != "mps")
         background = CROPS[self.config.data.crop].background / 255
         images = augment(images, self.config.augmentation, rng, background, self.network.mean)
         if batch.weights is not None:
-            weights = send(batch.weights, self.compute.device)
+            weights = send(batch.weights, self.device_config.device)
             images, targets = blend(images, weights), blend(targets, weights)
         if self.curves and self.step == 0:
             self.curves.add_images("train/input", images[:16], 1)
@@ -228,7 +234,7 @@ class Trainer(BaseTrainer):
             )
 
     def end_epoch(self) -> Figures:
-        trained = self.world.all_reduce(self.metrics.totals)
+        trained = self.process_group.all_reduce(self.metrics.totals)
         self._check_finite(trained, *self.network.state_dict().values())
         self.metrics.totals.zero_()
         results = self.metrics.figures(trained) | {"lr": self.optimizers[0][0].param_groups[0]["lr"]}
@@ -244,15 +250,15 @@ class Trainer(BaseTrainer):
 
     @torch.no_grad()
     def _validate(self, crops: CropDataset) -> Tensor:
-        self.world.broadcast_buffers(self.kept)
-        network = self.kept.eval().for_prediction() if self.compute.is_cpu else self.kept.eval()
-        objective = Objective(network, self.criterion, self.compute)
-        metrics = RunningMetrics(self.config.data.scale, self.compute.device)
-        for batch in crops.in_order(self.compute.pass_size(self.config.data.img_size)):
-            targets = send(batch.targets, self.compute.device)
-            loss, scores = objective(self.compute.images(batch.crops), targets)
+        self.process_group.broadcast_buffers(self.kept)
+        network = self.kept.eval().for_prediction() if self.device_config.is_cpu else self.kept.eval()
+        objective = Objective(network, self.criterion, self.device_config)
+        metrics = RunningMetrics(self.config.data.scale, self.device_config.device)
+        for batch in crops.in_order(self.device_config.pass_size(self.config.data.img_size)):
+            targets = send(batch.targets, self.device_config.device)
+            loss, scores = objective(self.device_config.images(batch.crops), targets)
             metrics.update(self.criterion.total(loss, len(targets)), scores, targets)
-        totals = self.world.all_reduce(metrics.totals)
+        totals = self.process_group.all_reduce(metrics.totals)
         self._check_finite(totals)
         return totals
 
@@ -263,7 +269,7 @@ class Trainer(BaseTrainer):
         write_model(path, self._description(), self.kept.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        totals = self.world.all_gather(self.metrics.totals.cpu())
+        totals = self.process_group.all_gather(self.metrics.totals.cpu())
         self._check_finite(*totals, *self.network.state_dict().values())
         return {
             "description": self._description().model_dump_json(),
@@ -289,4 +295,4 @@ class Trainer(BaseTrainer):
                         moments[key] = torch.empty_like(weight).copy_(value)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        self.metrics.totals.copy_(state["tallies"][self.world.rank])
+        self.metrics.totals.copy_(state["tallies"][self.process_group.rank])

@@ -19,9 +19,9 @@ from torch.optim.swa_utils import update_bn
 
 from aptos import __version__, main
 from aptos.base.preprocessing import CropSpec
-from aptos.data_loader.crops import crop_photograph
-from aptos.data_loader.images import Photograph
-from aptos.data_loader.synthetic import generate_photographs
+from aptos.images.crops import crop_photograph
+from aptos.images.photographs import Photograph
+from aptos.images.synthetic import generate_photographs
 from aptos.kaggle.folder import JOURNAL
 from aptos.kaggle.journal import Attempt, Journal
 from aptos.trainer.trainer import Trainer

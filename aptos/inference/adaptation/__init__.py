@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from aptos.base.adaptation import Adaptation, AdaptationLike, read_adaptation
-from aptos.data_loader.crops import CROPS
+from aptos.images.crops import CROPS
 from aptos.inference.adaptation.auto import Auto
 from aptos.inference.adaptation.eata import Eata
 from aptos.inference.adaptation.memo import Memo
@@ -27,7 +27,6 @@ from aptos.model.network import Grader
 from aptos.utils.errors import AptosError
 
 __all__ = ["METHODS", "Adaptation", "AdaptationLike", "Method", "ModelInfo", "adapt", "model_info", "read_adaptation"]
-__all__ += ["Subject", "subject_of"]
 
 METHODS: dict[str, type[Method]] = {
     "vote": Vote,
@@ -41,9 +40,9 @@ METHODS: dict[str, type[Method]] = {
 
 
 def described_model(model: nn.Module, description: ModelDescription, **known: Any) -> ModelInfo:
-    background = CROPS[description.framing.crop].background / 255
+    background = CROPS[description.crop_spec.crop].background / 255
     known = {"head": description.head, "cut_points": description.cut_points, "background": background, **known}
-    return ModelInfo(model, **known, img_size=description.framing.img_size)
+    return ModelInfo(model, **known, img_size=description.crop_spec.img_size)
 
 
 def model_info(model: nn.Module, **known: Any) -> ModelInfo:
@@ -64,6 +63,3 @@ def adapt(model: nn.Module, method: str, *, tta: str | int = "none", **settings:
     if settings.get("fisher_images"):
         raise AptosError("adapt() reads no files. Leave out fisher_images, and call measure_fisher(batches) on it.")
     return METHODS[checked.method](model_info(model, tta=view_count(tta)), checked)
-
-
-Subject, subject_of = ModelInfo, model_info  # their names in release 0.1

@@ -63,7 +63,7 @@ class Auto(Method[AutoSettings]):
 
     def prepare(self, draw: DrawCrops, to_images: ToImages) -> nn.Module:
         self.decide(list(draw(self.settings.sample, 32)), to_images)
-        return self.subject.model if self.idle else self.model
+        return self.info.model if self.idle else self.model
 
     @torch.no_grad()
     def decide(self, batches: Sequence[Tensor], as_images: ToImages = torch.clone) -> None:
@@ -94,14 +94,14 @@ class Auto(Method[AutoSettings]):
 
         done, first = [], as_images(batches[0])
         if chosen := self._best_filter(network, reference, first, reference.distance(statistics[: len(first)])):
-            background = self.subject.background
+            background = self.info.background
             network.register_forward_pre_hook(lambda _, inputs: chosen.apply(inputs[0], background))
             scores = observe(network, _in_passes(map(as_images, batches)))[1]
             done.append(f"{chosen.verb} the crops")
-        if network.description.framing.crop != EVEN_CROP:
+        if network.description.crop_spec.crop != EVEN_CROP:
             layers = self._correct_norms(network, reference, scores, batches, as_images)
             done += [f"corrected the batch norms in {layers}"] if layers else []
-        elif self.settings.level and (level := find_level(scores, self.subject.cut_points)):
+        elif self.settings.level and (level := find_level(scores, self.info.cut_points)):
             self.level = level
             done.append(f"took the lowest scores for healthy eyes and lowered them by {level.peak - level.wanted:.2f}")
 
@@ -113,7 +113,7 @@ class Auto(Method[AutoSettings]):
 
     def _best_filter(self, network: Grader, reference: Reference, images: Tensor, now: float) -> ImageFilter | None:
         """The one that brings these images nearest to the training ones, if that is clearly nearer than `now`."""
-        filtered = (_in_passes([one.apply(images, self.subject.background)]) for one in FILTERS)
+        filtered = (_in_passes([one.apply(images, self.info.background)]) for one in FILTERS)
         distances = [reference.distance(observe(network, passes)[0]) for passes in filtered]
         return FILTERS[np.argmin(distances)] if min(distances) < NEARER * now else None
 

@@ -16,7 +16,7 @@ from aptos.inference.adaptation import METHODS, described_model
 from aptos.inference.adaptation.method import Method
 from aptos.inference.adaptation.summary import FEW, summarize_adaptation, summary_text
 from aptos.inference.member import Member
-from aptos.inference.predictor import Predictor
+from aptos.inference.scorer import Scorer
 from aptos.inference.stream import CropBatch, CropStream, PhotographStream
 from aptos.inference.torch_member import LESS_MEMORY, TorchMember
 from aptos.model.network import Grader
@@ -37,9 +37,9 @@ class AdaptedMember(Member):
 
     def __init__(self, member: Member, method: Method) -> None:
         super().__init__(member.description.model_copy(update={"head": "regression"}), member.origin, member.weight)
-        self.method, self.compute, self.runtime, self.batch_size = (
+        self.method, self.device_config, self.runtime, self.batch_size = (
             method,
-            member.compute,
+            member.device_config,
             member.runtime,
             member.batch_size,
         )
@@ -51,7 +51,7 @@ class AdaptedMember(Member):
 
     @memory_advice(LESS_MEMORY)
     def outputs(self, crops: np.ndarray, ids: Sequence[str]) -> np.ndarray:
-        scores = self.method(self.compute.images(torch.from_numpy(crops)), ids).cpu().numpy()
+        scores = self.method(self.device_config.images(torch.from_numpy(crops)), ids).cpu().numpy()
         if not np.isfinite(scores).all():
             name = self.method.settings.method
             raise AdaptationError(f"--adapt {name} has diverged: its scores are not finite. Lower its lr.")
@@ -62,7 +62,7 @@ class CorrectedMember(TorchMember):
     """A method has corrected its network once, so it grades as quickly as it did before."""
 
     def __init__(self, member: Member, network: Grader, level: Callable[[np.ndarray], np.ndarray] | None) -> None:
-        super().__init__(network, member.compute, member.origin, member.weight)
+        super().__init__(network, member.device_config, member.origin, member.weight)
         self.level = level
 
     def score(self, outputs: np.ndarray) -> np.ndarray:
@@ -74,7 +74,7 @@ def build_method(member: Member, settings: Adaptation, **known: Any) -> Method:
     """It raises an error if the method does not suit the member."""
     kind = METHODS[settings.method]
     model = member.network if kind.needs_weights(settings) else member.as_module()
-    return kind(described_model(model, member.description, layout=member.compute.layout, **known), settings)
+    return kind(described_model(model, member.description, layout=member.device_config.layout, **known), settings)
 
 
 class MemberAdapter:
@@ -85,13 +85,15 @@ class MemberAdapter:
         self.methods: list[Method] = []
         self._sample: list[CropBatch] = []
 
-    def _draw(self, framing: CropSpec, number: int, size: int, folder: Path | None = None) -> Iterator[Tensor]:
+    def _draw(self, crop_spec: CropSpec, number: int, size: int, folder: Path | None = None) -> Iterator[Tensor]:
         if folder is None:
             self._sample = self._sample or list(self.stream.sample(number, self.settings.seed, size))
-            yield from (torch.from_numpy(batch.crops[framing]) for batch in self._sample)
+            yield from (torch.from_numpy(batch.crops[crop_spec]) for batch in self._sample)
             return
-        other = PhotographStream(folder, None, [framing], strict=False)
-        yield from (torch.from_numpy(batch.crops[framing]) for batch in other.sample(number, self.settings.seed, size))
+        other = PhotographStream(folder, None, [crop_spec], strict=False)
+        yield from (
+            torch.from_numpy(batch.crops[crop_spec]) for batch in other.sample(number, self.settings.seed, size)
+        )
         if len(other.failures) == min(number, len(other.ids)):
             other.refuse_failures("Name a folder of training photographs in fisher_images.")
         if other.failures:
@@ -102,7 +104,7 @@ class MemberAdapter:
         """A method that must see photographs first sees them now. If that is all it does, the member is a plain one."""
         known = {"cut_points": self.cut_points, "tta": self.views, "photographs": len(self.stream.ids)}
         method = build_method(member, self.settings, **known)
-        network = method.prepare(partial(self._draw, member.framing), member.compute.images)
+        network = method.prepare(partial(self._draw, member.crop_spec), member.device_config.images)
         self.methods.append(method)
         if not isinstance(network, Grader):
             return AdaptedMember(member, method)
@@ -120,7 +122,7 @@ class MemberAdapter:
 
 
 def adapted_scores(
-    model: Predictor,
+    model: Scorer,
     settings: Adaptation,
     stream: CropStream,
     views: int,
@@ -133,7 +135,7 @@ def adapted_scores(
     def score_unadapted(batch: CropBatch) -> None:
         before[batch.rows] = model.score_batch(batch, views)
 
-    adapted = Predictor(list(map(adapter.adapt, model.members)))
+    adapted = Scorer(list(map(adapter.adapt, model.members)))
     scores = adapted.scores(stream, views, batch_size, [*on_batch, score_unadapted])
     summary = adapter.summary(before, scores)
     if not (stream.strict and stream.failures):

@@ -22,8 +22,8 @@ def live_channels(features: Tensor, threshold: float) -> Tensor:
 
 class Memo(OneByOne[MemoSettings]):
     @with_autograd()
-    def __init__(self, subject: ModelInfo, settings: MemoSettings) -> None:
-        super().__init__(subject, settings)
+    def __init__(self, info: ModelInfo, settings: MemoSettings) -> None:
+        super().__init__(info, settings)
         self.updater = ParameterUpdater(list(self.model.parameters()), settings, settings.lr, self.counts)
         self.last_layer = [layer for layer in self.model.modules() if isinstance(layer, nn.Linear)][-1:]
         if settings.apoz and not self.last_layer:

@@ -52,12 +52,12 @@ class Method(ABC, Generic[Settings]):
     level: Callable[[Array], Array] | None = None  # corrects the scores of the network that `prepare` gives
 
     @with_autograd()
-    def __init__(self, subject: ModelInfo, settings: Settings) -> None:
-        self.subject, self.settings = subject, settings
+    def __init__(self, info: ModelInfo, settings: Settings) -> None:
+        self.info, self.settings = info, settings
         # In eval mode throughout, so dropout and stochastic depth are off.
-        self.model = copy.deepcopy(subject.model).eval().requires_grad_(False)
+        self.model = copy.deepcopy(info.model).eval().requires_grad_(False)
         temperature = settings.temperature if isinstance(settings, Tempered) else 1
-        self.head = head_adapter_for(subject.head, subject.cut_points, temperature)
+        self.head = head_adapter_for(info.head, info.cut_points, temperature)
         self.counts: Counter[str] = Counter()  # steps, resets, skipped steps; photographs offered and kept
         if isinstance(settings, Norms):
             set_statistics(self.model, settings)
@@ -90,12 +90,12 @@ class Method(ABC, Generic[Settings]):
         return []
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(images.contiguous(memory_format=self.subject.layout))
+        return self.model(images.contiguous(memory_format=self.info.layout))
 
     @torch.no_grad()
     def turned(self, images: Tensor, start: int = 0) -> list[Tensor]:
         """The outputs of the test-time views from `start` on, each as a batch of its own."""
-        return [self.forward(view(images, index)) for index in range(start, self.subject.tta)]
+        return [self.forward(view(images, index)) for index in range(start, self.info.tta)]
 
 
 class ParameterUpdater:

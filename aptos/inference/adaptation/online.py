@@ -30,8 +30,8 @@ class NormStatistics(Method[BnSettings]):
 class OnlineMethod(Method[L]):
     """What it learns from one batch carries over to the next. A batch is predicted before its last update."""
 
-    def __init__(self, subject: ModelInfo, settings: L) -> None:
-        super().__init__(subject, settings)
+    def __init__(self, info: ModelInfo, settings: L) -> None:
+        super().__init__(info, settings)
         self.norms = scaled_norms(self.model)
         self._updater: ParameterUpdater | None = None
 
@@ -43,9 +43,9 @@ class OnlineMethod(Method[L]):
             if tensor.grad_fn:
                 kept[tensor.untyped_storage().data_ptr()] = tensor
 
-        size, batch_size = self.subject.img_size or 224, self.settings.batch_size
+        size, batch_size = self.info.img_size or 224, self.settings.batch_size
         with with_autograd(), torch.autograd.graph.saved_tensors_hooks(note, torch.as_tensor):
-            self.subject.model(to_images(torch.zeros(1, size, size, 3, dtype=torch.uint8)).requires_grad_())
+            self.info.model(to_images(torch.zeros(1, size, size, 3, dtype=torch.uint8)).requires_grad_())
         if (needed := sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) * batch_size) > MUCH_MEMORY:
             logger.warning(
                 f"Warning: --adapt {self.settings.method} needs about {needed / 1e9:.0f} GB for a batch of "
@@ -59,7 +59,7 @@ class OnlineMethod(Method[L]):
     def updater_for(self, images: Tensor) -> ParameterUpdater:
         if self._updater is None:
             parameters = scales_and_shifts(self.layers_to_adapt(images))
-            rate = self.settings.rate_for(self.subject.photographs)
+            rate = self.settings.rate_for(self.info.photographs)
             self._updater = ParameterUpdater(parameters, self.settings, rate, self.counts)
         return self._updater
 

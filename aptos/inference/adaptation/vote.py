@@ -27,7 +27,7 @@ class OneByOne(Method[V]):
         for index, image in enumerate(images):
             name = image.cpu().float().numpy().tobytes() if ids is None else ids[index].encode()
             rng = np.random.default_rng([settings.seed, *hashlib.sha256(name).digest()])
-            draw = partial(draw_views, image, settings.views, settings.random_views, rng, self.subject.background)
+            draw = partial(draw_views, image, settings.views, settings.random_views, rng, self.info.background)
             answers.append(self.answer_one(image, draw))
         return torch.cat(answers)
 

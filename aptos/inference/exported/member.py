@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from aptos.inference.member import Member
-from aptos.inference.predictor import Predictor
+from aptos.inference.scorer import Scorer
 from aptos.model.onnx_file import ExportedEntry, ExportManifest, describe, read_export
 from aptos.utils.errors import AptosError, first_line
 from aptos.utils.files import atomic_file
@@ -35,7 +35,7 @@ class OnnxMember(Member):
         from onnx.utils import Extractor
 
         super().__init__(entry.description, origin, entry.weight)
-        self.entry, self.batch_size = entry, max(1, PASS_PIXELS // self.framing.img_size**2)
+        self.entry, self.batch_size = entry, max(1, PASS_PIXELS // self.crop_spec.img_size**2)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         try:
@@ -84,7 +84,7 @@ class OnnxMember(Member):
         return Exported()
 
 
-def exported_predictor(manifest: ExportManifest, graph: "ModelProto", origin: object) -> Predictor:
-    return Predictor(
+def exported_scorer(manifest: ExportManifest, graph: "ModelProto", origin: object) -> Scorer:
+    return Scorer(
         [OnnxMember(graph, entry, origin) for entry in manifest.members], manifest.cut_points, manifest.calibration
     )

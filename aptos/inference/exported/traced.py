@@ -8,7 +8,7 @@ import numpy as np
 
 from aptos.inference.exported.member import OnnxMember
 from aptos.inference.member import Member
-from aptos.inference.predictor import Predictor
+from aptos.inference.scorer import Scorer
 from aptos.inference.views import stack_views
 from aptos.utils.errors import AptosError
 
@@ -24,7 +24,7 @@ class TracedMember(OnnxMember):
     def __init__(self, original: Member) -> None:
         from aptos.inference.exported.writing import manifest_of, trace
 
-        manifest = manifest_of(alone := Predictor([original]))
+        manifest = manifest_of(alone := Scorer([original]))
         super().__init__(trace(alone, manifest, original.origin), manifest.members[0], original.origin)
         self.original, self.description, self.weight = original, original.description, original.weight
         self._check_agreement()
@@ -32,12 +32,12 @@ class TracedMember(OnnxMember):
     def _check_agreement(self) -> None:
         import torch
 
-        from aptos.data_loader.crops import crop_retina
-        from aptos.data_loader.synthetic import generate_photograph
+        from aptos.images.crops import crop_retina
+        from aptos.images.synthetic import generate_photograph
 
-        crops = stack_views(crop_retina(generate_photograph(2, np.random.default_rng(0), 256), self.framing)[None], 3)
+        crops = stack_views(crop_retina(generate_photograph(2, np.random.default_rng(0), 256), self.crop_spec)[None], 3)
         with torch.inference_mode():
-            expected = self.network(self.compute.images(torch.from_numpy(crops))).numpy()
+            expected = self.network(self.device_config.images(torch.from_numpy(crops))).numpy()
         scores = self.score(np.stack([expected, self.outputs(crops, ())])).clip(*self.description.scale.score_limits)
         if not (gap := np.ptp(scores, axis=0).max()) <= AGREEMENT:
             raise AptosError(

@@ -11,7 +11,7 @@ from timm.layers import Conv2dSame
 from timm.layers.conv2d_same import Conv2dSameExport
 from torch import Tensor, nn
 
-from aptos.inference.predictor import Predictor
+from aptos.inference.scorer import Scorer
 from aptos.model.backbones import ReferenceBackbone
 from aptos.model.network import Grader
 from aptos.model.onnx_file import MAX_EXPORT_BYTES, ExportedEntry, ExportManifest
@@ -24,12 +24,12 @@ OPSET = 17
 SCORE = "score"
 
 
-def manifest_of(model: Predictor) -> ExportManifest:
+def manifest_of(model: Scorer) -> ExportManifest:
     """Members with the same framing share an input. The hashes of the training photographs stay behind."""
-    framings = list(dict.fromkeys(model.framings))
+    crop_specs = list(dict.fromkeys(model.crop_specs))
     entries = [
         ExportedEntry(
-            input="images" if len(framings) == 1 else f"images_{framings.index(member.framing)}",
+            input="images" if len(crop_specs) == 1 else f"images_{crop_specs.index(member.crop_spec)}",
             output=f"outputs_{number}",
             weight=weight,
             description=member.description.model_copy(update={"trained_on": None, "profile": None}),
@@ -51,7 +51,7 @@ def _traceable(network: Grader) -> Grader:
             fixed = Conv2dSameExport(*geometry, dilation=layer.dilation, groups=layer.groups)  # type: ignore[arg-type]
             fixed.weight, fixed.bias = layer.weight, layer.bias
             network.set_submodule(name, fixed)
-    size = network.description.framing.img_size
+    size = network.description.crop_spec.img_size
     network(torch.zeros(1, 3, size, size))  # each of those layers keeps the padding of its first input
     return network
 
@@ -68,7 +68,7 @@ def _pool_globally(graph: "ModelProto") -> None:
 class _Whole(nn.Module):
     """From each input to the weighted mean of the scores, and then each member's raw outputs."""
 
-    def __init__(self, model: Predictor, inputs: Sequence[int]) -> None:
+    def __init__(self, model: Scorer, inputs: Sequence[int]) -> None:
         super().__init__()
         self.graders = [_traceable(member.network) for member in model.members]
         self.registered = nn.ModuleList(self.graders)
@@ -80,11 +80,11 @@ class _Whole(nn.Module):
         return torch.stack(shares).sum(dim=0), *outputs
 
 
-def trace(model: Predictor, manifest: ExportManifest, where: object) -> "ModelProto":
+def trace(model: Scorer, manifest: ExportManifest, where: object) -> "ModelProto":
     """The graph of members that are on the CPU, for any batch size."""
     import onnx
 
-    sizes = {entry.input: entry.description.framing.img_size for entry in manifest.members}
+    sizes = {entry.input: entry.description.crop_spec.img_size for entry in manifest.members}
     inputs, outputs = list(sizes), [SCORE, *(entry.output for entry in manifest.members)]
     whole = _Whole(model, [inputs.index(entry.input) for entry in manifest.members]).eval()
     if (size := sum(tensor.nbytes for tensor in whole.state_dict().values())) > 0.98 * MAX_EXPORT_BYTES:

@@ -25,7 +25,6 @@ class AdaptingRun(BudgetedRun):
     def drop(self, why: str) -> bool:
         dropped = super().drop(why)
         if self.adapter and not self.plan.adapting:  # free the memory that the methods hold
-            self.members = list(self.plain.members.values())
             self.adapter.methods.clear()
         return dropped
 
@@ -42,8 +41,8 @@ class AdaptingRun(BudgetedRun):
                 self.drop(f"preparing it would take {end / self.budget.seconds:.0%} of the time budget")
                 return
         self.pool = DevicePool(adapted)
-        self.members = list(self.pool.members.values())
-        self.plan = replace(self.plan, adapting_is_free=not any(member.draws_views for member in self.members))
+        members = self.pool.members.values()
+        self.plan = replace(self.plan, adapting_is_free=not any(member.draws_views for member in members))
         notes = [(number, method.notes) for (_, number), method in zip(places, adapter.methods, strict=True)]
         self.report.notes.extend(dict.fromkeys(f"Member {number}: {note}" for number, own in notes for note in own))
         for note in self.report.notes:
@@ -62,7 +61,7 @@ class AdaptingRun(BudgetedRun):
     def run(self, stream: CropStream, data: Path) -> np.ndarray:
         if (settings := self.settings.adaptation_in(data)) is None:
             return super().run(stream, data)
-        self.adapter = adapter = MemberAdapter(settings, stream, self.plan.views, self.cut_points)
+        self.adapter = adapter = MemberAdapter(settings, stream, self.plan.views, self.model.cut_points)
         self.plan = replace(self.plan, adapting=True)
         try:
             self._prepare(adapter)

@@ -1,4 +1,4 @@
-"""A predictor that always ends, in time and with a score or a reason for each photograph."""
+"""A run over the test set that always ends, in time and with a score or a reason for each photograph."""
 
 import logging
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aptos.inference.predictor import Predictor
+from aptos.inference.scorer import Scorer
 from aptos.inference.stream import CropBatch, CropStream
 from aptos.inference.views import view_count
 from aptos.kaggle.kernel.budget import Budget, InferencePlan
@@ -19,15 +19,15 @@ from aptos.utils.errors import first_line, pluralize
 logger = logging.getLogger(__name__)
 
 
-class BudgetedRun(Predictor):
+class BudgetedRun:
     """`copies` are one model on each device."""
 
-    def __init__(self, copies: Sequence[Predictor], settings: KernelSettings, budget: Budget) -> None:
-        super().__init__(copies[0].members, copies[0].cut_points)
-        self.batch_size *= len(copies)
+    def __init__(self, copies: Sequence[Scorer], settings: KernelSettings, budget: Budget) -> None:
+        self.model, self.batch_size = copies[0], copies[0].batch_size * len(copies)
+        self.waiting: set[int] = set()  # the rows that are yet to be scored
         self.settings, self.budget, self.report = settings, budget, Report()
         self.plain = self.pool = DevicePool([dict(enumerate(one.members)) for one in copies])
-        heaviest_first = np.argsort(-self.weights, kind="stable").tolist()
+        heaviest_first = np.argsort(-self.model.weights, kind="stable").tolist()
         self.plan = InferencePlan(False, view_count(settings.tta), tuple(heaviest_first))
 
     def drop(self, why: str) -> bool:
@@ -61,7 +61,7 @@ class BudgetedRun(Predictor):
             batch.stream.fail(row, "error", reason)
         return np.zeros(len(batch.rows))
 
-    def score_batch(self, batch: CropBatch, views: int, each_view: bool = False) -> np.ndarray:
+    def score_batch(self, batch: CropBatch) -> np.ndarray:
         """With the views and members that the plan can still afford."""
         if self.budget.is_exhausted:
             logger.warning(f"The time budget is used up, with {pluralize(len(self.waiting), 'photograph')} left.")
@@ -81,5 +81,6 @@ class BudgetedRun(Predictor):
 
     def run(self, stream: CropStream, data: Path) -> np.ndarray:
         """A score for each id that is not in the stream's `failures`. `data` is the competition's folder."""
-        self.waiting: set[int] = set(range(len(stream.ids)))
-        return self.scores(stream, self.plan.views)
+        self.waiting = set(range(len(stream.ids)))
+        batches = self.pool.members[0].batches(stream, self.batch_size)
+        return self.model.collect(stream, batches, self.score_batch)

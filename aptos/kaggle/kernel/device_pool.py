@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 
 from aptos.inference.member import Member
-from aptos.inference.predictor import Predictor
+from aptos.inference.scorer import Scorer
 from aptos.inference.stream import CropBatch
 
 
@@ -29,7 +29,7 @@ class DevicePool:
         for device, members in enumerate(self.devices):
             rows = slice(device * size, (device + 1) * size) if replicated else slice(None)
             if batch.rows[rows] and (own := [members[number] for number in members if number in numbers]):
-                scores = self._threads[device].submit(Predictor(own).score_batch, batch.part(rows), views)
+                scores = self._threads[device].submit(Scorer(own).score_batch, batch.part(rows), views)
                 shares.append((rows, sum(member.weight for member in own), scores))
         wait([scores for _, _, scores in shares])  # for all devices, even if one has failed
         for rows, weight, scores in shares:

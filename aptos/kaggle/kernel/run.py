@@ -14,7 +14,7 @@ import pandas as pd
 
 from aptos.base.schema import validate
 from aptos.base.statuses import GRADED
-from aptos.data_loader.images import PhotographError
+from aptos.images.photographs import PhotographError
 from aptos.inference.ensemble_folder import MANIFEST, read_ensemble
 from aptos.inference.score_table import score_table
 from aptos.inference.stream import PhotographStream
@@ -84,7 +84,7 @@ def grade_competition(
     weights = find_weights(root, settings.dataset, MANIFEST, settings.hashes)
     run = kind([read_ensemble(weights, partial(_open_member, device)) for device in devices], settings, budget)
     # Nobody can mend a hidden photograph, so even one that trips a library up must not end the run.
-    stream = PhotographStream(data / settings.images_folder, ids, run.framings, strict=False, forgiving=True)
+    stream = PhotographStream(data / settings.images_folder, ids, run.model.crop_specs, strict=False, forgiving=True)
     _require_photographs(stream)
     logger.info(
         f"Grading {pluralize(len(ids), 'id')} of {data} with {weights} on {', '.join(devices)}: {settings.method}."
@@ -93,7 +93,7 @@ def grade_competition(
     placeholder = pd.DataFrame({"id_code": ids, "score": grade, "diagnosis": grade, "status": "unfinished"})
     _write_outputs(placeholder, run, devices)
     logger.info(f"Until the end, {SUBMISSION} holds the fallback grade {grade} for every id.")
-    table = score_table(stream, run.run(stream, data), run.cut_points, grade)
+    table = score_table(stream, run.run(stream, data), run.model.cut_points, grade)
     for line in stream.failure_lines[MAX_LISTED:]:  # the table's warning has named the others
         logger.warning(f"  - {line}")
     _write_outputs(table, run, devices)

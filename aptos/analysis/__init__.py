@@ -1,0 +1,1 @@
+"""Questions about models and data: evaluation, the audit, comparisons, ensemble weights and sweeps."""

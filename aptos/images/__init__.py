@@ -1,0 +1,1 @@
+"""Pixels: decoding a photograph, finding its retina, cropping it, and judging whether it can be graded."""

@@ -1,0 +1,213 @@
+"""Calibrating a model to one clinic's labelled photographs, and measuring what that gains on other patients."""
+
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from aptos.base.columns import Columns
+from aptos.base.grades import to_grades
+from aptos.base.output_folders import ENSEMBLE_FOLDER, check_folder
+from aptos.base.statuses import OK
+from aptos.data_loader.folds import name_groups
+from aptos.images.photographs import ImageFolder, Photograph
+from aptos.inference.ensemble_folder import CALIBRATION_REPORT, write_ensemble
+from aptos.inference.referral import with_probabilities
+from aptos.inference.scorer import Scorer
+from aptos.inference.stream import Images
+from aptos.labels.id_matching import match_ids
+from aptos.labels.label_files import Labels, read_labels
+from aptos.labels.patients import identify, join_scores, join_truth
+from aptos.metrics.calibration_fitting import fit_clinic, referable_needed
+from aptos.metrics.cut_points import PARTS, cross_parts
+from aptos.metrics.figures import expected_calibration_error, paired_difference, referral_figures, summarize
+from aptos.model.provenance import was_trained_on, with_training_rows
+from aptos.utils.csv_files import write_table
+from aptos.utils.errors import AptosError, pluralize
+from aptos.utils.files import PathLike, atomic_folder, write_json
+from aptos.utils.progress import in_threads
+
+logger = logging.getLogger(__name__)
+
+Predict = Callable[..., pd.DataFrame]
+REPORT_FORMAT = 1
+USUAL_SENSITIVITY = 0.9
+
+
+def _check_sample(
+    rows: pd.DataFrame, model: Scorer, labels: PathLike, per: str, sensitivity: float | None
+) -> list[str]:
+    """Refuse a sample that is too small for what was asked. Returns notes on one that is barely enough."""
+    sick, notes = rows[rows["target"] >= model.scale.referable], []
+    needed = referable_needed(sensitivity or USUAL_SENSITIVITY)
+    if len(sick) < needed:
+        shortfall = (
+            f"{labels} has {pluralize(len(sick), f'referable {per}')}, and a threshold for a sensitivity of "
+            f"{sensitivity or USUAL_SENSITIVITY:g} needs at least {needed}. Label {needed - len(sick)} more"
+        )
+        if sensitivity:
+            raise AptosError(f"{shortfall}, or leave out --sensitivity.")
+        notes.append(f"{shortfall} before you rely on the referral figures.")
+    elif sensitivity and (patients := sick["patient"].nunique()) < needed:
+        notes.append(
+            f"The referable cases come from only {pluralize(patients, 'patient')}, so the sensitivity on others may "
+            f"fall short. Label {needed - patients} more referable patients."
+        )
+    if (patients := rows["patient"].nunique()) < PARTS:
+        raise AptosError(f"{labels} has {pluralize(patients, 'patient')}, and calibrating needs {PARTS}. Label more.")
+    if missing := sorted(set(range(model.scale.size)) - set(rows["target"])):
+        notes.append(f"No {per} has grade {' or '.join(map(str, missing))}, so its place follows from the others.")
+    return notes
+
+
+def fitted_to(model: Scorer, rows: pd.DataFrame, per: str, sensitivity: float | None) -> Scorer:
+    """The same members, calibrated to rows of `score`, `target` and `patient`."""
+    cut_points, calibration = fit_clinic(rows, model.scale, model.cut_points, model.calibration, sensitivity)
+    return Scorer(model.members, cut_points, calibration.model_copy(update={"per": per}))
+
+
+def decided_by(model: Scorer, rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows of usable scores, with the `diagnosis`, `decision` and any probabilities that `model` gives them."""
+    rows = rows.assign(
+        diagnosis=to_grades(rows["score"], model.cut_points),
+        decision=np.where(rows["score"] >= model.referral_threshold, "refer", "routine"),
+    )
+    return with_probabilities(rows, model) if model.calibration else rows
+
+
+def _figures(rows: pd.DataFrame, model: Scorer) -> dict[str, Any]:
+    """As `evaluate` gives them for such rows: a case counts as referred by its decision, not by its grade."""
+    sick = rows["target"] >= model.scale.referable
+    referable = referral_figures(sick, rows["decision"] == "refer", rows["score"], rows["patient"])
+    referable["ece"] = expected_calibration_error(sick, rows["p_referable"]) if "p_referable" in rows else None
+    return summarize(rows["target"], rows["diagnosis"], model.scale, groups=rows["patient"]) | {"referable": referable}
+
+
+def _cross_validate(model: Scorer, rows: pd.DataFrame, per: str, sensitivity: float | None) -> pd.DataFrame:
+    """Each row as a calibration on the other patients decides it."""
+    parts = cross_parts(rows["patient"].to_numpy())
+    decided = [decided_by(fitted_to(model, rows.iloc[fit], per, sensitivity), rows.iloc[rest]) for fit, rest in parts]
+    return pd.concat(decided).sort_index()
+
+
+def _sample(labels: Labels, folder: ImageFolder, per: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The photographs to score, as `identify` gives them, and the `target` and `patient` of each unit, by `id_code`.
+
+    An eye is scored from all its photographs, as `predict` will score it, also those that have no grade.
+    """
+    rows = labels.rows
+    if per != "photograph" and not any(map(folder.matches, rows["id_code"])):  # the labels name eyes or patients
+        if per == "patient":
+            rows = rows.assign(patient_name=rows["patient_name"].replace("", None).fillna(rows["id_code"]), eye="left")
+        photographs, labelled = identify(folder.ids, per, folder=folder), identify(rows["id_code"], per, table=rows)
+    else:
+        listed = rows if per == "photograph" else pd.concat([rows, labels.left_out.query("patient != ''")])
+        photographs = identify(listed["id_code"], per, table=listed, folder=folder)
+        labelled = photographs[: len(rows)]
+    truth = join_truth(rows, labelled, per).rename(columns={"diagnosis": "target"})
+    truth["patient"] = truth["patient"].where(truth["patient"] != "", truth["id_code"])
+    at = match_ids(names := photographs["unit"].unique(), truth["id_code"])
+    if len(lacking := truth["id_code"].drop(at[at >= 0])):
+        raise AptosError(
+            f"{folder.root} has no photograph of {pluralize(len(lacking), per)} (first: {lacking.iloc[0]})."
+        )
+    photographs = photographs.assign(
+        unit=photographs["unit"].map(dict(zip(names[at >= 0], truth["id_code"][at[at >= 0]], strict=True)))
+    )
+    return photographs.dropna(subset="unit").reset_index(drop=True), truth
+
+
+def _scored_units(
+    model: Scorer, predict: Predict, folder: ImageFolder, units: pd.DataFrame, truth: pd.DataFrame, per: str
+) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
+    """The usable units with `score`, `target` and `patient`; the `digest` of each usable photograph; and notes."""
+    files = sorted({file for name in units["id_code"] for file in folder.matches(name)})  # the others need no label
+    scores, notes = predict(files or folder.files, ids=units["id_code"].tolist()), []
+    usable = scores.loc[scores["status"] == OK, "id_code"]
+    digests = pd.Series(in_threads(lambda name: Photograph(folder.find(name)).digest, usable), usable.index, dtype=str)
+    for verb, fitted in (("trained", [one.description for one in model.members]), ("calibrated", [model.calibration])):
+        if seen := was_trained_on(fitted, digests.to_frame("digest")).sum():
+            notes.append(
+                f"Warning: the model was {verb} on {seen:,} of these photographs, so the figures flatter it. Start "
+                "from a model that has not seen them."
+            )
+    if (units["patient"] == "").any():
+        notes.append("Where the patient is not known, each photograph counted as a patient of its own.")
+    # Copies of one file count as one patient, so that none is scored by a fit on its twin.
+    patients = units["unit"].map(truth.set_index("id_code")["patient"])
+    groups = name_groups(patients.tolist(), [patients, digests.reindex(units.index, fill_value="")])
+    rows = join_scores(scores, units, per, model.cut_points).merge(truth[["id_code", "target"]])
+    rows["patient"] = rows["id_code"].map(dict(zip(units["unit"], groups, strict=True)))
+    left_out = rows.loc[rows["status"] != OK, "status"]
+    causes = "".join(f"; {number:,} {status}" for status, number in left_out.value_counts().items())
+    share = f"{len(left_out):,} of {pluralize(len(rows), per)} ({len(left_out) / len(rows):.1%}{causes})"
+    notes.append(f"Not graded, and left out: {share}.")
+    return rows.drop(left_out.index).reset_index(drop=True), digests.to_frame("digest"), notes
+
+
+def calibrate_model(
+    model: Scorer,
+    predict: Predict,
+    images: Images,
+    labels: PathLike,
+    out: PathLike | None,
+    *,
+    sensitivity: float | None = None,
+    per: str = "photograph",
+    columns: Columns | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> tuple[Scorer, dict[str, Any]]:
+    """The calibrated model and its report. `predict` gives the scores of `model`."""
+    if not isinstance(labels, str | os.PathLike):
+        raise AptosError("labels must name a file. Save a DataFrame with its to_csv first.")
+    if sensitivity is not None and not 0 < sensitivity < 1:
+        raise AptosError(f"--sensitivity must lie between 0 and 1, such as 0.9, got {sensitivity:g}.")
+    if out is not None:
+        photographs = [images] if isinstance(images, str | os.PathLike) else images
+        inputs = [labels, *photographs, *(member.origin for member in model.members)]
+        check_folder(out, ENSEMBLE_FOLDER._replace(what="a calibrated model"), inputs, overwrite)
+    folder = ImageFolder(images)
+    table = read_labels(labels, columns or Columns(), model.scale, images=folder.ids)
+    if table.rows["pseudo"].any():
+        raise AptosError(f"{labels}: holds pseudo-labels, which are a model's opinion. Calibrate on true grades.")
+    units, truth = _sample(table, folder, per)
+    _check_sample(truth, model, labels, per, sensitivity)
+
+    rows, digests, notes = _scored_units(model, partial(predict, **options), folder, units, truth, per)
+    try:
+        notes += _check_sample(rows, model, labels, per, sensitivity)
+    except AptosError as error:
+        raise AptosError(f"{notes[-1]} Without those, {error}") from error
+    if not sensitivity and model.calibration and model.calibration.referral_threshold is not None:
+        notes.append("The model's referral threshold is not kept. To choose a new one, add --sensitivity.")
+    before, after = decided_by(model, rows), _cross_validate(model, rows, per, sensitivity)
+    calibrated = fitted_to(model, rows, per, sensitivity)
+    assert calibrated.calibration is not None
+    calibrated.calibration = with_training_rows(calibrated.calibration, digests)
+    report = {
+        "format_version": REPORT_FORMAT,
+        "data": f"{pluralize(len(rows), per)} of {labels}, each graded by a calibration on the other patients",
+        "per": per,
+        "n": len(rows),
+        "patients": rows["patient"].nunique(),
+        "sensitivity": sensitivity,
+        "cut_points": {"before": list(model.cut_points), "after": list(calibrated.cut_points)},
+        "referral_threshold": {"before": model.referral_threshold, "after": calibrated.referral_threshold},
+        "before": _figures(before, model),
+        "after": _figures(after, model),
+        **paired_difference(rows["target"], before["diagnosis"], after["diagnosis"], rows["patient"]),
+        "notes": notes,
+    }
+    if out is not None:
+        with atomic_folder(out, overwrite) as written:
+            write_ensemble(written, calibrated)
+            write_json(written / CALIBRATION_REPORT, report)
+            first = ["id_code", "score", "diagnosis", "status"]
+            held_out = after[[*first, *after.columns.drop([*first, "target", "patient"])]]
+            write_table(written / "oof.csv", held_out.assign(group=after["patient"]).round(6))
+    return calibrated, report

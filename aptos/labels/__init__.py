@@ -1,0 +1,1 @@
+"""Label tables: their layouts, ids, eyes and patients."""

@@ -1,0 +1,1 @@
+"""Translating the 2019 project's configs and checkpoints."""

@@ -1,0 +1,1 @@
+"""Kappa and the other figures, their intervals, cut points and referral thresholds."""

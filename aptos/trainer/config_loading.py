@@ -1,0 +1,55 @@
+"""Loading a config, today's or of 2019, with every check."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from aptos.base.config import Config
+from aptos.base.config_files import ConfigLike, Overrides, assign, describe_source, parse_overrides
+from aptos.base.schema import validate
+from aptos.legacy.config import is_legacy, is_legacy_key, translate
+from aptos.trainer.recipe import Recipe
+from aptos.utils.yaml_files import read_yaml
+
+_COMPONENTS = ("loss", "optimizer", "lr_scheduler", "loss_optimizer", "loss_lr_scheduler")
+
+
+def _spell_out(tree: dict[str, Any]) -> None:
+    """Expand what people abbreviate: `loss: mse`, args without the default type, a section left empty."""
+    for key, value in list(tree.items()):
+        default = Config.model_fields[key].default if key in Config.model_fields else None
+        if value is None and key in Config.model_fields:
+            del tree[key]
+        elif key in (*_COMPONENTS, "arch") and isinstance(value, str):
+            tree[key] = {"type": value}
+        elif key in _COMPONENTS and isinstance(value, dict) and default is not None:
+            value.setdefault("type", default.type)
+
+
+def read_config(source: ConfigLike, overrides: Overrides = (), where: object = None) -> Config:
+    """A config from a file or a mapping, in this schema or that of 2019, with `key.path=value` overrides."""
+    if isinstance(source, Config):
+        tree = source.model_dump(mode="json", exclude_unset=True)
+    else:
+        tree = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else read_yaml(source)
+    where = where or describe_source(source)
+    pairs = parse_overrides(overrides)
+    if is_legacy(tree):
+        old = [(key, value) for key, value in pairs if is_legacy_key(tree, key, value)]
+        for key, value in old:
+            assign(tree, key, value)
+        tree, pairs = translate(tree, where, dict(pairs)), [pair for pair in pairs if pair not in old]
+    _spell_out(tree)
+    for key, value in pairs:
+        assign(tree, key, value)
+        _spell_out(tree)
+    return validate(Config, tree, f"{where} with --set" if overrides else where)
+
+
+def load_config(source: ConfigLike, overrides: Overrides = ()) -> Config:
+    """A YAML file or a mapping, today's or of 2019, checked in full and with every default filled in.
+
+    `overrides` are as for `--set`: `["training.epochs=5"]`, or `{"training.epochs": 5}`.
+    """
+    config = read_config(source, overrides)
+    return Recipe.of(config, describe_source(source)).spelled_out(config)

@@ -1,0 +1,168 @@
+"""`aptos evaluate` for eyes, patients and subgroups, and its report."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from browser import LAPTOP, PHONE, open_page
+from helpers import eye, save_image
+from sklearn import metrics as reference
+
+import aptos
+from aptos import AptosError
+from aptos.base.grades import to_grades
+from aptos.labels.patients import identify, join_scores
+from aptos.metrics.implied_cuts import implied_cuts
+from aptos.reporting.text import figures_text
+
+CUTS, THRESHOLD = (0.8, 1.3, 2.1, 3.0), 1.1
+
+
+@pytest.fixture
+def clinic():
+    """Writes `labels.csv` and `scores.csv` for 60 patients with two photographs of each eye, and returns both."""
+    rng = np.random.default_rng(0)
+    ids = [f"{patient}_{side}{shot}" for patient in range(60) for side in "lr" for shot in (1, 2)]
+    truth = rng.choice(5, 120, p=[0.55, 0.15, 0.1, 0.1, 0.1]).repeat(2)
+    labels = pd.DataFrame({"image": ids, "grade": truth, "Camera": np.repeat(["<b>A", "B", ""], 80)})
+    # An eye's mean lies on the same grid as the scores, so the scores leave no doubt about its grade.
+    steps = np.round((truth[::2] + rng.normal(0, 0.6, 120)) * 4).repeat(2) + np.tile([0, 2], 120) * rng.integers(
+        -1, 2, 240
+    )
+    score = steps / 4
+    status = rng.choice(["ok", "poor_quality", "black"], 240, p=[0.7, 0.2, 0.1])
+    scores = pd.DataFrame({"id_code": ids, "score": score, "diagnosis": to_grades(score, CUTS), "status": status})
+    scores.loc[status == "black", ["score", "diagnosis"]] = 0
+    scores = as_predicted(scores, "photograph")
+    labels.to_csv("labels.csv", index=False)
+    scores.to_csv("scores.csv", index=False)
+    return labels, scores
+
+
+def as_predicted(scores, per):
+    joined = join_scores(scores, identify(scores["id_code"], per), per, CUTS, THRESHOLD)
+    return joined.assign(p_referable=1 / (1 + np.exp(2 * (1.3 - joined["score"]))))
+
+
+def write(name, text):
+    Path(name).write_text(text)
+    return name
+
+
+@pytest.mark.parametrize(("per", "supplied"), [("eye", "eye"), ("patient", "patient"), ("patient", "eye")])
+def test_joining_photographs_agrees_with_predict_per(clinic, per, supplied):
+    joined = aptos.evaluate("scores.csv", "labels.csv", per=per)
+    given = aptos.evaluate(as_predicted(clinic[1], supplied), "labels.csv", per=per)
+    for key in ("n", "confusion", "qwk_ci", "referable", "not_graded", "groups"):
+        assert joined[key] == given[key], key
+    assert joined["calibration"]["ece"] == pytest.approx(given["calibration"]["ece"], abs=0.005)
+    assert (joined["counts"]["supplied"], given["counts"]["supplied_as"], joined["groups"]) == (240, supplied, 60)
+
+
+def test_referral_comes_from_the_decision_and_retakes_are_stated(clinic, cli):
+    labels, scores = clinic
+    figures = json.loads(cli("evaluate", "scores.csv", "labels.csv", "--json").stdout)
+    sick, kept = labels["grade"] >= 2, scores["decision"] != "retake"
+    expected = reference.recall_score(sick[kept], scores["decision"][kept] == "refer")
+    assert figures["referable"]["sensitivity"] == pytest.approx(expected)
+    assert figures["referable"]["auroc"] == pytest.approx(reference.roc_auc_score(sick[kept], scores["score"][kept]))
+    expected = reference.recall_score(~sick, scores["decision"] == "routine")
+    assert figures["not_graded"]["as_referred"]["specificity"] == pytest.approx(expected)
+    assert f"Not graded   {(~kept).sum()} of 240 photographs" in figures_text(figures)
+
+
+def test_subgroups_are_the_figures_of_their_rows(clinic):
+    labels, scores = clinic
+    parts = aptos.evaluate("scores.csv", "labels.csv", by=["camera", "eye"])["subgroups"]
+    alone = aptos.evaluate(scores[labels["Camera"] == "B"], "labels.csv")
+    assert (list(parts["camera"]), list(parts["eye"])) == (["(empty)", "<b>A", "B"], ["left", "right"])
+    assert all(parts["camera"]["B"][key] == alone[key] for key in ("n", "qwk", "referable", "not_graded"))
+    assert list(aptos.evaluate("scores.csv", "labels.csv", by="eye", per="patient")["subgroups"]["eye"]) == ["(mixed)"]
+    for column, cause in (("site", "has a column 'site'"), ("image", "240 different values")):
+        with pytest.raises(AptosError, match=cause):
+            aptos.evaluate("scores.csv", "labels.csv", by=column)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "image,grade\n1_l1,1\n1_l2,0\n1_r1,3\n2_l1,0\n",
+        "patient,left_grade,right_grade\n1,1,3\n2,0,\n",
+        "id_code,diagnosis\n1,3\n2,0\n",
+    ],
+)
+def test_grades_without_scores_join_by_the_worst_whatever_the_labels_are_of(labels):
+    predictions = write("p.csv", "id_code,diagnosis\n1_l1,0\n1_l2,3\n1_r1,1\n2_l1,0\n")
+    figures = aptos.evaluate(predictions, write("l.csv", labels), per="patient")
+    assert (figures["n"], figures["accuracy"]) == (2, 1)
+    assert "has the worst grade" in figures_text(figures)
+
+
+def test_an_ungradable_photograph_still_joins_its_eye():
+    predictions = write("p.csv", "id_code,score,diagnosis\na,0.0,0\nb,4.0,4\nc,1.0,1\n")
+    labels = write("l.csv", "image,patient,eye,grade\na,P1,L,2\nb,P1,L,\n")
+    figures = aptos.evaluate(predictions, labels, per="eye")
+    assert figures["accuracy"] == 1
+    assert "1 row of p.csv whose eye is unknown (first: c)" in figures_text(figures)
+
+
+def test_what_cannot_be_told_is_said():
+    plain = write("p.csv", "id_code,diagnosis\na,0\nb,4\n")
+    with pytest.raises(AptosError, match="Cannot tell the patient of 2"):
+        aptos.evaluate(plain, plain, per="patient")
+    with pytest.raises(AptosError, match="'a' could mean more than one"):
+        aptos.evaluate(plain, write("l.csv", "image,grade\nx/a,0\ny/a,1\n"))
+    notes = aptos.evaluate(plain, write("l.csv", "image,grade\ntrain\\A.JPG,0\n./b.png,1\n"))["notes"]
+    assert len(notes) == 1 and "Grades 2, 3, 4 never occur in l.csv" in notes[0]
+
+
+def test_implied_cut_points_give_the_files_grades_and_know_their_gaps():
+    scores = np.array([0.1, 0.7, 1.0, 2.8, 2.9])
+    cuts = implied_cuts(scores, np.array([0, 0, 1, 3, 3]), (0.5, 1.5, 2.5, 3.5))
+    assert (to_grades(scores, cuts.values).tolist(), cuts.misfits) == ([0, 0, 1, 3, 3], 0)
+    assert cuts.doubtful(np.array([0.4, 0.8, 1.0, 2.0])).tolist() == [False, True, False, True]
+    assert implied_cuts(scores, np.array([0, 1, 0, 1, 1]), (0.5,)).misfits == 1
+
+
+def test_old_figures_and_clinics_print(clinic):
+    figures = aptos.evaluate("scores.csv", "labels.csv")
+    old = {key: figures[key] for key in ("data", "n", "qwk", "qwk_ci", "accuracy", "confusion", "notes")}
+    old["referable"] = {"sensitivity": 0.5, "specificity": None, "auroc": None}
+    assert "Sensitivity  0.500\nSpecificity  undefined\n" in figures_text(old)
+    lines = figures_text(old | {"per_clinic": {"North": figures, "South": old}, "worst_clinic": "South"}).splitlines()
+    assert [line.split()[0] for line in lines[:3]] == ["Clinic", "North", "South"] and "worst clinic is South" in lines[
+        3
+    ]
+
+
+def test_the_report_replaces_only_an_earlier_one(cli):
+    labels = write("l.html", "id_code,diagnosis\na,0\n")
+    for report in (labels, write("mine.html", "<p>Mine"), "report.csv"):
+        cli("evaluate", labels, labels, "--report", report, status=1)
+    for _ in range(2):
+        cli("evaluate", labels, labels, "--report", "report.html")
+    assert "not a medical device" in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize("width", [LAPTOP, PHONE])
+def test_the_report_in_a_browser(clinic, width):
+    picture = save_image("a.png", eye())
+    Path("images").mkdir()
+    for id_code in clinic[0]["image"][:200]:
+        Path("images", f"{id_code}.png").hardlink_to(picture)
+    figures = aptos.evaluate("scores.csv", "labels.csv", per="patient", by="camera", report="r.html", images="images")
+    page = open_page(Path("r.html"), width)
+    assert (page.overflow, page.broken_images, page.outside_requests) == (0, [], [])
+    assert page.images > 10
+    shown = [f"{figures['referable'][name]:.3f}" for name in ("sensitivity", "specificity", "ppv", "npv", "auroc")]
+    for phrase in (*shown, "Photographs supplied\t240", "Patients analysed\t60", "<b>A", "not a medical device"):
+        assert phrase in page.text
+
+
+def test_evaluate_does_not_import_torch(clinic):
+    code = "import sys, aptos; aptos.evaluate('scores.csv', 'labels.csv', per='eye', report='r.html'); "
+    subprocess.run([sys.executable, "-c", code + "assert 'torch' not in sys.modules"], check=True)

@@ -1,0 +1,99 @@
+import cv2
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import make_dataset, read_csv, save_image, source, tiny_config
+
+from aptos import AptosError, main
+from aptos.base.config import Data
+from aptos.data_loader.folds import assign_folds, name_groups, split
+from aptos.images.photographs import Photograph
+
+
+def settings(**values):
+    return Data(train=[{"labels": "a", "images": "b"}], **values)
+
+
+def patients(seed, number=400):
+    rng = np.random.default_rng(seed)
+    grades = rng.choice(5, number, p=[0.5, 0.1, 0.25, 0.05, 0.1]).repeat(2)
+    return pd.DataFrame({"diagnosis": grades, "group": np.arange(number).repeat(2).astype(str), "use": "both"})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_folds_are_stratified_and_keep_groups_together(seed):
+    rows = patients(seed)
+    rows["fold"] = assign_folds(rows, settings(fold_seed=seed))
+    assert (rows.groupby("group")["fold"].nunique() == 1).all()
+    counts = pd.crosstab(rows["fold"], rows["diagnosis"])
+    assert len(counts) == 5
+    assert (counts.max() - counts.min() <= 2).all()
+
+
+@pytest.mark.parametrize("share", [0, 0.05, 0.3])
+def test_a_holdout_is_stratified_and_keeps_groups_together(share):
+    rows = patients(0)
+    held_out = pd.Series(assign_folds(rows, settings(holdout=share)) == 0)
+    assert held_out.sum() == int(share * len(rows))
+    assert (held_out.groupby(rows["group"]).nunique() == 1).all()
+    by_grade = held_out.groupby(rows["diagnosis"])
+    assert (abs(by_grade.sum() - share * by_grade.size()) <= 2).all()
+
+
+def test_too_few_photographs_for_the_folds():
+    with pytest.raises(AptosError, match=r"data\.folds"):
+        assign_folds(patients(0, number=3), settings())
+
+
+def test_groups_join_through_patients_and_duplicates():
+    assert name_groups(list("abcde"), [["p", "p", "", "", ""]], [(1, 2)]).tolist() == list("aaade")
+
+
+def test_folds_depend_on_the_fold_seed_alone(own_dataset):
+    def folds(**changes):
+        return main.prepare(tiny_config(own_dataset, changes)).set_index("id_code")["fold"].to_dict()
+
+    first = folds()
+    read_csv(own_dataset / "train.csv")[::-1].to_csv(own_dataset / "train.csv", index=False)
+    assert folds(**{"seed": 9, "data.crop": "ben", "data.img_size": 64}) == first
+    assert folds(**{"data.fold_seed": 1}) != first
+
+
+def test_two_eyes_and_planted_duplicates_share_a_fold(own_dataset):
+    table, images = read_csv(own_dataset / "train.csv"), own_dataset / "train_images"
+    names = [f"{index // 2}_{('left', 'right')[index % 2]}" for index in range(len(table))]
+    for old, new in zip(table["id_code"], names, strict=True):
+        (images / f"{old}.png").rename(images / f"{new}.png")
+    for patient in range(4):
+        mirrored = Photograph(images / f"{patient}_left.png").pixels()[:, ::-1]
+        save_image(images / f"copy{patient}.jpg", cv2.resize(mirrored, None, fx=1.5, fy=1.5))
+    labels = {"id_code": names + [f"copy{n}" for n in range(4)], "diagnosis": [*table["diagnosis"], 0, 1, 2, 3]}
+    pd.DataFrame(labels).to_csv(own_dataset / "train.csv", index=False)
+
+    rows = main.prepare(tiny_config(own_dataset)).set_index("id_code")
+    assert rows["group"].nunique() == 12
+    assert (rows.groupby("group")["fold"].nunique() == 1).all()
+    for patient in range(4):
+        assert rows.loc[[f"{patient}_left", f"{patient}_right", f"copy{patient}"], "group"].nunique() == 1
+
+
+def test_a_source_to_train_on_changes_no_fold_and_is_never_held_out(dataset, tmp_path):
+    extra = make_dataset(tmp_path / "extra", 12, seed=8)
+    alone = main.prepare(tiny_config(dataset))
+    rows = main.prepare(tiny_config(dataset, {"data.train": [source(extra, use="train"), source(dataset)]}))
+    assert rows[:45][["id_code", "fold"]].equals(alone[["id_code", "fold"]])
+    assert set(read_csv(extra / "train.csv")["id_code"]) <= set(split(rows, 1)[0]["id_code"])
+
+
+def test_pretraining_on_one_source_validates_on_all_of_another(dataset, own_dataset):
+    sources = [source(dataset, use="train"), source(own_dataset, use="validate")]
+    run = main.train(tiny_config(dataset, {"data.train": sources, "training.epochs": 1}), "run", fold="all")
+    assert run.finished_folds == [0]
+    assert set(run.oof["id_code"]) == set(read_csv(own_dataset / "train.csv")["id_code"])
+    assert "on 45 photographs" in (run.path / "train.log").read_text()
+
+
+def test_too_few_of_any_grade_is_named_as_the_cause():
+    rows = pd.DataFrame({"diagnosis": range(5), "group": list("abcde"), "use": "both"})
+    with pytest.raises(AptosError, match=r"no grade has more than 1 photograph\. Set data\.holdout to 0"):
+        assign_folds(rows, settings(folds=2))
