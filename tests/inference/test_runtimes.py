@@ -28,7 +28,7 @@ def photos(dataset, monkeypatch):
 
 
 def in_onnx(model):
-    return [isinstance(member, OnnxMember) for member in model.members]
+    return [isinstance(member, OnnxMember) for member in (model.cpu.model if model.cpu else model).members]
 
 
 def test_only_a_large_job_moves_and_its_scores_stay(trained_run, photos):

@@ -282,7 +282,7 @@ def test_overwriting_never_deletes_what_aptos_did_not_write(train):
 def test_a_run_that_appears_while_the_data_is_prepared_is_kept(train, trained_run, monkeypatch):
     prepare_rows = starting.prepare_rows
     monkeypatch.setattr(
-        training, "prepare_rows", lambda data: shutil.copytree(trained_run, "run") and prepare_rows(data)
+        starting, "prepare_rows", lambda data: shutil.copytree(trained_run, "run") and prepare_rows(data)
     )
     with pytest.raises(AptosError, match="another process"):
         train()
