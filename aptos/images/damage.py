@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from PIL.ExifTags import Base
 
-from aptos.images.decoders import DAMAGED, JPEG_END, PhotographError
+from aptos.images.errors import DAMAGED, PhotographError
 
+_JPEG_END = b"\xff\xd9"
 _HARMLESS = re.compile("invalid SOS parameters|unsupported color|subsampling|lossless", re.IGNORECASE)
 # Bytes are left over when a hole has made the decoder finish early. Some cameras leave a few after sound pixels.
 _LEFT_OVER, _SLACK = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]"), 16
@@ -36,7 +37,7 @@ def _decode_strictly(path: Path, data: bytes, times: int) -> np.ndarray | None:
     except (ValueError, KeyError):
         return None
     try:
-        return decode_jpeg(data + JPEG_END, min_width=width, min_height=height, min_factor=times)
+        return decode_jpeg(data + _JPEG_END, min_width=width, min_height=height, min_factor=times)
     except ValueError as error:
         left_over = _LEFT_OVER.search(str(error))
         if _HARMLESS.search(str(error)) or (left_over and int(left_over[1]) <= _SLACK):
@@ -51,7 +52,7 @@ def checked_jpeg_pixels(path: Path, data: bytes, header: Any, start: int, times:
 
     `header` is Pillow's view of `data`, and `start` is where the coded pixels begin.
     """
-    if (end := data.find(JPEG_END, start)) >= 0:
+    if (end := data.find(_JPEG_END, start)) >= 0:
         data = data[:end]
     if header.info.get("progressive") and not _has_every_scan(data[start - 16 :], header.layers):
         raise PhotographError(path, "truncated", DAMAGED)
@@ -83,6 +84,6 @@ def check_tiff(path: Path, data: bytes, header: Any) -> None:
     for start, length in zip(starts, lengths, strict=False):
         strip = data[start : start + length]
         if compression == _TIFF_JPEG:
-            _decode_strictly(path, (tables[:-2] + strip[2:] if tables else strip).removesuffix(JPEG_END), 8)
+            _decode_strictly(path, (tables[:-2] + strip[2:] if tables else strip).removesuffix(_JPEG_END), 8)
         elif strip and not _inflates(strip, limit):
             raise PhotographError(path, "truncated", DAMAGED)

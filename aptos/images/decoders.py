@@ -1,7 +1,6 @@
 """From a file's bytes to pixels, with a decoder for each kind of file. Each knows the size before it decodes."""
 
 import io
-import re
 import struct
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,14 +21,10 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
-from aptos.base.preprocessing import DICOM_SUFFIXES
-from aptos.utils.errors import AptosError
+from aptos.images.errors import DAMAGED, PhotographError
 
-# The mark after the preamble or, in a file without a preamble, a first tag of group 2 or 8.
-_DICOM_START = re.compile(rb"(.{128})?DICM|[\x02\x08]\0[\0-\x18]\0([A-Z]{2}|.\0\0\0)", re.DOTALL)
-DAMAGED = "truncated or damaged; copy or export it again"
 _ODD_TIFF = "this kind of 16-bit TIFF cannot be read; save it as PNG"
-JPEG_END, _PNG_END = b"\xff\xd9", b"\0\0\0\0IEND\xaeB`\x82"
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _PILLOW_ERRORS = (SyntaxError, OSError, ValueError, TypeError, KeyError, struct.error)  # the first: "another format"
 _OPENCV_COMPRESSIONS = (1, 5, 7, 8, 32773, 32946)  # of TIFF: none, LZW, JPEG, deflate, PackBits and the old deflate
 _EXIF_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # for each orientation, the argument of `cv2.flip`
@@ -41,20 +36,12 @@ _FLAGS = {
 }
 
 
-class PhotographError(AptosError):
-    """One photograph cannot be used. `status` is the word for the scores file, `reason` the whole cause."""
-
-    def __init__(self, where: object, status: str = "unreadable", reason: str = "") -> None:
-        self.status, self.reason = status, reason
-        super().__init__(f"{where}: {reason}" if reason else where)
-
-
 class Decoder(NamedTuple):
     size: tuple[int, int]  # (width, height), as stored
     reductions: dict[int, Callable[[], np.ndarray]]  # each gives (H, W, 3) uint8 RGB, upright, that many times smaller
 
 
-def _array(path: Path, data: bytes) -> Decoder:
+def array_decoder(path: Path, data: bytes) -> Decoder:
     try:
         array = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     except (ValueError, EOFError, MemoryError) as error:
@@ -89,8 +76,7 @@ def eight_bits(image: np.ndarray, stated: int = 16) -> np.ndarray:
     used = max(8, int(levels[-1]).bit_length())
     bits = 8 + round(np.log2(np.diff(levels).min())) if 16 < len(levels) <= 256 else 0  # 8 bits, spread out evenly
     if not used <= bits <= 16:
-        # A file that says less than 16 is believed. Else a dim photograph is likelier than a sensor of 11 or 15 bits.
-        bits = stated if used <= stated < min(16, used + 3) else used + (used in (11, 15))
+        bits = stated if used <= stated < min(16, used + 3) else used  # a file that says less than 16 is believed
     return np.minimum(np.right_shift(image, bits - 8, out=image), 255, out=image).astype(np.uint8)
 
 
@@ -149,7 +135,7 @@ def _jpeg_pixels(path: Path, data: bytes, times: int) -> np.ndarray:
         if (image := checked_jpeg_pixels(path, data, header, start, times)) is not None:
             return _upright(image, header)
     if data.find(b"\xff\xda", start) < 0:  # one scan: with padding for its end marker, only missing pixels are an error
-        data = data.removesuffix(JPEG_END) + bytes(16)
+        data = data.removesuffix(b"\xff\xd9") + bytes(16)
     return _opencv_pixels(path, data, _FLAGS[times])
 
 
@@ -201,23 +187,3 @@ def picture_decoder(path: Path, data: bytes) -> Decoder:
     if alpha and (header.format != "PNG" or header.mode in ("1", "L")):
         return Decoder(header.size, {1: partial(_pillow_pixels, path, data)})
     return Decoder(header.size, {1: partial(_opencv_pixels, path, data, flags)})
-
-
-def is_dicom(path: Path) -> bool:
-    """By its suffix or else its first bytes, since clinics' systems also export files with names such as `IM0001`."""
-    if path.suffix.lower() in DICOM_SUFFIXES:
-        return True
-    with suppress(OSError):
-        if path.is_file():  # a pipe may never answer
-            with path.open("rb") as file:
-                return bool(_DICOM_START.match(file.read(132)))
-    return False
-
-
-def decoder_for(path: Path, data: bytes) -> Decoder:
-    """`data` is the content of `path`. A picture's format is told by its content, so a wrong suffix does no harm."""
-    if path.suffix.lower() in DICOM_SUFFIXES or _DICOM_START.match(data):
-        from aptos.images.dicom import dicom_decoder
-
-        return dicom_decoder(path, data)
-    return (_array if path.suffix.lower() == ".npy" else picture_decoder)(path, data)

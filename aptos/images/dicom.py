@@ -1,7 +1,7 @@
 """DICOM photographs, as clinics' systems export them. pydicom is an extra, so it is imported where it is needed.
 
-Headers are often wrong about their pixels. Where the pixels show beyond doubt how they are stored, they decide;
-any other disagreement is refused.
+A header is believed about planes and colours, and a false one gives a picture that is flagged as no retina. One that
+disagrees with the number or the range of its pixels is refused.
 
 A file needs no suffix and no preamble. It may hold RGB, YBR, palette or grey pixels, interleaved or in planes. It may
 be uncompressed or deflated, or use RLE, 8-bit JPEG or JPEG 2000. For other compressions, the message names the
@@ -19,9 +19,8 @@ import cv2
 import numpy as np
 from PIL.JpegImagePlugin import JpegImageFile
 
-from aptos.images.decoders import Decoder, PhotographError, eight_bits, picture_decoder
-from aptos.images.decoders import is_dicom as is_dicom
-from aptos.images.photographs import MAX_BYTES
+from aptos.images.decoders import Decoder, eight_bits, picture_decoder
+from aptos.images.errors import MAX_BYTES, PhotographError
 from aptos.utils.errors import AptosError, first_line
 
 _CODECS = "pip install pylibjpeg pylibjpeg-libjpeg pylibjpeg-openjpeg"
@@ -54,12 +53,8 @@ def _wrong_header(path: Path, detail: str) -> PhotographError:
     )
 
 
-def _roughness(values: np.ndarray, step: int) -> np.ndarray:
-    return np.abs(values[step:] - values[:-step])
-
-
-def _check_layout(path: Path, dataset: Any) -> None:
-    """Hold uncompressed pixels against the header's size, and correct its word on whether colours lie in planes."""
+def _check_size(path: Path, dataset: Any) -> None:
+    """Hold uncompressed pixels against the size that the header states."""
     rows, columns, samples, bits = dataset.Rows, dataset.Columns, dataset.SamplesPerPixel, dataset.BitsAllocated
     colours = dataset.PhotometricInterpretation
     if samples != (1 if colours.startswith(("MONOCHROME", "PALETTE")) else 3):
@@ -70,53 +65,17 @@ def _check_layout(path: Path, dataset: Any) -> None:
         raise PhotographError(path, "truncated", reason)
     if found - expected >= min(rows, columns):  # less is padding
         raise _wrong_header(path, f"{found:,} bytes, where {columns} x {rows} {colours} takes {expected:,}")
-    if samples == 1 or colours.endswith("422") or bits not in (8, 16):
-        return
-    kind = f"{'<' if dataset.file_meta.TransferSyntaxUID.is_little_endian else '>'}u{bits // 8}"
-    values = np.frombuffer(dataset.PixelData, kind, rows * columns * 3)
-    values = values[len(values) // 2 :][: 36 * max(rows, columns)].astype(np.float32)  # some rows from the middle
-    # Neighbours in a plane are alike. Interleaved values are like the third one on.
-    steps, thirds = _roughness(values, 1), _roughness(values, 3).mean()
-    phases = [steps[phase::3].mean() for phase in range(3)]
-    if thirds < 0.5 * steps.mean():
-        dataset.PlanarConfiguration = 0
-    elif max(phases) < min(thirds, 1.5 * min(phases)):
-        dataset.PlanarConfiguration = 1
-    dataset.PlanarConfiguration = dataset.get("PlanarConfiguration") or 0
-    step = 1 if dataset.PlanarConfiguration else 3
-    if _roughness(values, step * rows).mean() < 0.3 * _roughness(values, step * columns).mean():
-        raise _wrong_header(path, "Rows and Columns are swapped")
 
 
-def _to_rgb(stored: np.ndarray, said_ybr: bool) -> np.ndarray:
-    """From (H, W, 3) uint8 samples. Black is (0, 0, 0) in RGB and (0, 128, 128) in YBR, whatever the header says."""
-    from pydicom.pixels import convert_color_space
-
-    sample = stored[::4, ::4].reshape(-1, 3)
-    first, *others = np.median(sample[sample[:, 0] <= np.percentile(sample[:, 0], 2)], axis=0)
-    ybr = said_ybr
-    if first < 40 and (max(others) < 60 or min(others) > 100):
-        ybr = min(others) > 100
-    return convert_color_space(stored, "YBR_FULL", "RGB") if ybr else stored
-
-
-def _stored_samples(path: Path, dataset: Any) -> tuple[np.ndarray, str]:
-    """The samples, and the name of their colour space."""
+def _check_codec(path: Path, syntax: Any) -> None:
     from pydicom.pixels import get_decoder
 
-    syntax = dataset.file_meta.TransferSyntaxUID
     try:
-        decoder = get_decoder(syntax)
+        plugins = get_decoder(syntax).available_plugins
     except NotImplementedError as error:
         raise PhotographError(path, "unreadable", f"{syntax.name} cannot be read; export it uncompressed") from error
-    if not syntax.is_compressed:
-        _check_layout(path, dataset)
-    elif "JPEG" in syntax.name and dataset.SamplesPerPixel == 3:
-        dataset.PlanarConfiguration = 0  # these codecs have their own layout
-    if not decoder.is_available or ("Extended" in syntax.name and decoder.available_plugins == ("pillow",)):
+    if not plugins or ("Extended" in syntax.name and plugins == ("pillow",)):  # Pillow reads only 8 bits of these
         raise PhotographError(path, "unreadable", f"its compression is {syntax.name}, which needs `{_CODECS}`")
-    image, properties = decoder.as_array(dataset, raw=True, correct_unused_bits=syntax.is_compressed)
-    return image, str(properties["photometric_interpretation"])
 
 
 def _unsigned(path: Path, image: np.ndarray, dataset: Any) -> tuple[np.ndarray, int]:
@@ -136,10 +95,16 @@ def _unsigned(path: Path, image: np.ndarray, dataset: Any) -> tuple[np.ndarray, 
 
 
 def _dicom_pixels(path: Path, dataset: Any) -> np.ndarray:
-    from pydicom.pixels import apply_color_lut
+    from pydicom.pixels import apply_color_lut, pixel_array
 
     try:
-        image, colours = _stored_samples(path, dataset)
+        syntax, colours = dataset.file_meta.TransferSyntaxUID, dataset.PhotometricInterpretation
+        if syntax.is_compressed:
+            _check_codec(path, syntax)
+        else:
+            _check_size(path, dataset)
+        planes = 0 if "JPEG" in syntax.name else dataset.get("PlanarConfiguration") or 0  # JPEG has its own layout
+        image = pixel_array(dataset, planar_configuration=planes, correct_unused_bits=syntax.is_compressed)
         if colours == "PALETTE COLOR":
             image, bits = apply_color_lut(image, dataset)[..., :3].astype(np.uint16), 16
         else:
@@ -152,46 +117,26 @@ def _dicom_pixels(path: Path, dataset: Any) -> np.ndarray:
     if colours == "MONOCHROME1":  # its lowest value is white
         image = 2 ** max(8, int(image.max()).bit_length()) - 1 - image
     image = image.astype(np.uint8) if bits == 8 else eight_bits(image, bits)
-    if image.ndim == 2:
-        return cv2.cvtColor(image, cv2.COLOR_GRAY2RGB)
-    return _to_rgb(image, colours.startswith(("YBR_FULL", "YBR_PARTIAL")))
-
-
-def _unmarked_jpeg_pixels(decoder: Decoder, frame: bytes) -> np.ndarray:
-    """Of a JPEG that does not name its colour space. libjpeg would guess YBR, and the header says RGB."""
-    decoder.reductions[8]()  # refuses damage
-    picture = JpegImageFile(io.BytesIO(frame + b"\xff\xd9"))
-    picture.draft("YCbCr", None)  # the samples as they are stored
-    return _to_rgb(np.asarray(picture), said_ybr=False)
-
-
-def _lossless_jpeg_pixels(decoder: Decoder, colours: str) -> np.ndarray:
-    stored = decoder.reductions[1]()
-    return 255 - stored if colours == "MONOCHROME1" else _to_rgb(stored, colours.startswith("YBR"))
+    return cv2.cvtColor(image, cv2.COLOR_GRAY2RGB) if image.ndim == 2 else image
 
 
 def _jpeg_decoder(path: Path, dataset: Any) -> Decoder | None:
-    """An 8-bit JPEG describes itself, so it is read as a JPEG file is. None for any other pixels."""
+    """An 8-bit JPEG is read as a JPEG file is, which is quicker and finds damage. None if that gives other colours."""
     from pydicom import uid
     from pydicom.encaps import generate_frames
 
     syntax, colours = dataset.file_meta.TransferSyntaxUID, dataset.PhotometricInterpretation
-    if syntax not in uid.JPEGTransferSyntaxes or colours == "PALETTE COLOR":
+    if syntax not in uid.JPEGTransferSyntaxes or colours in ("PALETTE COLOR", "MONOCHROME1"):
         return None
     frame = next(generate_frames(dataset.PixelData, number_of_frames=1))
     try:
-        header = JpegImageFile(io.BytesIO(frame))
+        markers = JpegImageFile(io.BytesIO(frame)).info
     except SyntaxError:  # more than 8 bits
         return None
-    decoder = picture_decoder(path, frame)
+    size, reductions = picture_decoder(path, frame)
     if "Lossless" in syntax.name:  # libjpeg neither reduces these, nor converts their colours
-        return Decoder(decoder.size, {1: partial(_lossless_jpeg_pixels, decoder, colours)})
-    if colours == "MONOCHROME1":
-        return Decoder(decoder.size, {1: lambda: 255 - decoder.reductions[1]()})
-    plain = [layer[1:3] for layer in header.layer] == [(1, 1)] * 3 and header.layer[0][0] != ord("R")
-    if colours == "RGB" and plain and "adobe" not in header.info:
-        return Decoder(decoder.size, {1: partial(_unmarked_jpeg_pixels, decoder, frame)})
-    return decoder
+        return None if colours.startswith("YBR") else Decoder(size, {1: reductions[1]})
+    return Decoder(size, reductions) if colours != "RGB" or "jfif" in markers or "adobe" in markers else None
 
 
 def dicom_decoder(path: Path, data: bytes) -> Decoder:

@@ -38,9 +38,9 @@ def _cut_off(image: np.ndarray, rows: slice, small: np.ndarray) -> bool:
     return abs(bottom - top) > 0.5 and len(beyond) > len(image) / 10 and not beyond.any()
 
 
-def flag(photograph: Photograph, decode: int = 0) -> str:
-    """`ok`, or a key of `FLAGS`. `decode` is as in `crop_photograph`, whose pixels this shares."""
-    image, box = locate(photograph, decode)
+def flag(photograph: Photograph) -> str:
+    """`ok`, or a key of `FLAGS`."""
+    image, box = locate(photograph)
     small = cv2.resize(cv2.resize(image[box], (2 * SIDE, 2 * SIDE)), (SIDE, SIDE), interpolation=cv2.INTER_AREA)
     red, green, blue = (channel.astype(np.float32) for channel in cv2.split(small))
     bright, dull = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)

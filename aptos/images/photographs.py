@@ -9,24 +9,24 @@ import threading
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from aptos.base.preprocessing import SUFFIXES
-from aptos.images.decoders import PhotographError as PhotographError
-from aptos.images.decoders import decoder_for, is_dicom
+from aptos.base.preprocessing import DICOM_SUFFIXES, SUFFIXES
+from aptos.images.decoders import Decoder, array_decoder, picture_decoder
+from aptos.images.errors import MAX_BYTES, MAX_PIXELS, MIN_SIDE
+from aptos.images.errors import PhotographError as PhotographError
 from aptos.utils.errors import AptosError, ProblemsError, bullets, pluralize
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
 
-MAX_BYTES = 200_000_000
-MAX_PIXELS = 200_000_000
-MIN_SIDE = 16
+# The mark after the preamble or, in a file without a preamble, a first tag of group 2 or 8.
+_DICOM_START = re.compile(rb"(.{128})?DICM|[\x02\x08]\0[\0-\x18]\0([A-Z]{2}|.\0\0\0)", re.DOTALL)
 # Threads take turns to decode photographs with more pixels than this, so that memory does not grow with the cores.
 HUGE = 50_000_000
 _ONE_AT_A_TIME = threading.Lock()
@@ -51,6 +51,17 @@ def id_key(id_code: str) -> str:
 
 def _unreadable_folder(error: OSError) -> None:
     logger.warning(f"Warning: passed over the folder {error.filename}, which cannot be read ({error.strerror}).")
+
+
+def is_dicom(path: Path) -> bool:
+    """By its suffix or else its first bytes, since clinics' systems also export files with names such as `IM0001`."""
+    if path.suffix.lower() in DICOM_SUFFIXES:
+        return True
+    with suppress(OSError):
+        if path.is_file():  # a pipe may never answer
+            with path.open("rb") as file:
+                return bool(_DICOM_START.match(file.read(132)))
+    return False
 
 
 def _is_photograph(path: Path) -> bool:
@@ -155,6 +166,15 @@ class ImageFolder:
         return sorted(path for paths in self._paths.values() for path in paths if path not in listed)
 
 
+def _decoder_for(path: Path, data: bytes) -> Decoder:
+    """`data` is the content of `path`. A picture's format is told by its content, so a wrong suffix does no harm."""
+    if path.suffix.lower() in DICOM_SUFFIXES or _DICOM_START.match(data):
+        from aptos.images.dicom import dicom_decoder
+
+        return dicom_decoder(path, data)
+    return (array_decoder if path.suffix.lower() == ".npy" else picture_decoder)(path, data)
+
+
 class Photograph:
     """One image file, read once and decoded on demand.
 
@@ -173,7 +193,7 @@ class Photograph:
             self._data = self.path.read_bytes()
         except OSError as error:
             raise PhotographError(path, "unreadable", f"cannot be read ({error.strerror})") from error
-        self.size, self._reductions = decoder_for(self.path, self._data)
+        self.size, self._reductions = _decoder_for(self.path, self._data)
         width, height = self.size
         if width * height > MAX_PIXELS:
             raise PhotographError(path, "too_large", f"{width} x {height} pixels, over the limit of 200 megapixels")

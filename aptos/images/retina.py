@@ -1,5 +1,7 @@
 """Finding the retina in a photograph."""
 
+import hashlib
+
 import cv2
 import numpy as np
 
@@ -142,3 +144,8 @@ def locate(photograph: Photograph, size: int = DECODE_SIDE) -> tuple[np.ndarray,
     if size not in photograph.located:
         photograph.located[size] = _locate(photograph, size)
     return photograph.located[size]
+
+
+def pixel_hash(photograph: Photograph) -> str:
+    """Of the pixels that `locate` gives, so that a copy has the same one whatever its name, metadata or container."""
+    return hashlib.sha256(np.ascontiguousarray(locate(photograph)[0]).data).hexdigest()[:32]

@@ -1,6 +1,6 @@
 """Photographs to batches of crops, decoded on every core while the network works on the batch before."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +10,7 @@ from aptos.base.statuses import OK
 from aptos.images.crops import crop_photograph, is_cropped
 from aptos.images.flags import flag
 from aptos.images.photographs import ImageFolder, Photograph, PhotographError
+from aptos.images.retina import pixel_hash
 from aptos.utils.errors import ProblemsError, first_line, pluralize
 from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads, progress
@@ -43,6 +44,7 @@ class CropStream:
         self.ids, self.read, self.strict = list(ids), read, strict
         self.failures: dict[int, PhotographError] = {}  # by index in `ids`: those that get no score
         self.flags: dict[str, str] = {}  # by id: the status of those that are not what a model is made for
+        self.hashes: dict[str, tuple[str, str]] = {}  # by id: the file's digest and its `pixel_hash`
         self.stopped = False  # set it, and no further batch is read
 
     def fail(self, row: int, status: str, reason: str) -> None:
@@ -110,6 +112,7 @@ class PhotographStream(CropStream):
     """The photographs of a folder, a file or a list of files: all of them, sorted by id, or just `ids`.
 
     In a `forgiving` stream, an unforeseen error of a library also counts as a failure of that one photograph.
+    `accepted` are the flags that do not count, because the model was trained on such photographs.
     """
 
     def __init__(
@@ -120,23 +123,20 @@ class PhotographStream(CropStream):
         cropped: bool | None = None,
         strict: bool = True,
         forgiving: bool = False,
+        accepted: Collection[str] = (),
     ) -> None:
-        self.folder, self.crop_specs, self.cropped, self.forgiving = (
-            ImageFolder(images),
-            set(crop_specs),
-            cropped,
-            forgiving,
-        )
+        self.folder, self.crop_specs = ImageFolder(images), set(crop_specs)
+        self.cropped, self.forgiving, self.accepted = cropped, forgiving, accepted
         super().__init__(self.folder.ids if ids is None else ids, self.crop, strict)
 
     def crop(self, id_code: str) -> Crops:
-        """Each photograph is decoded once, however many ways it is cropped."""
-        side = max(crop_spec.img_size for crop_spec in self.crop_specs)
         try:
             photograph = Photograph(self.folder.find(id_code))
-            if not is_cropped(photograph.path, self.cropped) and (status := flag(photograph, side)) != OK:
+            self.hashes[id_code] = (photograph.digest, pixel_hash(photograph))
+            status = OK if is_cropped(photograph.path, self.cropped) else flag(photograph)
+            if status not in (OK, *self.accepted):
                 self.flags[id_code] = status
-            return {one: crop_photograph(photograph, one, cropped=self.cropped, decode=side) for one in self.crop_specs}
+            return {one: crop_photograph(photograph, one, cropped=self.cropped) for one in self.crop_specs}
         except Exception as error:
             if self.forgiving and not isinstance(error, PhotographError):
                 raise PhotographError(id_code, "unreadable", first_line(error)) from error

@@ -50,11 +50,11 @@ def test_any_depth_gives_the_8_bit_picture_however_dim(bits):
             assert np.array_equal(pixels(deep_file(deep, suffix, alpha)), image)
 
 
-@pytest.mark.parametrize(("bits", "dimmed"), [(9, 1), (10, 1), (12, 1), (12, 2), (13, 1), (14, 1), (16, 1), (16, 2)])
-def test_a_sensor_that_uses_all_its_levels_gives_the_8_bit_picture(bits, dimmed):
-    image, step = EYE // dimmed, 2 ** (bits - 8)
-    deep = image.astype(int) * step + np.random.default_rng(bits).integers(step, size=EYE.shape)
-    assert np.array_equal(pixels(deep_file(deep)), image)
+@pytest.mark.parametrize("bits", range(9, 17))
+def test_a_sensor_that_uses_all_its_levels_gives_the_8_bit_picture(bits):
+    step = 2 ** (bits - 8)
+    deep = EYE.astype(int) * step + np.random.default_rng(bits).integers(step, size=EYE.shape)
+    assert np.array_equal(pixels(deep_file(deep, ".tif")), EYE)
 
 
 def test_white_text_does_not_darken_12_bits_and_alpha_masks_them():

@@ -14,6 +14,7 @@ from pydicom.pixels import convert_color_space
 
 from aptos.images import dicom as dicom_module
 from aptos.images.dicom import patient_and_eye
+from aptos.images.flags import flag
 from aptos.images.photographs import ImageFolder, Photograph, PhotographError
 
 EYE = eye(height=200)
@@ -32,9 +33,9 @@ def dicom(pixels=EYE, colours="RGB", bits=8, syntax=None, path="a.dcm", **tags):
     return Path(path)
 
 
-def encoded(**settings):
+def encoded(pixels=EYE, **settings):
     buffer = io.BytesIO()
-    Image.fromarray(EYE).save(buffer, **settings)
+    Image.fromarray(pixels).save(buffer, **settings)
     return encapsulate([buffer.getvalue()])
 
 
@@ -101,10 +102,6 @@ FORMS = {
     "deflated": lambda: dicom(syntax=uid.DeflatedExplicitVRLittleEndian),
     "signed": lambda: dicom(EYE.astype(np.int16) * 16 - 2048, bits=16),
     "12 high bits": lambda: dicom(EYE.astype(np.uint16) * 256, bits=16, BitsStored=12),
-    "planes said to be interleaved": lambda: dicom(PixelData=EYE.transpose(2, 0, 1).tobytes()),
-    "interleaved said to be planes": lambda: dicom(PlanarConfiguration=1),
-    "rgb said to be ybr": lambda: dicom(colours="YBR_FULL"),
-    "ybr said to be rgb": lambda: dicom(convert_color_space(EYE, "RGB", "YBR_FULL")),
     "jpeg said to be rgb": lambda: as_jpeg("RGB", {"subsampling": 1}),
     "full jpeg said to be rgb": lambda: as_jpeg("RGB", {"subsampling": 0}),
     "jpeg said to be planes": lambda: as_jpeg("YBR_FULL_422", {"subsampling": 1}, PlanarConfiguration=1),
@@ -131,6 +128,28 @@ def test_each_form_gives_the_photograph(form):
     assert np.abs(Photograph(FORMS[form]()).pixels().astype(int) - EYE).mean() < 2
 
 
+FALSE_HEADERS = {
+    "planes said to be interleaved": lambda image: dicom(image, PixelData=image.transpose(2, 0, 1).tobytes()),
+    "interleaved said to be planes": lambda image: dicom(image, PlanarConfiguration=1),
+    "rgb said to be ybr": lambda image: dicom(image, "YBR_FULL"),
+    "ybr said to be rgb": lambda image: dicom(convert_color_space(image, "RGB", "YBR_FULL")),
+}
+
+
+@pytest.mark.parametrize("header", FALSE_HEADERS)
+def test_the_picture_that_a_false_header_gives_is_flagged(header):
+    for image in (eye(seed=0, height=200), eye(seed=1, height=200), EYE[:150, :200].copy()):
+        assert flag(Photograph(FALSE_HEADERS[header](image))) != "ok"
+
+
+def test_the_surround_has_no_say_in_the_colours():
+    surround = ~EYE.any(axis=2, keepdims=True)
+    jpeg = encoded(np.where(surround, 255, EYE), format="JPEG", quality=95, subsampling=0)
+    ybr = convert_color_space(EYE, "RGB", "YBR_FULL") * ~surround
+    for path in (dicom(syntax=uid.JPEGBaseline8Bit, PixelData=jpeg), dicom(ybr, "YBR_FULL", path="b.dcm")):
+        assert np.abs(Photograph(path).pixels().astype(int) - EYE)[~surround[..., 0]].mean() < 2
+
+
 @pytest.mark.parametrize(("colours", "stored"), [("MONOCHROME2", EYE[..., 1]), ("MONOCHROME1", 255 - EYE[..., 1])])
 def test_grey_levels_run_from_black_to_white(colours, stored):
     assert np.array_equal(Photograph(dicom(stored, colours)).pixels(), EYE[..., [1, 1, 1]])
@@ -145,7 +164,6 @@ def test_grey_levels_run_from_black_to_white(colours, stored):
         ({"SamplesPerPixel": 1}, "header disagrees"),
         ({"PhotometricInterpretation": "YBR_FULL_422"}, "header disagrees"),
         ({"Columns": 150}, "header disagrees"),
-        ({"pixels": EYE[:, :120].copy(), "Rows": 120, "Columns": 200}, "swapped"),
         ({"pixels": EYE.astype(np.uint16) * 16 + 1, "bits": 12, "BitsStored": 8}, "BitsStored"),
         ({"syntax": uid.HTJ2KLossless, "PixelData": encapsulate([b"ab"])}, "pylibjpeg-openjpeg"),
         ({"syntax": uid.JPEGBaseline8Bit, "PixelData": encoded(format="JPEG")[:-2000] + bytes(2000)}, "damaged"),
