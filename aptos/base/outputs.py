@@ -19,6 +19,7 @@ from aptos.utils.files import PathLike, check_writable
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".parquet")
 _WEIGHT_SUFFIXES = (".safetensors", ".onnx", ".pt", ".pth", ".ckpt")
 _BINARY_SUFFIXES = (*SUFFIXES, *_WORKBOOK_SUFFIXES, *_WEIGHT_SUFFIXES, ".zip", ".gz", ".pdf")
+_START_BYTES = 4096
 Inputs = Iterable[PathLike | None]
 
 
@@ -27,7 +28,6 @@ class FileKind(NamedTuple):
     suffixes: Sequence[str]  # the usual one first
     start: bytes  # a regular expression that is found near the start of an earlier file of this kind
     refused: Sequence[str] | None = None  # if given, any suffix but these will do
-    reach: int = 4096  # how many bytes count as the start
 
 
 def table_kind(what: str = "a table", *columns: str) -> FileKind:
@@ -45,16 +45,26 @@ def page_kind(what: str, title: str) -> FileKind:
 PLOT_FILE = FileKind(
     "a picture", [".png", ".jpg", ".jpeg", ".pdf", ".svg"], rb"Matplotlib|\A%PDF.*\n%\xac\xdc|JFIF\0...\0n\0n"
 )
-EXPORT_FILE = FileKind("an exported model", [".onnx"], rb"\n\x05aptos\x12", reach=2**31)  # the key of its manifest
+EXPORT_FILE = FileKind("an exported model", [".onnx"], rb"")
 CONFIG_FILE = FileKind("a config", [".yml"], rb"", (*_BINARY_SUFFIXES, ".csv", ".tsv", ".txt", ".json", ".html"))
+
+
+def has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
 
 
 def is_foreign(path: Path, kind: FileKind) -> bool:
     """Whether a file is there that holds something else than this `kind`."""
-    if not (path.is_file() and (size := path.stat().st_size)):
+    if not has_content(path):
         return False
     with path.open("rb") as file:
-        return not re.search(kind.start, file.read(min(kind.reach, size)))
+        return not re.search(kind.start, file.read(_START_BYTES))
+
+
+def check_absent(path: PathLike, overwrite: bool) -> None:
+    """For a model or a label file, which replaces even one of its own kind only on request."""
+    if has_content(Path(path)) and not overwrite:
+        raise AptosError(f"{path} exists. Name another file, or add --overwrite.")
 
 
 def _check_kind(path: Path, kind: FileKind) -> None:

@@ -16,6 +16,7 @@ from aptos.inference.heat_maps import Explanation, explain_stream
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images, PhotographStream
 from aptos.labels.label_files import read_ids
+from aptos.main.prediction import loaded
 from aptos.reporting.contact_sheet import save_figure
 from aptos.reporting.heat_pictures import heat_figure
 from aptos.utils.errors import AptosError, pluralize
@@ -45,13 +46,19 @@ def _picture_paths(stream: PhotographStream, images: Images, out: Path) -> dict[
 
 
 def explain(
-    model: Predictor, images: Images, out: PathLike, *, ids: PathLike | None = None, columns: Columns | None = None
+    model: Predictor | PathLike,
+    images: Images,
+    out: PathLike,
+    *,
+    ids: PathLike | None = None,
+    columns: Columns | None = None,
 ) -> pd.DataFrame:
     """Write `ID.heat.png` into the folder `out`, for every photograph or for those in the table `ids`.
 
     Returns `id_code`, `score`, `diagnosis` and `picture`. Photographs that cannot be graded are an error, once
     the others have been drawn.
     """
+    model = loaded(model)
     stream = model.stream(images, read_ids(ids, columns or Columns()) if ids else None, strict=False)
     pictures, rows = _picture_paths(stream, images, Path(out)), []
 

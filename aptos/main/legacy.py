@@ -10,7 +10,7 @@ from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, input_paths
 from aptos.base.grades import to_grades
 from aptos.base.outputs import check_tables, table_kind
-from aptos.images.photographs import without_suffix
+from aptos.images.photographs import ImageFolder, Photograph
 from aptos.inference.predictor import Predictor, load
 from aptos.inference.stream import CropBatch
 from aptos.labels.label_files import read_labels
@@ -20,6 +20,7 @@ from aptos.model.provenance import was_trained_on
 from aptos.trainer.config_loading import load_config
 from aptos.utils.csv_files import write_table
 from aptos.utils.files import PathLike
+from aptos.utils.progress import in_threads
 
 CLAMP = 0.4  # as in 2019, the score of a pass lies at most this far outside the scale
 
@@ -63,13 +64,15 @@ def _pass_scores(predictor: Predictor, images: Path, ids: list[str], passes: int
     return scores
 
 
-def _training_note(predictor: Predictor, rows: pd.DataFrame) -> list[str]:
+def _training_note(predictor: Predictor, images: Path, ids: list[str]) -> list[str]:
     descriptions = [member.description for member in predictor.members]
     if any(description.trained_on is None for description in descriptions):
         return [
             "These are the training photographs. The model may have learned from most, so this is no held-out score."
         ]
-    seen = was_trained_on(descriptions, rows.assign(stem=rows["id_code"].map(without_suffix))).sum()
+    folder = ImageFolder(images)
+    digests = in_threads(lambda id_code: Photograph(folder.find(id_code)).digest, ids)
+    seen = was_trained_on(descriptions, pd.DataFrame({"digest": list(digests)})).sum()
     return [f"The model was trained on {seen:,} of these photographs, so this is no held-out score."] if seen else []
 
 
@@ -81,7 +84,8 @@ def score_training_set(
     folder = settings.testing.data_dir
     check_tables([out], _inputs_of(settings), table_kind("a table of `aptos test`", "id_code", "0", "target"))
     rows = read_labels(folder / "train.csv", scale=predictor.scale).rows
-    scores = _pass_scores(predictor, folder / "train_images", rows["id_code"].tolist(), settings.testing.passes)
+    images, ids = folder / "train_images", rows["id_code"].tolist()
+    scores = _pass_scores(predictor, images, ids, settings.testing.passes)
     passes = scores.clip(-CLAMP, predictor.scale.top + CLAMP)
     grades = to_grades(passes.mean(axis=1), predictor.cut_points)
     table = pd.concat([rows["id_code"], pd.DataFrame(passes).round(6)], axis=1)
@@ -92,5 +96,5 @@ def score_training_set(
         "data": f"all of {folder / 'train.csv'}",
         **figures,
         "mse": float(((grades - rows["diagnosis"]) ** 2).mean()),
-        "notes": figures["notes"] + _training_note(predictor, rows),
+        "notes": figures["notes"] + _training_note(predictor, images, ids),
     }

@@ -1,7 +1,6 @@
 """`predict`, `calibrate` and `pseudo-label`: putting a model to use on a folder of photographs."""
 
 import logging
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +8,13 @@ import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale
-from aptos.base.outputs import check_tables, is_foreign, model_inputs, table_kind
+from aptos.base.outputs import check_absent, check_tables, is_foreign, model_inputs, table_kind
 from aptos.base.statuses import OK
-from aptos.base.submissions import check_submission, keep_copy, replacing_submission
-from aptos.images.photographs import without_suffix
-from aptos.inference.predictor import Predictor
+from aptos.base.submissions import DEFAULT_SUBMISSION, check_same_ids, differs, is_protected, keep_copy, make_way
+from aptos.inference.predictor import Predictor, load
 from aptos.inference.stream import Images
 from aptos.labels.label_files import MODEL_LABELLED, read_id_rows, read_patients
-from aptos.model.provenance import was_trained_on
-from aptos.utils.csv_files import write_submission, write_table
+from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike
 
@@ -37,57 +34,80 @@ def _id_table(ids: PathLike | None, columns: Columns | None) -> pd.DataFrame | N
     return read_id_rows(ids, columns or Columns()) if ids else None
 
 
-def _are_learnt(model: Predictor, grades: dict[str, str]) -> bool:
-    """Whether the model was trained on some of these ids, each with just the grade that is given here."""
-    rows = pd.DataFrame({"stem": list(map(without_suffix, grades)), "diagnosis": list(grades.values())})
-    descriptions = [member.description for member in model.members]
-    each_grade = pd.concat(rows.assign(diagnosis=grade) for grade in range(model.scale.size))
-    known = was_trained_on(descriptions, each_grade).reshape(model.scale.size, len(rows)).any(axis=0)
-    return bool(known.any() and was_trained_on(descriptions, rows)[known].all())
+def loaded(model: Predictor | PathLike) -> Predictor:
+    return model if isinstance(model, Predictor) else load(model)
 
 
-def calibrate(model: Predictor, images: Images, labels: PathLike, out: PathLike, **options: Any) -> dict[str, Any]:
+def _known_ids(model: Predictor, images: Images, ids: list[str] | None, per: str | None) -> list[str] | None:
+    """Those of the submission, unless its rows may be eyes or patients."""
+    per = per or (model.calibration.per if model.calibration else "photograph")
+    return model.stream(images, ids).ids if per == "photograph" else None
+
+
+def _scores_beside(out: Path) -> Path:
+    """Nothing can lie beside `/dev/stdout` and the like, so their scores go into the working folder."""
+    folder = Path() if out.parent in (Path("/dev"), Path("/dev/fd")) else out.parent
+    return folder / f"{out.stem}-scores.csv"
+
+
+def calibrate(
+    model: Predictor | PathLike, images: Images, labels: PathLike, out: PathLike, **options: Any
+) -> dict[str, Any]:
     """Write a model that is fitted to one clinic, and return its figures. `options` go to `model.calibrate`."""
-    report = model.calibrate(images, labels, out, **options).calibration_report
+    report = loaded(model).calibrate(images, labels, out, **options).calibration_report
     assert report is not None
     logger.info(f"Wrote the calibrated model to {out}.")
     return report
 
 
+def _write_scores(path: Path, result: pd.DataFrame) -> None:
+    write_table(path, result.round(6))
+    doubts = (result["status"] != OK).sum()
+    statuses = f", where the status of {pluralize(doubts, 'row')} is not `ok`" if doubts else ""
+    logger.info(f"Wrote the scores to {path}{statuses}.")
+
+
 def predict(
-    model: Predictor,
+    model: Predictor | PathLike,
     images: Images,
-    out: PathLike = "submission.csv",
+    out: PathLike = DEFAULT_SUBMISSION,
     *,
     ids: PathLike | None = None,
     scores: PathLike | None = None,
     columns: Columns | None = None,
+    overwrite: bool = False,
     **options: Any,
 ) -> pd.DataFrame:
     """Write a submission, and on request the scores. `ids` is a table of ids; `options` go to `model.predict`.
 
-    Probabilities go into the scores file. If none is named, it is written beside `out`.
+    If no scores file is named, decisions and any status but `ok` go into `NAME-scores.csv` beside `out`.
+    Without `overwrite`, an earlier `submission.csv` is kept as a numbered copy, and any other file is refused.
     """
-    if options.get("probabilities") and not scores:
-        scores = Path(out).with_name(f"{Path(out).stem}-scores.csv")
+    model, out = loaded(model), Path(out)
     inputs = [ids, *model_inputs(member.origin for member in model.members)]
-    check_tables([out, scores], inputs)
-    check_tables([scores], inputs, SCORES_FILE)
+    scores_file = Path(scores) if scores else _scores_beside(out)
+    check_tables([out, scores_file], inputs)
+    check_tables([scores_file], inputs, SCORES_FILE)
     table = _id_table(ids, columns)
     listed = None if table is None else table["id_code"].tolist()
-    check_submission(out, listed, partial(_are_learnt, model))
+    if is_protected(out) and not overwrite:
+        check_same_ids(out, _known_ids(model, images, listed, options.get("per")))
+
     result = model.predict(images, ids=listed, patients=table, **options)
-    if scores:
-        write_table(scores, result.round(6))
-        logger.info(f"Wrote the scores to {scores}.")
-    with replacing_submission(out):
-        write_submission(out, result[["id_code", "diagnosis"]])
+    submission = result[["id_code", "diagnosis"]]
+    refused = not overwrite and is_protected(out) and differs(out, submission)
+    says_more = "decision" in result or (result["status"] != OK).any()
+    if scores or says_more or refused or scores_file.exists():  # an earlier one must not pass for this submission's
+        _write_scores(scores_file, result)
+    if not overwrite:
+        make_way(out, submission)
+    write_table(out, submission)
     logger.info(f"Wrote {pluralize(len(result), 'grade')} to {out} ({grade_counts(result['diagnosis'], model.scale)}).")
     return result
 
 
 def pseudo_label(
-    model: Predictor,
+    model: Predictor | PathLike,
     images: Images,
     out: PathLike,
     *,
@@ -105,9 +125,9 @@ def pseudo_label(
     """
     from aptos.metrics.calibration_fitting import confidence  # its SciPy would delay every `predict`
 
+    model = loaded(model)
     check_tables([out], [ids, *model_inputs(member.origin for member in model.members)])
-    if Path(out).is_file() and not overwrite:
-        raise AptosError(f"{out} exists. Name another file, or add --overwrite.")
+    check_absent(out, overwrite)
     listed = _id_table(ids, columns)
     result = model.predict(images, ids=None if listed is None else listed["id_code"].tolist(), **options)
     result["confidence"] = confidence(result["score"].to_numpy(), result["diagnosis"].to_numpy(), model.cut_points)

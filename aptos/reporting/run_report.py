@@ -2,26 +2,20 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from aptos.inference.heat_maps import HeatMap
+from aptos.analysis.mistakes import Mistake, worst_mistakes
+from aptos.base.run import Run
+from aptos.inference.ensemble_folder import CALIBRATION_REPORT, is_ensemble
+from aptos.inference.run_folds import check_folds
 from aptos.metrics.figures import scale_of
 from aptos.reporting import heat_pictures, run_plots, text
 from aptos.reporting.html import figure_uri, image_uri, render
-
-
-@dataclass(frozen=True)
-class Mistake:
-    id_code: str
-    target: int
-    diagnosis: int
-    score: float
-    maps: Sequence[HeatMap] = ()
-    problem: str = ""  # why there are no maps
+from aptos.utils.errors import AptosError
+from aptos.utils.files import PathLike
 
 
 def _short_paths(line: str) -> str:
@@ -61,3 +55,33 @@ def render_run(
         image_uri=image_uri,
         short_paths=_short_paths,
     )
+
+
+def _setup(config: dict[str, Any]) -> list[str]:
+    arch, data = config["arch"], config["data"]
+    return [arch["type"], f"{arch['args']['head']} head", f"{data['crop']} crop at {data['img_size']} px"]
+
+
+def run_page(run: Run, mistakes: int, images: PathLike | None, device: str) -> str:
+    """The page about a run folder, or an ensemble folder whose weights were fitted."""
+    if (run.path / CALIBRATION_REPORT).is_file():
+        raise AptosError(
+            f"{run} is a calibrated model, not a run. For a report on it, use `aptos evaluate {run.path / 'oof.csv'} "
+            "LABELS --report FILE.html`."
+        )
+    if is_ensemble(run.path) and not (run.path / "metrics.json").is_file():
+        raise AptosError(
+            f"{run}: its weights were set by hand, so it has no held-out scores. "
+            "Report on its runs, or fit an ensemble with `aptos ensemble RUN...`."
+        )
+    metrics, oof = run.metrics, run.oof
+    if is_ensemble(run.path):
+        name, setup, histories = run.path.resolve().name, [], {}
+    else:
+        check_folds(run)
+        record, folds = run.record, {number: run.fold(number) for number in metrics["folds"]}
+        name, setup = record.config["name"], _setup(record.config)
+        histories = {number: fold.read_history() for number, fold in folds.items() if fold.history.is_file()}
+        if left := sorted(set(record.folds) - set(metrics["folds"])):
+            metrics["notes"].append(f"Unfinished, and not in these figures: fold {', '.join(map(str, left))}.")
+    return render_run(name, metrics, oof, histories, worst_mistakes(run, oof, mistakes, images, device), setup)

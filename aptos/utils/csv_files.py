@@ -1,4 +1,4 @@
-"""CSV files that programs write and read. Tables that people make are read by `data_loader.tables`."""
+"""CSV files that programs write and read. Tables that people make are read by `labels.tables`."""
 
 import io
 import logging
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from aptos.utils.errors import AptosError, first_line, pluralize
-from aptos.utils.files import PathLike, write_text
+from aptos.utils.files import PathLike, atomic_file, write_text
 from aptos.utils.formulas import guard, is_formula, unguard
 
 logger = logging.getLogger(__name__)
@@ -50,26 +50,23 @@ def read_frame(path: Path, columns: Mapping[str, type] | None = None, remedy: st
     return frame.assign(**{name: frame[name].map(unguard) for name in _TEXT_COLUMNS if name in frame})
 
 
-def _write_csv(path: PathLike, table: pd.DataFrame) -> None:
-    write_text(path, table.to_csv(index=False, lineterminator="\n"))
-
-
-def write_submission(path: PathLike, table: pd.DataFrame) -> None:
-    """Write a CSV file that repeats the ids of its first column exactly, even those that look like formulas."""
-    if risky := list(filter(is_formula, table.iloc[:, 0])):
-        logger.warning(
-            f"Warning: {path} has {pluralize(len(risky), 'id')} that a spreadsheet would take for a formula "
-            f"(first: {risky[0]!r}). Import the file as text instead of opening it."
-        )
-    _write_csv(path, table)
+def table_bytes(table: pd.DataFrame) -> bytes:
+    """A CSV file that is safe in a spreadsheet: text like `=1+1` gets an apostrophe, which our readers drop."""
+    text = table.select_dtypes(exclude="number")
+    guarded = table.assign(**{str(name): text[name].map(guard) for name in text})
+    return guarded.to_csv(index=False, lineterminator="\n").encode()
 
 
 def write_table(path: PathLike, table: pd.DataFrame, *, warn: bool = True) -> None:
-    """Write a CSV file that is safe in a spreadsheet: text like `=1+1` gets an apostrophe, which our readers drop."""
     if warn and (risky := list(filter(is_formula, table.get("id_code", [])))):
         logger.warning(
             f"Warning: {path} has an apostrophe before {pluralize(len(risky), 'id')} that a spreadsheet would take for "
             f"a formula (first: {risky[0]!r}). aptos reads such ids without it."
         )
-    text = table.select_dtypes(exclude="number")
-    _write_csv(path, table.assign(**{str(name): text[name].map(guard) for name in text}))
+    with atomic_file(path) as file:
+        file.write(table_bytes(table))
+
+
+def write_submission(path: PathLike, table: pd.DataFrame) -> None:
+    """For Kaggle's scorer, which needs the competition's own ids exactly, even one that starts with a hyphen."""
+    write_text(path, table.to_csv(index=False, lineterminator="\n"))

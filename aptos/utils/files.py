@@ -1,6 +1,7 @@
-"""Writing that never leaves half a file: write under another name, then rename."""
+"""Writing that never leaves half a file: write under another name, then rename. What is replaced keeps its mode."""
 
 import errno
+import glob
 import hashlib
 import itertools
 import json
@@ -9,7 +10,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,12 +18,50 @@ from aptos.utils.errors import AptosError, first_line
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
-MAX_NESTING = 50  # lists and mappings inside each other, in JSON and YAML
+MAX_NESTING = 50  # lists and mappings inside each other, in a config
 _PARTIAL_NAME = re.compile(r"^\.(.+)\.[0-9a-f]{8}\.partial$")
 
 
 def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name[:60]}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
+def _try_lock(descriptor: int) -> bool:
+    """Mark a partial file or folder as in use, until it is closed or this process ends. Windows has no such locks."""
+    try:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (ImportError, OSError):
+        return False
+    return True
+
+
+@contextmanager
+def _claim(partial: Path) -> Iterator[bool]:
+    """`_try_lock` for the length of a block."""
+    with ExitStack() as stack:
+        claimed = False
+        with suppress(OSError):
+            descriptor = os.open(partial, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            claimed = _try_lock(descriptor)
+        yield claimed
+
+
+def _remove_abandoned(path: Path) -> None:
+    """Delete what killed writers of `path` left beside it."""
+    for partial in path.parent.glob(f".{glob.escape(path.name[:60])}.{'[0-9a-f]' * 8}{PARTIAL}"):
+        with _claim(partial) as abandoned, suppress(OSError):
+            if abandoned and partial.is_dir():
+                shutil.rmtree(partial)
+            elif abandoned:
+                partial.unlink()
+
+
+def _keep_mode(earlier: Path, new: Path) -> None:
+    with suppress(OSError):  # there is no earlier one, or the disk has no modes
+        shutil.copymode(earlier, new)
 
 
 def cannot_write(path: Path, error: OSError) -> AptosError:
@@ -35,7 +74,8 @@ def cannot_write(path: Path, error: OSError) -> AptosError:
 def atomic_file(path: PathLike, *, durable: bool = True) -> Iterator[IO[bytes]]:
     """A binary file that takes the place of `path` only if the block ends well.
 
-    `durable` also waits for the disk, so that the file outlives a power cut. A cache can do without.
+    `durable` also waits for the disk, so that the file outlives a power cut, and tidies up after killed writers.
+    A cache can do without.
     """
     path = Path(path)
     try:
@@ -49,6 +89,8 @@ def atomic_file(path: PathLike, *, durable: bool = True) -> Iterator[IO[bytes]]:
         partial = _beside(path)
         try:
             with partial.open("wb") as file:
+                _try_lock(file.fileno())
+                _keep_mode(path, partial)
                 yield file
                 if durable:
                     file.flush()
@@ -56,12 +98,16 @@ def atomic_file(path: PathLike, *, durable: bool = True) -> Iterator[IO[bytes]]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+        if durable:
+            _remove_abandoned(path)
     except OSError as error:
         raise cannot_write(path, error) from error
 
 
 def move_folder(source: Path, path: Path, replace: bool) -> None:
     """A folder that is replaced is deleted only once `source` has taken its place."""
+    for new in (*source.rglob("*"), source):
+        _keep_mode(path / new.relative_to(source), new)
     old = _beside(path)
     try:
         if replace and path.exists():
@@ -73,6 +119,7 @@ def move_folder(source: Path, path: Path, replace: bool) -> None:
         if old.exists() and not path.exists():
             old.rename(path)
     shutil.rmtree(old, ignore_errors=True)
+    _remove_abandoned(path)
 
 
 @contextmanager
@@ -85,8 +132,10 @@ def atomic_folder(path: PathLike, replace: bool) -> Iterator[Path]:
     partial = _beside(path)
     try:
         partial.mkdir(parents=True)
-        yield partial
-        move_folder(partial, path, replace)
+        with _claim(partial):
+            _keep_mode(path, partial)
+            yield partial
+            move_folder(partial, path, replace)
     except OSError as error:
         if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
             raise AptosError(f"{path}: another process has filled it meanwhile. Name another folder.") from error
@@ -139,20 +188,12 @@ def write_json(path: PathLike, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
-def _check_nesting(value: Any, room: int = MAX_NESTING) -> None:
-    if room < 0:
-        raise RecursionError
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_nesting(inner, room - 1)
-
-
 def read_json(path: Path, version: int) -> dict[str, Any]:
     """One of our JSON files, of format `version` or earlier."""
     try:
-        _check_nesting(stored := json.loads(path.read_bytes()))
+        stored = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        reason = f"nested more than {MAX_NESTING} deep" if isinstance(error, RecursionError) else first_line(error)
-        raise AptosError(f"{path}: missing or damaged ({reason}). Restore it from a copy.") from error
+        raise AptosError(f"{path}: missing or damaged ({first_line(error)}). Restore it from a copy.") from error
     check_version(path, stored, version)
     return stored
 

@@ -12,7 +12,7 @@ from aptos import AptosError, main
 from aptos.base.output_folders import KERNEL_FOLDER, check_folder
 from aptos.base.run import Run
 from aptos.cli import COMMANDS
-from aptos.utils.files import atomic_folder
+from aptos.utils.files import atomic_file, atomic_folder, write_text
 
 # The output comes last.
 WRITERS = [
@@ -43,6 +43,10 @@ NO_OUTPUT_OF_THEIR_OWN = {"prepare", "download", "upload", "submit"}
 
 def contents(folder="."):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def mode(path):
+    return Path(path).stat().st_mode & 0o777
 
 
 @pytest.fixture
@@ -93,41 +97,82 @@ def predict(model, dataset):
     return lambda out, **options: main.predict(model, photographs, out, tta="none", **options)
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("clinic_labels.csv", "id_code,diagnosis\na,0\nb,2\n"),
-        ("mine.csv", "id_code,diagnosis\nb,0\na,2\n"),
-        ("mine.csv", "id_code,diagnosis\na,Mild\n"),
-        ("submission.csv", "image,level\na,0\n"),
-        ("submission.csv", "id_code,diagnosis,patient\na,0,1\n"),
-        ("labels.xlsx", ""),
-    ],
-)
-def test_true_grades_are_not_taken_for_a_submission(predict, name, text):
+@pytest.mark.parametrize("name", ["sub_study_grades.csv", "sample_submission.csv"])
+@pytest.mark.parametrize("text", ["id_code,diagnosis\na,0\nb,2\n", "image,level\na,0\n"])
+def test_another_table_is_refused_before_the_work_unless_overwritten(predict, model, monkeypatch, name, text):
     Path(name).write_text(text)
-    with pytest.raises(AptosError, match=name):
+    with monkeypatch.context() as patch, pytest.raises(AptosError, match=f"{name}.*--overwrite"):
+        patch.setattr(model, "predict", None)
         predict(name)
-    assert Path(name).read_text() == text
+    assert contents() == {Path(name): text.encode()}
+    assert predict(name, overwrite=True)["id_code"].tolist() == read_csv(name)["id_code"].tolist()
 
 
-def test_a_copy_of_the_training_labels_is_known_by_its_grades(predict, dataset):
-    read_csv(dataset / "train.csv").sort_values("id_code").to_csv("t1.csv", index=False)
-    with pytest.raises(AptosError, match="trained on"):
-        predict("t1.csv")
-
-
-def test_earlier_submissions_are_replaced_and_a_doubtful_table_is_kept(predict, caplog):
-    earlier = "id_code,diagnosis\na,0\nb,2\n"
-    for name in ("sample_submission.csv", "mine.csv"):
-        Path(name).write_text(earlier)
-    for name in ("sample_submission.csv", "mine.csv", "test.csv") * 2:
-        assert predict(name, scores="scores.csv")["id_code"].tolist() == read_csv(name)["id_code"].tolist()
-    assert [path.read_text() for path in Path().glob("*earlier*")] == [earlier]
-    assert "mine.earlier-1.csv" in caplog.text
-    Path("test.csv").write_text(earlier)  # someone has corrected the grades
-    with pytest.raises(AptosError, match="true grades"):
+def test_true_grades_of_the_same_ids_are_refused_and_the_scores_are_not_lost(predict):
+    result = predict("val.csv")
+    shutil.copy("val.csv", "test.csv")
+    predict("test.csv")  # byte for byte the same
+    truth = read_csv("val.csv").assign(diagnosis=(result["diagnosis"] + 1) % 5)
+    truth.to_csv("test.csv", index=False)
+    with pytest.raises(AptosError, match=r"test\.csv.*--overwrite"):
         predict("test.csv")
+    assert read_csv("test.csv").equals(truth)
+    assert read_csv("test-scores.csv")["diagnosis"].equals(result["diagnosis"])
+
+
+def test_the_default_submission_is_replaced_but_never_lost(predict):
+    tables = ["id_code,diagnosis\na,0\n", "image,level\na,3\n"]
+    for text in tables:
+        Path("submission.csv").write_text(text)
+        Path("submission.csv").chmod(0o600)
+        predict("submission.csv")
+        predict("submission.csv")
+    copies = sorted(Path().glob("submission.earlier-*.csv"))
+    assert [path.read_text() for path in copies] == tables
+    assert {mode(path) for path in (*copies, "submission.csv")} == {0o600}
+    assert len(read_csv("submission.csv")) == 2
+
+
+def test_a_status_other_than_ok_is_always_in_a_file(trained_run, dataset, caplog):
+    caplog.set_level("INFO")
+    Path("p").mkdir()
+    Path("p/=1+1.png").write_text("not a picture")
+    main.predict(trained_run, "p", on_error="fallback")
+    assert read_csv("submission-scores.csv")["status"].tolist() == ["unreadable"]
+    assert "submission-scores.csv" in caplog.text
+    assert Path("submission.csv").read_text() == "id_code,diagnosis\n'=1+1,0\n"
+    later = main.predict(str(trained_run), next((dataset / "train_images").iterdir()))
+    assert read_csv("submission-scores.csv")["id_code"].equals(later["id_code"])
+
+
+def test_an_export_replaces_a_model_only_on_request(trained_run):
+    pytest.importorskip("onnxruntime")
+    Path("m.onnx").write_text("an earlier model")
+    with pytest.raises(AptosError, match=r"m\.onnx.*--overwrite"):
+        main.export(trained_run.fold(0).model, "m.onnx")
+    assert Path("m.onnx").read_text() == "an earlier model"
+    assert len(aptos.load(main.export(trained_run.fold(0).model, "m.onnx", overwrite=True)).members) == 1
+
+
+def test_a_folder_and_its_files_keep_their_modes():
+    Path("out").mkdir(mode=0o700)
+    Path("out/private").touch(mode=0o600)
+    with atomic_folder("out", replace=True) as folder:
+        assert mode(folder) == 0o700
+        write_text(folder / "private", "new")
+    assert (mode("out"), mode("out/private"), Path("out/private").read_text()) == (0o700, 0o600, "new")
+
+
+def test_what_a_killed_writer_left_is_removed_and_a_live_ones_is_not():
+    Path(".out[1].0123abcd.partial").mkdir()
+    for name in (".out[1].0123abcd.partial/weights", ".a.csv.0123abcd.partial"):
+        Path(name).touch()
+    with atomic_folder("out[1]", replace=True) as slow, atomic_file("a.csv") as slow_file:
+        write_text(slow / "first", "slow")
+        with atomic_folder("out[1]", replace=True):
+            write_text("a.csv", "quick")
+        slow_file.write(b"slow")
+    assert contents() == {Path("out[1]/first"): b"slow", Path("a.csv"): b"slow"}
 
 
 def test_a_link_is_written_through(predict):

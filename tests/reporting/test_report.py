@@ -13,10 +13,11 @@ from PIL import Image
 from sklearn.metrics import cohen_kappa_score, confusion_matrix, roc_auc_score
 
 from aptos import AptosError, main
+from aptos.analysis import mistakes
 from aptos.base.grades import DEFAULT_SCALE
 from aptos.base.run import Run
 from aptos.images.synthetic import generate_photographs
-from aptos.main import explanation, reports
+from aptos.main import explanation
 from aptos.metrics.cut_points import choose_cut_points
 from aptos.reporting import run_plots
 from aptos.trainer.results import write_results
@@ -66,7 +67,8 @@ def heat_maps(page: Path) -> list[str]:
 
 
 def worst(run: Run) -> pd.DataFrame:
-    return run.oof.query("diagnosis != target").eval("gap = abs(score - target)").sort_values("gap", ascending=False)
+    wrong = run.oof.query("diagnosis != target").eval("low = target - diagnosis").eval("grades = abs(low)")
+    return wrong.eval("gap = abs(score - target)").sort_values(["grades", "low", "gap"], ascending=False)
 
 
 @pytest.fixture
@@ -97,6 +99,11 @@ def test_the_figures_agree_with_scikit_learn(skilled):
         assert f"{camera} {len(part)} {kappa:.3f} (" in text
 
 
+def test_a_missed_referral_ranks_above_a_far_score_that_is_one_grade_off(run):
+    oof = run.oof[:2].assign(target=[3, 2], score=[6.0, 0.1], diagnosis=[4, 0])
+    assert [one.id_code for one in mistakes.worst_mistakes(run, oof, 1, None, "cpu")] == [oof["id_code"][1]]
+
+
 def test_the_plots_hold_the_runs_numbers(skilled):
     run, oof = skilled, skilled.oof
     roc = run_plots.referable_roc(oof, run.metrics["referable"], DEFAULT_SCALE).axes[0].lines[1]
@@ -123,7 +130,7 @@ def test_in_a_browser_the_page_fits_is_offline_and_shows_ids_as_text(page, width
 @pytest.fixture
 def explained(monkeypatch: pytest.MonkeyPatch) -> list[tuple[list[int], float]]:
     """For each heat map of a report, the folds of its networks and the score that they gave."""
-    calls, original = [], reports.explain_stream
+    calls, original = [], mistakes.explain_stream
 
     def recorded(model, stream, show):
         def record(id_code, found):
@@ -132,7 +139,7 @@ def explained(monkeypatch: pytest.MonkeyPatch) -> list[tuple[list[int], float]]:
 
         original(model, stream, record)
 
-    monkeypatch.setattr(reports, "explain_stream", recorded)
+    monkeypatch.setattr(mistakes, "explain_stream", recorded)
     return calls
 
 
