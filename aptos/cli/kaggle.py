@@ -74,14 +74,10 @@ def _for_flatten(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _flags_given(but: tuple[str, ...] = ()) -> str:
-    context = click.get_current_context()
-    given = [
-        option.opts[-1]
-        for option in context.command.params
-        if option.name not in but and context.get_parameter_source(str(option.name)) is ParameterSource.COMMANDLINE
-    ]
-    return ", ".join(given)
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    """Without those that the command line left at their defaults."""
+    source = click.get_current_context().get_parameter_source
+    return {name: value for name, value in options.items() if source(name) is not ParameterSource.DEFAULT}
 
 
 @click.command()
@@ -120,7 +116,7 @@ def flatten(model: Path | None, out: Path | None, **options: Any) -> None:
 
     Without any argument, this writes data/flat-imports.txt and data/flat-code.txt, as in 2019.
     """
-    if not (model and out) and _flags_given():
+    if not (model and out) and _given(click.get_current_context().params):
         raise click.UsageError("Give both MODEL and -o DIR. Only the 2019 form, without any argument, needs neither.")
     options = _for_flatten(options)
     from aptos import main
@@ -171,35 +167,20 @@ def upload(folder: Path | None, owner: str | None, run: Path | None, epochs: tup
     "-o", "--out", type=PATH, metavar="DIR", help="The folder to flatten a MODEL into.  [default: upload/NAME]"
 )
 @_flatten_options
-def submit(
-    source: Path,
-    message: str | None,
-    dry_run: bool,
-    again: bool,
-    kernel_version: int | None,
-    out: Path | None,
-    owner: str | None,
-    **options: Any,
-) -> None:
+def submit(source: Path, **options: Any) -> None:
     """Submit a model to the competition, and show its score.
 
     This uploads the weights, runs the kernel on Kaggle, checks its output, and submits it.
     DIR is a folder that `flatten` wrote. A MODEL is flattened first, with the options of `flatten`. After an
     interruption, run the same command again: it goes on from where it stopped, and never submits twice.
     """
-    options = _for_flatten(options)
-    from aptos.main.kaggle import is_flattened, plan_source, submit_source
+    given = _given(_for_flatten(options))
+    from aptos import main
 
-    flags = _flags_given(but=("source", "message", "dry_run", "again", "kernel_version", "owner"))
-    if flags and is_flattened(source):
-        raise click.UsageError(f"{source} is already flattened. Give {flags} to `aptos flatten`, or name a MODEL.")
-    if dry_run:
-        steps = plan_source(source, out, options, owner=owner, again=again)
-        click.echo("\n".join(f"{number}. {step}" for number, step in enumerate(steps, start=1)))
+    result = main.submit(source, **given)
+    if isinstance(result, list):
+        click.echo("\n".join(f"{number}. {step}" for number, step in enumerate(result, start=1)))
         return
-    result = submit_source(
-        source, out, options, owner=owner, again=again, message=message, kernel_version=kernel_version
-    )
     public, private = (score or "not published" for score in (result.public_score, result.private_score))
     click.echo(f"Submission {result.ref}: public score {public}, private score {private}")
 

@@ -1,12 +1,10 @@
 """Opening any file that holds one trained network: a model file, a `last.pt` or a 2019 checkpoint."""
 
-import logging
 from pathlib import Path
 
 from aptos.base.preprocessing import CropName, CropSpec
 from aptos.base.schema import validate
 from aptos.legacy.checkpoint import is_legacy_checkpoint, translate_checkpoint
-from aptos.legacy.config import ASSUMED_CROP
 from aptos.model.backbones import has_fixed_size
 from aptos.model.description import ModelDescription
 from aptos.model.model_file import build_model, parse_description, read_model_file
@@ -15,8 +13,6 @@ from aptos.model.onnx_file import is_exported, needs_weights
 from aptos.model.pretrained import resize_weights
 from aptos.utils.files import PathLike
 from aptos.utils.tensor_files import Weights, is_safetensors, read_torch
-
-logger = logging.getLogger(__name__)
 
 
 def read_model(
@@ -32,13 +28,7 @@ def read_model(
     if is_safetensors(path):
         description, weights = read_model_file(path)
     elif is_legacy_checkpoint(stored := read_torch(path)):
-        translated = translate_checkpoint(stored, path, crop, img_size)
-        if crop is None:
-            logger.warning(
-                f"{path} is a 2019 checkpoint, which does not record its crop. Assuming {ASSUMED_CROP}; "
-                "for another, add --crop ben (or circle, or ben_tight)."
-            )
-        return translated
+        return translate_checkpoint(stored, path, crop, img_size)
     else:
         description = parse_description(stored.get("description"), path)
         weights = stored.get("ema") or stored.get("network", {})

@@ -20,7 +20,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from aptos.kaggle.account import login_advice, redact
+from aptos.kaggle.account import LOGIN_ADVICE, redact
 from aptos.utils.errors import AptosError
 
 AGAIN = "Run the same command again."
@@ -217,13 +217,13 @@ class Client:
             self.check_version()
         reply, status = _run(self.program, [str(word.absolute()) if isinstance(word, Path) else word for word in words])
         if status and _NO_CREDENTIALS.search(f"{reply.out}\n{reply.err}"):
-            raise ClientError(f"Kaggle has no valid credentials for you. {login_advice()}", 401)
+            raise ClientError(f"Kaggle has no valid credentials for you. {LOGIN_ADVICE}", 401)
         if status == 2:
             raise reply.failure(f"aptos needs kaggle 2.2.5 or later. {_INSTALL}")
         if status and "Cannot access kernel" in reply.err:  # the client blames the name, for 401 as for 403
             raise ClientError(
                 f"Kaggle denies access to the kernel {words[2]}. Unless it was deleted, your credentials have expired "
-                f"or were revoked. {login_advice()} {AGAIN}"
+                f"or were revoked. {LOGIN_ADVICE} {AGAIN}"
             )
         if status:
             http = _http_status(reply)

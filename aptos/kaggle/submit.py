@@ -166,18 +166,9 @@ class _Steps:
         return self.wait_for_score(self.attempt.submission)
 
 
-def submit(
-    folder: PathLike,
-    *,
-    owner: str | None = None,
-    message: str | None = None,
-    again: bool = False,
-    kernel_version: int | None = None,
+def submit_folder(
+    folder: PathLike, owner: str | None, message: str | None, again: bool, kernel_version: int | None
 ) -> Submission:
-    """Upload a folder that `flatten` wrote, run its kernel, check the output, submit it, and wait for the score.
-
-    A second call goes on where the first stopped. The same script and weights are submitted once, unless `again`.
-    """
     opened, client = open_folder(Path(folder)), Client()
     with sending(client, opened, owner):
         try:
@@ -186,8 +177,8 @@ def submit(
             raise Interrupted(f"Stopped. Kaggle works on. Go on with `aptos submit {opened.path}`.") from None
 
 
-def plan(folder: PathLike, *, owner: str | None = None, again: bool = False) -> list[str]:
-    """The steps of `submit`, with those marked that an earlier run has done. It asks Kaggle nothing."""
+def plan_folder(folder: PathLike, owner: str | None, again: bool) -> list[str]:
+    """The steps of `submit_folder`, with those marked that an earlier run has done. It asks Kaggle nothing."""
     opened = open_folder(Path(folder))
     owner, journal = known_owner(owner, opened) or NO_OWNER, Journal(opened.path / JOURNAL)
     dataset, kernel = (f"{owner}/{ref.partition('/')[2]}" for ref in (opened.dataset_ref, opened.kernel_ref))

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from aptos.kaggle.account import stored_username
 from aptos.kaggle.client import AGAIN, Client, ClientError, DatasetStatus
 from aptos.kaggle.folder import JOURNAL, KernelFolder, open_folder
 from aptos.kaggle.journal import Journal, Upload
@@ -22,9 +21,9 @@ _SETTLED = ("ready", "failed", "deleted")
 
 
 def known_owner(owner: str | None, folder: KernelFolder | None = None) -> str | None:
-    """The Kaggle user, as far as it is known without a request."""
+    """The Kaggle user that was named, now or in the folder. Only the client knows who is logged in."""
     written = folder.owner if folder and folder.owner != NO_OWNER else None
-    found = owner or written or stored_username()
+    found = owner or written
     return check_word(found, "--owner") if found else None
 
 

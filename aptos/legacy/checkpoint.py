@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aptos.base.preprocessing import NORMALIZATION_2019, CropName
 from aptos.base.schema import validate
-from aptos.legacy.config import ASSUMED_CROP, efficientnet, input_size
+from aptos.legacy.config import FINAL_CROP, efficientnet, input_size
 from aptos.model.backbones import rename_for
 from aptos.model.description import ModelDescription
 from aptos.utils.errors import AptosError
@@ -30,7 +30,7 @@ def is_legacy_checkpoint(stored: dict[str, Any]) -> bool:
 def translate_checkpoint(
     stored: dict[str, Any], path: Path, crop: CropName | None, img_size: int | None
 ) -> tuple[ModelDescription, Weights]:
-    """`crop` and `img_size` say what the file does not, or override it."""
+    """No 2019 config has a key for the `crop`. `img_size` overrides the size in the checkpoint's config."""
     trunk, weights = {}, {}
     for key, tensor in stored["state_dict"].items():
         key = str(key).removeprefix("module.").removeprefix("model.")
@@ -52,14 +52,18 @@ def translate_checkpoint(
     img_size = img_size or input_size(stored.get("config"))
     if img_size is None:
         raise AptosError(f"{path}: this 2019 checkpoint does not record its image size. Give it with --img-size.")
+    if crop is None:
+        raise AptosError(
+            f"{path}: a 2019 checkpoint does not record its crop. Give it with --crop, or as `crop` in an ensemble's "
+            f"file: {FINAL_CROP} for that project's final code, or else ben, circle or ben_tight."
+        )
 
-    crop = crop or ASSUMED_CROP
     description = {
         "backbone": efficientnet(variant),
         "head": head,
         "pooling": "max_avg" if "pool.linear1.weight" in weights else "avg",
         "framing": {"crop": crop, "img_size": img_size, "fit": "stretch"},
-        "normalization": NORMALIZATION_2019.get(crop, NORMALIZATION_2019[ASSUMED_CROP]),
+        "normalization": NORMALIZATION_2019.get(crop, NORMALIZATION_2019[FINAL_CROP]),
         "name": path.stem,
         "epoch": stored.get("epoch"),
     }

@@ -14,7 +14,7 @@ from aptos.utils.errors import AptosError, suggest
 logger = logging.getLogger(__name__)
 
 # The crop was a source edit in 2019, so no file of that time records it. This was the last one in use.
-ASSUMED_CROP: Literal["tight"] = "tight"
+FINAL_CROP: Literal["tight"] = "tight"
 # The authors' dropout, which efficientnet-pytorch applies by itself.
 _DROPOUT = {"b0": 0.2, "b1": 0.2, "b2": 0.3, "b3": 0.3, "b4": 0.4, "b5": 0.4, "b6": 0.5, "b7": 0.5}
 _METRICS = {"quadratic_weighted_kappa": "qwk", "accuracy": "accuracy", "mse": "mse", "loss": "loss"}
@@ -229,7 +229,7 @@ def translate(tree: Mapping[str, Any], where: object, overrides: Mapping[str, An
     folder, from_png = Path(loader.data_dir), old.data_loader.type.lower() == "pngdataloader"
     if "data.crop" not in overrides:
         logger.warning(
-            f"{where} is a 2019 config, which does not record its crop. Assuming {ASSUMED_CROP}; "
+            f"{where} is a 2019 config, which does not record its crop. Assuming {FINAL_CROP}; "
             "for another, add --set data.crop=ben (or circle, or ben_tight)."
         )
     if old.n_gpu > 1:
@@ -250,7 +250,7 @@ def translate(tree: Mapping[str, Any], where: object, overrides: Mapping[str, An
         "device": "auto" if old.n_gpu else "cpu",
         "data": {
             "train": [{"labels": folder / "train.csv", "images": folder / "train_images", "cropped": not from_png}],
-            "crop": ASSUMED_CROP,
+            "crop": FINAL_CROP,
             "fit": "stretch",
             "normalize": "2019",
             "img_size": loader.img_size,

@@ -1,82 +1,37 @@
-"""`submit MODEL`: flattening first, in a way that a second run of the same command does not repeat."""
+"""`submit`: from a model, or a folder that `flatten` wrote, to a score on Kaggle."""
 
-import logging
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from aptos.kaggle.client import Client, Submission
-from aptos.kaggle.flatten import flatten
-from aptos.kaggle.folder import KernelFolder, find_folder
-from aptos.kaggle.metadata import NO_OWNER, STAGING, check_slug, default_name
-from aptos.kaggle.submit import plan, submit
+from aptos.kaggle.client import Submission
+from aptos.kaggle.folder import find_folder
+from aptos.kaggle.staging import flatten_once, plan_model
+from aptos.kaggle.submit import plan_folder, submit_folder
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
 
-logger = logging.getLogger(__name__)
 
+def submit(
+    source: PathLike,
+    *,
+    out: PathLike | None = None,
+    owner: str | None = None,
+    message: str | None = None,
+    again: bool = False,
+    kernel_version: int | None = None,
+    dry_run: bool = False,
+    **flattening: Any,
+) -> Submission | list[str]:
+    """Upload a folder that `flatten` wrote, run its kernel, check the output, submit it, and wait for the score.
 
-def _target(model: PathLike, out: PathLike | None, name: str | None) -> KernelFolder:
-    return KernelFolder(Path(out) if out else STAGING / check_slug(name or default_name(Path(model))))
-
-
-@contextmanager
-def _draft(model: PathLike, options: dict[str, Any]) -> Iterator[KernelFolder]:
-    with tempfile.TemporaryDirectory(prefix="aptos-") as temporary:
-        yield KernelFolder(flatten(model, temporary, trial=False, **options))
-
-
-def _holds(target: KernelFolder, draft: KernelFolder, overwrite: bool) -> bool:
-    """Whether flattening again would change nothing."""
-    same = target.exists and target.script.is_file() and target.digest(NO_OWNER) == draft.digest(NO_OWNER)
-    if target.exists and not same and not overwrite:
-        raise AptosError(
-            f"{target.path} was made from another model, other options or another release of aptos. Go on with that "
-            f"one by `aptos submit {target.path}`, name another folder with -o, or add --overwrite."
-        )
-    return same
-
-
-def plan_model(
-    model: PathLike, out: PathLike | None, flattening: dict[str, Any], *, owner: str | None, again: bool
-) -> list[str]:
-    """The steps of `submit_model`. It leaves no file, and asks Kaggle nothing."""
-    target = _target(model, out, flattening.get("name"))
-    with _draft(model, flattening) as draft:
-        done = _holds(target, draft, flattening.get("overwrite", False))
-        first = f"Flatten {model} into {target.path} ({draft.contents.summary}), and try the script"
-        return [first + " (done)" * done, *plan((target if done else draft).path, owner=owner, again=again)]
-
-
-def submit_model(model: PathLike, out: PathLike | None, flattening: dict[str, Any], **options: Any) -> Submission:
-    """`flatten` with the options in `flattening`, unless `out` holds the result already; then `submit`."""
-    Client().check_version()  # without a recent client, the rest would be in vain
-    target, done = _target(model, out, flattening.get("name")), False
-    if target.exists:
-        with _draft(model, flattening) as draft:
-            done = _holds(target, draft, flattening.get("overwrite", False))
-    if done:
-        logger.info(f"{target.path} already holds this model's script.")
-    else:
-        flatten(model, target.path, owner=options.get("owner"), **flattening)
-    return submit(target.path, **options)
-
-
-def is_flattened(source: PathLike) -> bool:
-    return find_folder(Path(source)) is not None
-
-
-def plan_source(
-    source: PathLike, out: PathLike | None, flattening: dict[str, Any], *, owner: str | None, again: bool
-) -> list[str]:
-    """The steps of `submit_source`."""
-    if is_flattened(source):
-        return plan(source, owner=owner, again=again)
-    return plan_model(source, out, flattening, owner=owner, again=again)
-
-
-def submit_source(source: PathLike, out: PathLike | None, flattening: dict[str, Any], **options: Any) -> Submission:
-    """Submit a folder that `flatten` wrote, or a MODEL, to which `out` and `flattening` apply."""
-    return submit(source, **options) if is_flattened(source) else submit_model(source, out, flattening, **options)
+    A MODEL is flattened first, into `out` and with the options in `flattening`. A second call goes on where the first
+    stopped. The same script and weights are submitted once, unless `again`. A `dry_run` only returns the steps.
+    """
+    flattened = find_folder(Path(source)) is not None
+    if flattened and (out or flattening):
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in flattening) or "-o"
+        raise AptosError(f"{source} is already flattened. Give {flags} to `aptos flatten`, or name a MODEL.")
+    if dry_run:
+        return plan_folder(source, owner, again) if flattened else plan_model(source, out, owner, again, flattening)
+    folder = source if flattened else flatten_once(source, out, owner, flattening)
+    return submit_folder(folder, owner, message, again, kernel_version)

@@ -64,16 +64,13 @@ def _pass_scores(predictor: Predictor, images: Path, ids: list[str], passes: int
     return scores
 
 
-def _training_note(predictor: Predictor, images: Path, ids: list[str]) -> list[str]:
-    descriptions = [member.description for member in predictor.members]
-    if any(description.trained_on is None for description in descriptions):
-        return [
-            "These are the training photographs. The model may have learned from most, so this is no held-out score."
-        ]
+def _training_note(predictor: Predictor, images: Path, ids: list[str]) -> str:
+    """A model cannot recognise the photographs if it was trained on preprocessed copies, as was usual in 2019."""
     folder = ImageFolder(images)
-    digests = in_threads(lambda id_code: Photograph(folder.find(id_code)).digest, ids)
-    seen = was_trained_on(descriptions, pd.DataFrame({"digest": list(digests)})).sum()
-    return [f"The model was trained on {seen:,} of these photographs, so this is no held-out score."] if seen else []
+    rows = pd.DataFrame({"digest": list(in_threads(lambda id_code: Photograph(folder.find(id_code)).digest, ids))})
+    if seen := was_trained_on([member.description for member in predictor.members], rows).sum():
+        return f"The model was trained on {seen:,} of these photographs, so this is no held-out score."
+    return "These are the training photographs. The model may have learned from most, so this is no held-out score."
 
 
 def score_training_set(
@@ -96,5 +93,5 @@ def score_training_set(
         "data": f"all of {folder / 'train.csv'}",
         **figures,
         "mse": float(((grades - rows["diagnosis"]) ** 2).mean()),
-        "notes": figures["notes"] + _training_note(predictor, images, ids),
+        "notes": [*figures["notes"], _training_note(predictor, images, ids)],
     }

@@ -1,94 +1,24 @@
-"""`aptos runs`: the runs under a folder side by side, with the settings in which they differ."""
+"""`runs`: the runs under a folder side by side."""
 
-import json
-import logging
-import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
+from aptos.analysis.run_table import FIGURES as FIGURES
+from aptos.analysis.run_table import GAIN as GAIN
+from aptos.analysis.run_table import run_table
 from aptos.base.outputs import check_tables, table_kind
-from aptos.base.run import RECORD, Run
-from aptos.metrics.figures import paired_difference
 from aptos.utils.csv_files import write_table
-from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
-
-logger = logging.getLogger(__name__)
-
-FIGURES = ["run", "folds", "finished", "n", "qwk", "qwk_low", "qwk_high", "minutes", "notes"]
-GAIN = ["shared", "gain", "gain_low", "gain_high"]
-# Settings that say nothing about the model.
-_PASSED_OVER = re.compile(r"name|save_dir|data\.(workers|cache_dir)|training\.(save_\w+|tensorboard)|testing\..*")
-
-
-def _dotted(tree: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Each setting, as `--set` would take it."""
-    if isinstance(tree, list) and all(isinstance(item, dict) for item in tree):
-        tree = dict(enumerate(tree))
-    if isinstance(tree, dict):
-        for key, value in tree.items():
-            yield from _dotted(value, f"{path}.{key}".lstrip("."))
-    elif not _PASSED_OVER.fullmatch(path):
-        yield path, tree if isinstance(tree, str) else json.dumps(tree)
-
-
-def _figures(run: Run) -> dict[str, Any]:
-    asked, done = run.record.folds, run.finished_folds
-    row = {
-        "folds": " ".join(map(str, done)),
-        "finished": set(asked) <= set(done),
-        "minutes": run.minutes({*asked, *done}),
-        "notes": run.divergence.removeprefix(f"{run}: ") or None,
-    }
-    if (run.path / "metrics.json").is_file():
-        metrics = run.metrics
-        notes = " ".join(filter(None, [str(row["notes"] or ""), *metrics["notes"]]))
-        row |= {"n": len(run.oof), "qwk": metrics["qwk"], "notes": notes}
-        row["qwk_low"], row["qwk_high"] = metrics["qwk_ci"]
-    return row
-
-
-def _gain(run: Run, baseline: pd.DataFrame) -> dict[str, Any]:
-    """On the photographs that both held out, with the same true grade."""
-    if not (run.path / "oof.csv").is_file():
-        return {}
-    both = baseline.merge(run.oof, on=["id_code", "target"], suffixes=("", "_own"))
-    if both.empty:
-        return {}
-    paired = paired_difference(both["target"], both["diagnosis"], both["diagnosis_own"], both["group"])
-    return dict(zip(GAIN, [len(both), paired["difference"], *paired["difference_ci"]], strict=True))
 
 
 def runs(folder: PathLike = "saved", out: PathLike | None = None, *, against: PathLike | None = None) -> pd.DataFrame:
-    """A row for each run at any depth under `folder`, the best first: `FIGURES`, then each setting that varies.
+    """A row for each run at any depth under `folder`, the best first: its figures, then each setting that varies.
 
-    `minutes` are those of training and validation. With `against`, a run, there is also each run's paired `GAIN`.
+    `minutes` are those of training and validation. With `against`, a run, there is also each run's paired `gain`.
     """
-    folder = Path(folder)
-    if out:
-        if Path(out).suffix.lower() != ".csv" or (Path(out).parent / RECORD).exists():
-            raise AptosError(f"{out}: a table is written here. Name a .csv file outside the run folders.")
-        check_tables([out], [], table_kind("a table of runs", "run", "folds", "finished"))
-    baseline = Run(against).oof if against and Run(against).record else None
-    rows, settings = [], []
-    for run in (Run(path.parent) for path in sorted(folder.rglob(RECORD)) if not path.parent.name.startswith(".")):
-        try:
-            row = {"run": str(run), **_figures(run), **({} if baseline is None else _gain(run, baseline))}
-        except AptosError as error:
-            logger.warning(f"Warning: left out a run. {error}")
-            continue
-        rows.append(row)
-        settings.append({**dict(_dotted(run.record.config)), "start": run.record.start and str(run.record.start)})
-    if not rows:
-        raise AptosError(f"{folder}: has no runs. Name a folder that `aptos train` wrote into.")
-
-    each = pd.DataFrame(settings)
-    figures = pd.DataFrame(rows, columns=FIGURES + (GAIN if against else []))
-    table = figures.join(each.loc[:, each.nunique(dropna=False) > 1])
-    table = table.sort_values("qwk", ascending=False, kind="stable", ignore_index=True)
+    check_tables([out], [], table_kind("a table of runs", "run", "folds", "finished"))
+    table = run_table(Path(folder), against)
     if out:
         write_table(out, table)
     return table

@@ -60,6 +60,9 @@ def read_model_file(path: Path) -> tuple[ModelDescription, Weights]:
     description = parse_description(metadata.get(METADATA_KEY), path)
     if description.checksum is not None and description.checksum != tensor_checksum(weights):
         raise AptosError(f"{path}: is damaged, since its tensors do not match its checksum. Copy it again.")
+    # Release 0.1 wrote no checksum. A broken copy ends in zeros, which the trained head at the file's end never does.
+    if description.checksum is None and not any(path.read_bytes()[-64:]):
+        raise AptosError(f"{path}: is damaged, since it ends in zeros. Copy it again.")
     return description, weights
 
 

@@ -1,13 +1,19 @@
 """A sweep's table as text, and as a plot."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from aptos.analysis.sweep_figures import Outcome, sweep_table
+from aptos.analysis.sweep_plan import Combination
+from aptos.analysis.sweep_runs import Outcomes
+from aptos.reporting.contact_sheet import save_figure
 from aptos.reporting.run_plots import GREY, RIGHT
 from aptos.reporting.run_table import aligned
 from aptos.reporting.text import with_interval
+from aptos.utils.csv_files import write_table
 
 
 def _varied_keys(table: pd.DataFrame) -> list[str]:
@@ -65,3 +71,12 @@ def sweep_figure(table: pd.DataFrame, seeds: Sequence[Sequence[float]]) -> Figur
         axes.spines[["top", "right"]].set_visible(False)
         axes.locator_params("x", nbins=5)
     return figure
+
+
+def write_sweep(folder: Path, combinations: list[Combination], outcomes: Outcomes) -> pd.DataFrame:
+    """Write `sweep.csv` and `sweep.png`, and return the table."""
+    table = sweep_table([one.values for one in combinations], outcomes)
+    write_table(folder / "sweep.csv", table.round(5))
+    seeds = [[one.qwk for one in own.values() if isinstance(one, Outcome)] for own in outcomes]
+    save_figure(sweep_figure(table, seeds), folder / "sweep.png")
+    return table

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _FAILED = -1  # in place of a level of logging: the message is an AptosError's
 _STOPPED = 130
+_STOPPED_ON_WINDOWS = 0xC000013A  # by Ctrl-C, before Python could handle it
 
 
 def run_in_processes(calls: Mapping[str, Callable[[], object]], jobs: int, threads: int) -> None:
@@ -76,7 +77,7 @@ def _follow(name: str, process: subprocess.Popen[bytes], alone: bool) -> None:
         if level == _FAILED:
             raise AptosError(f"{name}: {message}")
         logger.log(level, f"[{name}] {message}")
-    if (code := process.wait()) in (_STOPPED, -signal.SIGINT, -signal.SIGTERM):
+    if (code := process.wait()) in (_STOPPED, _STOPPED_ON_WINDOWS, -signal.SIGINT, -signal.SIGTERM):
         raise Interrupted
     if code == 1 and level == logging.ERROR:
         raise AptosError(f"{name}: its process ended with code 1. The traceback above says why.")
@@ -85,11 +86,14 @@ def _follow(name: str, process: subprocess.Popen[bytes], alone: bool) -> None:
 
 
 def _sudden_end(code: int, alone: bool) -> str:
-    """What happened to a process that could not say so itself, and what to do."""
-    if code == -signal.SIGKILL:
+    """What happened to a process that could not say so itself, and what to do.
+
+    A negative code is a signal's number. Windows has neither such codes nor these signals.
+    """
+    if code < 0 and -code == signal.SIGKILL:
         fix = "Train with a smaller training.batch_size or data.img_size" if alone else "Continue with fewer --jobs"
         return f"was killed, most often for lack of memory. {fix}."
-    if code == -signal.SIGBUS:
+    if code < 0 and -code == signal.SIGBUS:
         return "crashed with a bus error, most often because /dev/shm or a disk is full. Make room, and continue."
     how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"ended with code {code}"
     return (

@@ -46,4 +46,4 @@ def test_what_is_no_run_or_no_table_is_refused(cli, trained_run):
     shutil.copytree(trained_run, "saved/a")
     assert "has no runs" in cli("runs", "nowhere", status=1).stderr
     assert "not a run folder" in cli("runs", "--against", "saved", status=1).stderr
-    assert "outside the run folders" in cli("runs", "-o", "saved/a/oof.csv", status=1).stderr
+    assert "belongs to a run" in cli("runs", "-o", "saved/a/oof.csv", status=1).stderr

@@ -11,11 +11,17 @@ from sklearn.metrics import cohen_kappa_score
 
 from aptos import AptosError, main
 from aptos.analysis.sweep_figures import Outcome, sweep_table
+from aptos.analysis.sweep_plan import checked_combinations, read_varied
 from aptos.base.run import Run
 from aptos.trainer.trainer import Trainer
+from aptos.utils.locks import only_process
 from aptos.utils.yaml_files import split_values
 
 QUICK = {"training.epochs": 1, "training.tta": "none", "sampler.epoch_batches": 2}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*.*") if path.is_file() and path.name != ".lock"}
 
 
 def kappa(rows):
@@ -74,8 +80,13 @@ def test_with_folds_by_clinic_each_clinic_has_a_column(dataset, tmp_path):
     north, south = (kappa(oof[oof["clinic"] == name]) for name in ("north", "south"))
     assert [row["north_qwk"], row["south_qwk"], row["qwk"]] == pytest.approx([north, south, (north + south) / 2])
 
+    before = contents("out")
+    with only_process(Path("out"), "test"), pytest.raises(AptosError, match="another sweep"):
+        main.sweep(config, "out", vary=["training.mixup=0,0.2"])
     read_csv("south/train.csv").assign(diagnosis=1).to_csv("south/train.csv", index=False)
-    assert "its grade has changed" in main.sweep(config, "out", vary=["augmentation.zoom=[1, 1.2]"])["failed"][0]
+    with pytest.raises(AptosError, match="its grade has changed"):
+        main.sweep(config, "out", vary=["augmentation.zoom=[1, 1.1],[1, 1.2]"])
+    assert contents("out") == before
 
 
 def test_the_gain_is_paired_by_seed_and_averaged_over_clinics():
@@ -111,6 +122,7 @@ def test_the_gain_is_paired_by_seed_and_averaged_over_clinics():
         (["data.holdout=0.2,0"], "holds nothing out"),
         (["training.mixup=0.1,1e-1"], "give the same config"),
         (["augmentation.zoom=[1,1.2"], "cannot tell the values"),
+        (["data.crop=even,circle", "augmentation.lesions=0.2"], "more than what is varied.*augmentation.lesions=0"),
         (["data.crop"], "expected a key and its values"),
         (["seed=1,2"], "--seeds"),
         (["data.crop=ben", "data.crop=tight"], "given twice"),
@@ -120,3 +132,18 @@ def test_every_combination_is_checked_before_the_first_is_trained(dataset, vary,
     with pytest.raises(AptosError, match=message):
         main.sweep(tiny_config(dataset), "out", vary=vary)
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    "vary",
+    [
+        "optimizer.type=adam,adamw,sgd,ranger",
+        "arch.args.head=regression,ordinal,logits",
+        "training.early_stop=null,2",
+        "augmentation={lesions: 0.2},{dirt: 0.2}",
+    ],
+)
+def test_what_follows_from_a_varied_setting_is_no_second_difference(dataset, vary):
+    varied = read_varied([vary])
+    found = checked_combinations(tiny_config(dataset, {"data.crop": "even"}), (), varied, 1, None)
+    assert [list(one.values.values()) for one in found] == [[text] for texts in varied.values() for text in texts]

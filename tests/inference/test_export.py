@@ -19,7 +19,9 @@ from aptos import AptosError, main
 from aptos.base.config import PoolingName
 from aptos.inference.checkpoints import load_model
 from aptos.inference.ensemble_folder import write_ensemble
+from aptos.inference.exported.checking import checked_export
 from aptos.inference.exported.member import OnnxMember
+from aptos.inference.exported.traced import traced
 from aptos.model.heads import HEADS
 from aptos.model.model_file import write_model
 
@@ -74,6 +76,34 @@ def test_batches_of_1_and_7_give_torchs_outputs(settings):
         score, outputs = map(torch.from_numpy, session.run(["score", "outputs_0"], {"images": images.numpy()}))
         assert torch.allclose(outputs, network(images), atol=1e-3, rtol=1e-3)
         assert torch.allclose(score, network.score(outputs), atol=1e-5, rtol=1e-5)
+
+
+class OwnBackbone(torch.nn.Module):
+    """torch's older exporter has no RMS norm."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.patches, self.norm = torch.nn.Conv2d(3, width, 8, 8), torch.nn.RMSNorm(width)
+
+    def forward(self, images):
+        return self.norm(self.patches(images).flatten(2).mT)
+
+    def pool(self, features):
+        return features.mean(dim=1)
+
+
+def test_what_the_older_exporter_lacks_goes_through_the_newer_and_stdout_stays_empty(photos, capfd):
+    networks = [tiny_network(size, img_size=size) for size in (32, 48)]
+    for network in networks:
+        network.backbone = OwnBackbone(network.fc.in_features).eval()
+    model = predictor_of(networks)
+    with pytest.raises(AptosError, match="cannot export"):
+        traced(model.members, quick=True)
+    Path("model.onnx").write_bytes(content := checked_export(model, None, "own")[0])
+    expected, found = (one.predict(photos)["score"].to_numpy() for one in (model, aptos.load("model.onnx")))
+    assert found == pytest.approx(expected, abs=1e-4) and expected.std() > 1e-3
+    assert capfd.readouterr().out == ""
+    assert b"network.py" not in content
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from helpers import eye, read_csv, save_image, spoil, tiny_config, tiny_model_file, write_yaml
 from PIL import Image
@@ -111,6 +112,18 @@ def test_an_output_that_is_not_finite_is_never_a_grade():
     write_model("broken.safetensors", network.description, network.state_dict())
     with pytest.raises(AptosError, match="not finite"):
         aptos.load("broken.safetensors").predict(save_image("a.png", eye()))
+
+
+def test_a_file_without_a_checksum_is_refused_if_it_ends_in_zeros():
+    network = load_model(tiny_model_file())
+    description = network.description.model_copy(update={"format_version": 1, "checksum": None})
+    weights = {key: tensor.contiguous() for key, tensor in network.state_dict().items()}
+    content = safetensors.torch.save(weights, {"aptos": description.model_dump_json()})
+    Path("whole.safetensors").write_bytes(content)
+    assert torch.equal(load_model("whole.safetensors").fc.weight, network.fc.weight)
+    Path("cut.safetensors").write_bytes(content[:-512] + bytes(512))
+    with pytest.raises(AptosError, match=r"cut\.safetensors: is damaged"):
+        aptos.load("cut.safetensors")
 
 
 def test_one_grade_for_everything_is_warned_of(dataset, caplog):

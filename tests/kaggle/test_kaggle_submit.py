@@ -10,7 +10,6 @@ from helpers import tiny_model_file
 from kaggle_helpers import KEY, site  # noqa: F401
 
 from aptos import main
-from aptos.kaggle.environment import warn_of_kaggle_timm
 from aptos.utils.locks import only_process
 
 DATASET, KERNEL = "alice/tiny-eye-weights", "alice/tiny-eye"
@@ -209,7 +208,7 @@ def test_a_folder_changed_by_hand_is_not_sent(kaggle, cli):
     output = cli("submit", "flat", status=1).output
     assert all(words in output for words in ("enable_internet", "patients.csv", "member-0.safetensors has the hash"))
     assert "aptos flatten MODEL" in cli("upload", "tiny-eye.safetensors", status=1).output
-    assert "--tta" in cli("submit", "flat", "--tta", "none", status=2).output
+    assert "--tta" in cli("submit", "flat", "--tta", "none", status=1).output
     assert kaggle.state["calls"] == []
 
 
@@ -224,7 +223,7 @@ def test_a_dry_run_prints_the_plan_and_does_nothing(kaggle, cli):
         return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
     before = files()
-    steps = cli("submit", "flat", "--dry-run").stdout.splitlines()
+    steps = cli("submit", "flat", "--dry-run", "--owner", "alice").stdout.splitlines()
     assert (len(steps), DATASET in steps[0], KERNEL in steps[2]) == (6, True, True)
     assert cli("submit", "tiny-eye.safetensors", "--dry-run").stdout.startswith("1. Flatten tiny-eye.safetensors into")
     assert (files(), kaggle.state["calls"]) == (before, [])
@@ -316,7 +315,7 @@ def test_an_expired_key_that_hides_a_new_login_is_named(kaggle, cli, monkeypatch
     key.write_text(json.dumps({"username": "bob", "key": KEY}))
     key.with_name("credentials.json").write_text(json.dumps({"access_token": "fresh"}))
     kaggle.set(expired=[KEY])
-    assert f"unset KAGGLE_KEY and remove {key}" in cli("upload", "flat", status=1).output
+    assert "unset KAGGLE_KEY and remove kaggle.json" in cli("upload", "flat", status=1).output
     monkeypatch.delenv("KAGGLE_KEY")
     monkeypatch.setenv("KAGGLE_USERNAME", "bob")
     key.unlink()
@@ -337,10 +336,3 @@ def test_failures_whose_cause_the_client_hides(kaggle, cli):
     kaggle.fail("rules")
     assert "accept the rules" in cli("submit", "flat", status=1).output
     assert counts(kaggle) == (1, 1, 0)
-
-
-def test_a_backbone_that_kaggles_timm_lacks_is_warned_of(caplog):
-    warn_of_kaggle_timm(["efficientnet-b2", "resnet50.bamboo", "convnext_tiny"])
-    assert not caplog.text
-    warn_of_kaggle_timm(["resnet50", "lcnetv2_small"])
-    assert "does not have lcnetv2_small." in caplog.text

@@ -155,7 +155,7 @@ def test_the_2019_commands(cli, folders, monkeypatch):
     assert [run.parent.name.split("-")[0] for run in runs] == ["old", "second"]
     model = Run(runs[0]).fold(0).epoch(1)
 
-    assert "trained on 15 of these photographs" in cli("test", "-c", first, "-m", model).stdout  # D11
+    assert "no held-out score" in cli("test", "-c", first, "-m", model).stdout  # D11
     table = read_csv("test_predictions.csv")
     assert list(table) == ["id_code", "0", "1", "diagnosis", "target"]
     assert table[["id_code", "target"]].to_numpy().tolist() == folders.to_numpy().tolist()
@@ -169,21 +169,20 @@ def test_the_2019_commands(cli, folders, monkeypatch):
 @pytest.mark.parametrize(
     ("variant", "outputs", "prefix", "size"), [("b2", 1, "module.model.", 256), ("b0", 5, "model.", 64)]
 )
-def test_a_2019_checkpoint_agrees_with_efficientnet_pytorch(folders, caplog, variant, outputs, prefix, size):
+def test_a_2019_checkpoint_agrees_with_efficientnet_pytorch(folders, variant, outputs, prefix, size):
     reference = old_checkpoint("old.pth", variant, outputs, prefix, size)
     paths = sorted(Path("data/raw/train_images").iterdir())[:3]
     expected = reference(torch.cat([old_input(path, size) for path in paths]))
     crops = torch.from_numpy(np.stack([tight_crop(path, size) for path in paths]))
-    assert torch.allclose(load_model("old.pth")(crops.permute(0, 3, 1, 2) / 255), expected, rtol=0, atol=1e-4)
+    assert torch.allclose(load_model("old.pth", "tight")(crops.permute(0, 3, 1, 2) / 255), expected, rtol=0, atol=1e-4)
     assert expected.std(dim=0).min() > 0.003
-    assert "Assuming tight" in caplog.text
-    assert "--crop ben" in caplog.text
 
 
 def test_a_2019_checkpoint_is_a_model_everywhere(cli, folders):
     reference = old_checkpoint("old.pth")
     config, images = write_yaml(old_config()), "data/raw/test_images"
-    assert "Assuming" not in cli("predict", "old.pth", images, "--crop", "ben", "--scores", "ben.csv").stderr
+    assert "--crop" in cli("predict", "old.pth", images, status=1).stderr
+    cli("predict", "old.pth", images, "--crop", "ben", "--scores", "ben.csv")
     assert aptos.load("old.pth", crop="ben").members[0].network.description.normalization.std == (0.075,) * 3
 
     cli("ensemble", "-c", write_yaml({"groups": [{"models": ["old.pth"], "crop": "ben"}]}, "e.yml"), "-o", "ensemble")
@@ -193,7 +192,7 @@ def test_a_2019_checkpoint_is_a_model_everywhere(cli, folders):
     cli("test", "-c", config, "-m", "old.pth")
     passes = read_csv("test_predictions.csv")[["0", "1"]].to_numpy()
     assert -0.4 <= passes.min() < passes.max() <= 4.4
-    cli("pseudo-label", "old.pth", images, "-o", "pseudo.csv")
+    cli("pseudo-label", "old.pth", images, "--crop", "tight", "-o", "pseudo.csv")
     cli("explain", "old.pth", next(Path(images).iterdir()), "--crop", "ben", "-o", "heat")
     assert len(list(Path("heat").iterdir())) == 1
 

@@ -102,15 +102,13 @@ def test_a_call_that_leaves_no_traceback_gets_advice_that_can_be_followed(call, 
         run_in_processes({"a": call}, jobs=2, threads=1)
 
 
-@pytest.mark.parametrize("seconds_left", [0, 30])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_inside_a_finaliser_still_stops_the_work(number, seconds_left):
-    class Finalised:
-        def __del__(self):
-            signal.raise_signal(number)
+def test_a_crash_is_explained_where_unix_signals_do_not_exist(monkeypatch):
+    for name in ("SIGKILL", "SIGBUS", "pthread_kill"):
+        monkeypatch.delattr(signal, name)
+    with pytest.raises(AptosError, match="code 5 and left no error"), interruptible():
+        run_in_processes({"a": partial(os._exit, 5)}, jobs=2, threads=1)
 
-    start = time.monotonic()
+
+def test_sigterm_stops_a_program_as_ctrl_c_does():
     with pytest.raises(KeyboardInterrupt), interruptible():
-        Finalised()
-        time.sleep(seconds_left)
-    assert time.monotonic() < start + 20
+        signal.raise_signal(signal.SIGTERM)

@@ -21,11 +21,11 @@ AGREEMENT = 1e-4  # of a score
 class TracedMember(OnnxMember):
     """It grades in ONNX Runtime, and keeps its torch member for whatever needs the weights."""
 
-    def __init__(self, original: Member) -> None:
+    def __init__(self, original: Member, quick: bool) -> None:
         from aptos.inference.exported.writing import manifest_of, trace
 
         manifest = manifest_of(alone := Scorer([original]))
-        super().__init__(trace(alone, manifest, original.origin), manifest.members[0], original.origin)
+        super().__init__(trace(alone, manifest, original.origin, quick), manifest.members[0], original.origin)
         self.original, self.description, self.weight = original, original.description, original.weight
         self._check_agreement()
 
@@ -52,5 +52,6 @@ class TracedMember(OnnxMember):
         return self.original.save(stem)
 
 
-def traced(members: Sequence[Member]) -> list[Member]:
-    return [member if isinstance(member, OnnxMember) else TracedMember(member) for member in members]
+def traced(members: Sequence[Member], quick: bool = True) -> list[Member]:
+    """With `quick`, a network that only the slow exporter can trace is refused, since that would save no time."""
+    return [member if isinstance(member, OnnxMember) else TracedMember(member, quick) for member in members]

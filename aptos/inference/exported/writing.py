@@ -2,8 +2,13 @@
 
 import copy
 import io
+import logging
+import os
+import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,12 +25,11 @@ from aptos.utils.errors import AptosError, first_line
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-OPSET = 17
 SCORE = "score"
 
 
 def manifest_of(model: Scorer) -> ExportManifest:
-    """Members with the same framing share an input. The hashes of the training photographs stay behind."""
+    """Members with the same crop share an input. The hashes of the training photographs stay behind."""
     crop_specs = list(dict.fromkeys(model.crop_specs))
     entries = [
         ExportedEntry(
@@ -80,33 +84,74 @@ class _Whole(nn.Module):
         return torch.stack(shares).sum(dim=0), *outputs
 
 
-def trace(model: Scorer, manifest: ExportManifest, where: object) -> "ModelProto":
-    """The graph of members that are on the CPU, for any batch size."""
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters warn of what does not matter here, and one prints its whole graph from C++ when it fails."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        sys.stdout.flush()
+        stack.callback(os.close, stdout := os.dup(1))
+        stack.callback(os.dup2, stdout, 1)
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+
+
+def _by_torchscript(whole: _Whole, images: tuple[Tensor, ...], inputs: list[str], outputs: list[str]) -> "ModelProto":
+    """torch's older exporter, which is several times as quick, but is deprecated and lacks some newer layers."""
     import onnx
 
+    file = io.BytesIO()
+    torch.onnx.export(
+        whole,
+        images,
+        file,  # type: ignore[arg-type]
+        input_names=inputs,
+        output_names=outputs,
+        dynamic_axes={name: {0: "batch"} for name in (*inputs, *outputs)},
+        opset_version=17,
+        dynamo=False,
+    )
+    graph = onnx.load_model_from_string(file.getvalue())
+    _pool_globally(graph)
+    return graph
+
+
+def _by_torch_export(whole: _Whole, images: tuple[Tensor, ...], inputs: list[str], outputs: list[str]) -> "ModelProto":
+    batch = torch.export.Dim("batch")
+    program = torch.onnx.export(
+        whole,
+        images,
+        input_names=inputs,
+        output_names=outputs,
+        dynamic_shapes=(tuple({0: batch} for _ in images),),
+        opset_version=18,
+        dynamo=True,
+        verbose=False,
+    )
+    assert program is not None
+    graph = program.model_proto
+    for node in graph.graph.node:
+        node.ClearField("metadata_props")  # tracebacks, with the paths of this machine
+    return graph
+
+
+def trace(model: Scorer, manifest: ExportManifest, where: object, quick: bool = False) -> "ModelProto":
+    """The graph of members that are on the CPU, for any batch size. With `quick`, only TorchScript is tried."""
     sizes = {entry.input: entry.description.crop_spec.img_size for entry in manifest.members}
     inputs, outputs = list(sizes), [SCORE, *(entry.output for entry in manifest.members)]
     whole = _Whole(model, [inputs.index(entry.input) for entry in manifest.members]).eval()
     if (size := sum(tensor.nbytes for tensor in whole.state_dict().values())) > 0.98 * MAX_EXPORT_BYTES:
         raise AptosError(f"{where}: has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2. Use fewer members.")
-    file = io.BytesIO()
-    try:
-        # The tracing exporter needs no further package. It warns that the image size becomes fixed, which it is.
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            torch.onnx.export(
-                whole,
-                tuple(torch.zeros(2, 3, size, size) for size in sizes.values()),
-                file,  # type: ignore[arg-type]
-                input_names=inputs,
-                output_names=outputs,
-                dynamic_axes={name: {0: "batch"} for name in (*inputs, *outputs)},
-                opset_version=OPSET,
-                dynamo=False,
-            )
-    except RuntimeError as error:
-        raise AptosError(
-            f"{where}: torch cannot export this network ({first_line(error)}). Predict with the model itself."
-        ) from error
-    graph = onnx.load_model_from_string(file.getvalue())
-    _pool_globally(graph)
-    return graph
+    images = tuple(torch.zeros(2, 3, size, size) for size in sizes.values())
+    for exporter in (_by_torchscript,) if quick else (_by_torchscript, _by_torch_export):
+        try:
+            with torch.no_grad(), _quietly():
+                return exporter(whole, images, inputs, outputs)
+        except Exception as error:  # a network's own code runs in here, and the exporters' errors have no common class
+            cause = error.__cause__ or error
+    missing = isinstance(cause, ModuleNotFoundError)
+    fix = "In the clone of aptos, run: pip install '.[onnx]'" if missing else "Predict with the model itself."
+    raise AptosError(f"{where}: torch cannot export this network ({first_line(cause)}). {fix}") from cause
