@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import time
-import zipfile
 from pathlib import Path
 
 import cv2
@@ -19,7 +18,7 @@ import aptos
 from aptos.base.preprocessing import CropSpec
 from aptos.images.crops import crop_photograph
 from aptos.images.photographs import Photograph
-from aptos.labels.label_files import read_ids
+from aptos.labels.label_files import read_id_rows
 from aptos.utils.formulas import guard, unguard
 
 CAPPED = """
@@ -66,8 +65,9 @@ def test_what_is_past_a_limit_is_refused_within_100_megabytes():
     Path("rows.csv").write_text("id_code,diagnosis\n" + "a,1\n" * 2_000_001)
     Path("line.csv").write_text("id_code,diagnosis" + "," * 5_000_000)
     Path("wide.csv").write_text("id_code,diagnosis" + ",x" * 20_000)
-    with zipfile.ZipFile("cells.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("xl/worksheets/sheet1.xml", "<c/>" * 5_000_001)
+    book = openpyxl.Workbook()
+    book.active.merged_cells.add("C5:XFC1048576")
+    book.save("cells.xlsx")
     causes = {
         "read_labels('rows.csv')": "2,000,000 rows",
         "read_labels('line.csv')": "characters in a row",
@@ -93,16 +93,15 @@ def test_photographs_of_200_megapixels_are_cropped_by_three_threads_within_the_m
     assert np.abs(np.load("crops.npy").astype(int) - expected).mean() < 2
 
 
-def test_far_cells_and_huge_merged_ranges_of_a_workbook_cost_nothing():
+def test_far_cells_of_a_workbook_cost_nothing():
     book = openpyxl.Workbook()
     book.active.append(["id_code", "diagnosis"])
     book.active.append(["a", 1])
     for row in (*range(3, 2000), 1_048_576):
         book.active.cell(row, 16_384).number_format = "0.0"
-    book.active.merged_cells.add("C5:XFC1048576")
     book.save("far.xlsx")
     start = time.process_time()
-    assert read_ids("far.xlsx") == ["a"]
+    assert read_id_rows("far.xlsx")["id_code"].tolist() == ["a"]
     assert time.process_time() - start < 2
 
 
@@ -121,7 +120,7 @@ def test_guarded_text_is_no_formula_and_reads_back_the_same(text):
     assert unguard(guard(text)) == text
 
 
-def test_ids_stay_text_in_every_table_and_page_but_the_submission_repeats_them(cli, own_dataset):
+def test_ids_stay_text_in_every_table_and_page(cli, own_dataset):
     odd, labels = ["=1+1", "@SUM(1)", "-2+3", "<b>x"], read_csv(own_dataset / "train.csv")
     images = own_dataset / "train_images"
     for name in odd:  # copies, so that the audit lists them
@@ -136,12 +135,12 @@ def test_ids_stay_text_in_every_table_and_page_but_the_submission_repeats_them(c
     cli("pseudo-label", "out/run", images, "-o", "out/pseudo.csv")
     assert "formula" in cli("predict", "out/run", images, "--scores", "out/scores.csv").stderr
 
-    assert set(read_csv("submission.csv")["id_code"]) == set(labels["id_code"])
+    assert set(read_id_rows("submission.csv")["id_code"]) == set(labels["id_code"])
     for path in Path("out").rglob("*.csv"):
         cells = [cell for row in csv.reader(path.read_text().splitlines()) for cell in row]
         assert not set(cells) & set(odd[:3]), path
     for path in ("scores.csv", "pseudo.csv", "run/oof.csv", "run/folds.csv", "audit/duplicates.csv"):
-        assert set(odd) <= set(read_ids(f"out/{path}"))
-    assert aptos.evaluate("out/scores.csv", "train.csv")["n"] == len(labels)
+        assert set(odd) <= set(read_id_rows(f"out/{path}")["id_code"])
+    assert aptos.evaluate("out/run/oof.csv", "train.csv")["n"] == len(labels)
     assert "&lt;b&gt;x" in Path("out/audit/report.html").read_text()
     assert [path for path in Path("out").rglob("*.html") if "<b>x" in path.read_text()] == []

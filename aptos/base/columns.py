@@ -22,6 +22,8 @@ class Columns(StrictModel):
     """Header of a column, such as the patient, whose equal values must stay in one fold."""
     eye_column: str | None = None
     """Header of the column that says which eye a photograph shows, if it is not `eye`, `side` or `laterality`."""
+    fold_column: str | None = None
+    """Header of a column of your own folds, numbered from 0. A row with -1 or an empty cell is never held out."""
     ungradable: Sequence[str] = ()
     """Values that stand for "could not be graded", such as 5. Their rows are left out, and counted."""
     encoding: str = "utf-8"

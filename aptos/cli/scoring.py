@@ -31,7 +31,7 @@ def _print(figures: dict[str, Any], as_json: bool = False) -> None:
 @click.option(
     "--against",
     type=PATH,
-    help="Also score this second file of predictions, and test the difference.",
+    help="Also score this second file, of a model or a reader, and test the differences.",
 )
 @click.option(
     "--groups",

@@ -1,5 +1,6 @@
 """Groups of photographs that belong together, and stratified folds that never part them."""
 
+import logging
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from sklearn.model_selection import StratifiedGroupKFold
 from aptos.base.config import Data
 from aptos.images.duplicates import connected_groups, equal_pairs
 from aptos.utils.errors import AptosError, pluralize
+
+logger = logging.getLogger(__name__)
 
 NEVER_HELD_OUT = -1
 
@@ -79,11 +82,41 @@ def _by_clinic(rows: pd.DataFrame, data: Data) -> np.ndarray:
     return rows["clinic"].map(data.fold_clinics.index).to_numpy(int)
 
 
+def check_own_folds(rows: pd.DataFrame, data: Data) -> None:
+    """The column `own_fold` must give the folds that the config asks for. It is NaN without a `fold_column`."""
+    eligible = rows["own_fold"][rows["use"] != "train"]
+    if eligible.isna().all():
+        return
+    if data.fold_by == "clinic" or data.fold_count == 1:
+        raise AptosError("`fold_column` cannot go with data.holdout, `fold_by: clinic` or `use: validate`. Remove one.")
+    found, wanted = {int(fold) for fold in eligible[eligible >= 0]}, set(range(data.folds))
+    if found - wanted or (found != wanted and eligible.notna().all()):
+        from_zero = len(found) > 1 and found == set(range(len(found)))
+        raise AptosError(
+            f"data.folds is {data.folds}, but `fold_column` gives the folds {sorted(found)!s:.100}. "
+            + (f"Set data.folds to {len(found)}." if from_zero else "Number at least two folds from 0, without gaps.")
+        )
+
+
+def _report_crossing(rows: pd.DataFrame, folds: np.ndarray) -> None:
+    crossing = rows["id_code"][pd.Series(folds, rows.index).groupby(rows["group"]).transform("nunique") > 1]
+    if len(crossing):
+        logger.warning(
+            f"Warning: `fold_column` parts {pluralize(len(crossing), 'photograph')} from their patient or their "
+            f"duplicates (first: {crossing.iloc[0]}). While one of them is held out, the others are not trained on."
+        )
+
+
 def assign_folds(rows: pd.DataFrame, data: Data) -> np.ndarray:
     """The fold that holds out each row. It depends only on the rows that can be held out, and on the fold seed."""
     folds = np.full(len(rows), NEVER_HELD_OUT)
     eligible = (rows["use"] != "train").to_numpy()
-    if data.fold_by == "clinic":
+    if "own_fold" in rows and (own := eligible & rows["own_fold"].notna().to_numpy()).any():
+        folds[own] = rows["own_fold"][own]
+        if (rest := eligible & ~own).any():
+            folds[rest] = _cross_validate(_strata(rows[rest], data), _shuffled_groups(rows[rest], data.fold_seed), data)
+        _report_crossing(rows[eligible], folds[eligible])
+    elif data.fold_by == "clinic":
         folds[eligible] = _by_clinic(rows[eligible], data)
     elif not (rows["use"] == "both").any():  # nothing to rotate: one fold holds out the validation sources
         folds[eligible] = 0

@@ -6,13 +6,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from aptos.base.columns import listed_headers
 from aptos.base.config import Data, Source
 from aptos.base.grades import GradeScale
 from aptos.data_loader.cache import Cache, Facts
-from aptos.data_loader.folds import assign_folds, name_groups
+from aptos.data_loader.folds import NEVER_HELD_OUT, assign_folds, check_own_folds, name_groups
 from aptos.images.crops import is_cropped
 from aptos.images.photographs import ImageFolder, PhotographError, without_suffix
-from aptos.labels.label_files import scan_labels
+from aptos.labels.grade_words import cell_number
+from aptos.labels.label_files import Labels, scan_labels
 from aptos.labels.patients import identify
 from aptos.utils.errors import AptosError, ProblemsError, bullets, pluralize
 from aptos.utils.progress import in_threads, progress
@@ -27,9 +29,26 @@ def _report_skipped(lines: list[str]) -> None:
         )
 
 
+def _own_folds(source: Source, labels: Labels) -> np.ndarray:
+    """The fold of each row, from `fold_column`; NaN without one."""
+    if not source.fold_column:
+        return np.full(len(labels.rows), np.nan)
+    if labels.extras is None:
+        raise AptosError(f"{source.labels}: has no column {source.fold_column!r}. Correct `fold_column`, or remove it.")
+    cells = labels.extras[source.fold_column]
+    folds = np.array([cell_number(cell) if cell else NEVER_HELD_OUT for cell in cells], float)
+    if len(bad := np.flatnonzero(~((folds >= NEVER_HELD_OUT) & (folds == np.floor(folds))))):
+        raise AptosError(
+            f"{source.labels}: id {labels.rows['id_code'].iloc[bad[0]]!r} has the fold {cells.iloc[bad[0]]!r:.40}. "
+            "Number the folds from 0, and write -1 for a row that is never held out."
+        )
+    return folds
+
+
 def _read_source(source: Source, scale: GradeScale) -> tuple[pd.DataFrame, list[str], list[str]]:
     """Its rows that have a file, its bad rows, and its ids without a file."""
-    labels, folder = scan_labels(source.labels, source, scale), ImageFolder(source.images)
+    folder = ImageFolder(source.images)
+    labels = scan_labels(source.labels, source, scale, images=folder, extras=listed_headers(source.fold_column))
     paths: list[Path | None] = []
     missing = []
     for id_code in labels.rows["id_code"]:
@@ -47,6 +66,7 @@ def _read_source(source: Source, scale: GradeScale) -> tuple[pd.DataFrame, list[
         path=np.array(paths, dtype=object),
         cropped=[path is not None and is_cropped(path, source.cropped) for path in paths],
         weight=source.weight,
+        own_fold=_own_folds(source, labels),
         skip=source.skip_unusable,
         labels=str(source.labels),
     )
@@ -63,15 +83,25 @@ def _read_source(source: Source, scale: GradeScale) -> tuple[pd.DataFrame, list[
     return found, problems, missing
 
 
-def _told_apart(rows: pd.DataFrame) -> pd.Series:
-    """The ids, as `clinic/id` throughout each clinic that has an id in common with another."""
-    named = rows[rows["clinic"] != ""]
-    shared = named.groupby(named["id_code"].map(without_suffix))["clinic"].transform("nunique") > 1
-    clinics = sorted(set(named.loc[shared, "clinic"]))
-    if not clinics:
-        return rows["id_code"]
-    logger.info(f"The clinics {' and '.join(clinics)} use the same ids, so theirs are written as CLINIC/ID.")
-    return rows["id_code"].mask(rows["clinic"].isin(clinics), rows["clinic"] + "/" + rows["id_code"])
+def _origin(source: Source, data: Data) -> str:
+    """Who numbered a source's photographs and patients: its clinic, or else whoever filled its folder."""
+    folders = [other.images.resolve() for other in data.train]
+    return source.clinic or f"source{folders.index(source.images.resolve()) + 1}"
+
+
+def _told_apart(rows: pd.DataFrame) -> pd.DataFrame:
+    """With `origin/id` as the id throughout each origin that has an id in common with another.
+
+    `origin` is left empty where neither a clinic nor such an id shows that its patients are its own.
+    """
+    shared = rows.groupby(rows["id_code"].map(without_suffix))["origin"].transform("nunique") > 1
+    if origins := sorted(set(rows.loc[shared, "origin"])):
+        logger.info(f"{' and '.join(origins)} use the same ids, so theirs are written as {origins[0]}/ID and so on.")
+    apart = rows["origin"].isin(origins)
+    return rows.assign(
+        id_code=rows["id_code"].mask(apart, rows["origin"] + "/" + rows["id_code"]),
+        origin=rows["origin"].where(apart, rows["clinic"]),
+    )
 
 
 def _repeated(rows: pd.DataFrame) -> list[str]:
@@ -90,9 +120,10 @@ def scan_sources(data: Data) -> tuple[pd.DataFrame, list[str], list[str]]:
     further source to train on changes a fold.
     """
     tables, problems, missing = zip(*(_read_source(source, data.scale) for source in data.train), strict=True)
-    rows = pd.concat(tables, ignore_index=True)
-    rows = rows.assign(id_code=_told_apart(rows), late=rows["use"] == "train")
-    rows = rows.sort_values(["late", "id_code"], ignore_index=True)
+    parts = [table.assign(origin=_origin(source, data)) for table, source in zip(tables, data.train, strict=True)]
+    rows = _told_apart(pd.concat(parts, ignore_index=True))
+    rows = rows.assign(late=rows["use"] == "train").sort_values(["late", "id_code"], ignore_index=True)
+    check_own_folds(rows, data)
     bad_rows = [line for lines in problems for line in lines] + _repeated(rows)
     return rows.drop(columns="late"), bad_rows, [line for lines in missing for line in lines]
 
@@ -131,10 +162,10 @@ def prepare_rows(data: Data) -> pd.DataFrame:
     rows = rows.drop(index=list(unusable), columns="skip").reset_index(drop=True)
     rows = rows.assign(digest=facts["digest"], camera=facts["camera"])
     cache.tidy(rows["path"], rows["digest"])
-    # Each clinic numbers its own patients. One from a source without a clinic may belong to any of them.
-    anywhere = set(rows.loc[rows["clinic"] == "", "patient"])
-    clinics = rows["clinic"].mask(rows["patient"].isin(anywhere), "")
-    patients = [name and repr((clinic, name)) for clinic, name in zip(clinics, rows["patient"], strict=True)]
+    # Each origin numbers its own patients. One without an origin may belong to any of them.
+    anywhere = set(rows.loc[rows["origin"] == "", "patient"])
+    origins = rows["origin"].mask(rows["patient"].isin(anywhere), "")
+    patients = [name and repr((origin, name)) for origin, name in zip(origins, rows["patient"], strict=True)]
     ties, pairs = [pd.Series(patients)], []
     if data.group_duplicates:
         ties.append(rows["digest"])

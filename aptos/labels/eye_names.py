@@ -26,6 +26,12 @@ _SET_FOLDER = re.compile(
     r"|original|resized|cropped|batch|site|clinic|camera|grade|class|level)[\W_\d]*)+|\.*",
     re.IGNORECASE,
 )
+_ONLY_SIDE = re.compile(rf"[ _.-]*(?:{_SIDE}(?P<shot>[ _-]?\d)?)?[ _.-]*", re.IGNORECASE)
+_NUMBERED_PATIENT = re.compile(r"(?:[a-z]{1,2}|patient|subject)?[ _-]?\d+", re.IGNORECASE)
+_OCCASION = re.compile(
+    r"(?:visit|day|session|exam|cam)[\W_\d]*|(?:19|20)\d\d(?:[._-]?[0-3]\d){2}|(?:[0-3]\d[._-]?){2}20\d\d",
+    re.IGNORECASE,
+)
 
 
 def may_be_patient(folder: str) -> bool:
@@ -38,11 +44,18 @@ def eye_of_word(word: str) -> str:
     return EYE_WORDS.get(re.sub(r"[\W_]+", "", word.casefold()).removesuffix("eye"), "")
 
 
+def _path_parts(id_code: str) -> list[str]:
+    return without_suffix(id_code).removeprefix("./").replace("\\", "/").split("/")
+
+
 def split_name(id_code: str) -> tuple[str, str]:
-    """The patient as spelled and the eye, such as `("17", "left")`. What the name does not give is ""."""
+    """The likely patient as spelled and the eye, such as `("17", "left")`. What the name does not give is "".
+
+    This is enough to keep photographs in one fold. To give them one grade, the name must also be `plain_patient`'s.
+    """
     if not _ANY_SIDE.search(id_code):
         return "", ""
-    *folders, name = without_suffix(id_code).removeprefix("./").replace("\\", "/").split("/")
+    *folders, name = _path_parts(id_code)
     alone = _SIDE_ALONE.fullmatch(name)
     if alone and folders and may_be_patient(folders[-1]):  # 17/left_1
         return folders[-1], EYE_WORDS[alone["eye"].casefold()]
@@ -58,3 +71,23 @@ def split_name(id_code: str) -> tuple[str, str]:
     if folders and (match := _PATIENT_AND_SIDE[0].fullmatch(folders[-1])):  # 17_left/a
         return match["patient"], EYE_WORDS[match["eye"].casefold()]
     return "", EYE_WORDS[alone["eye"].casefold()] if alone else ""
+
+
+def plain_patient(id_code: str) -> str:
+    """The patient, if the name holds nothing but a patient and an eye, and the patient is no date or camera; else "".
+
+    Only a numbered patient may have numbered photographs, as in `17_l1`, and only up to 9. In `img_r1` and
+    `clinic1_left_0001`, that number may as well count people.
+    """
+    patient, name = split_name(id_code)[0], _path_parts(id_code)[-1]
+    rest = _ONLY_SIDE.fullmatch(name.removeprefix(patient) if name.startswith(patient) else name.removesuffix(patient))
+    if not rest or not may_be_patient(patient) or _OCCASION.fullmatch(patient):
+        return ""
+    return patient if not rest["shot"] or _NUMBERED_PATIENT.fullmatch(patient) else ""
+
+
+def other_folders(id_code: str, patient: str) -> list[str]:
+    """The folders of a path that name neither its patient nor its eye, such as a clinic's."""
+    return [
+        name for name in _path_parts(id_code)[:-1] if name.casefold() != patient.casefold() and not eye_of_word(name)
+    ]

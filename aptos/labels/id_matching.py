@@ -1,5 +1,6 @@
 """Pairing the ids of two tables, which may differ in sub-folder, suffix and letter case."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -59,3 +60,15 @@ def match_ids(ids: Iterable[str], others: Iterable[str]) -> np.ndarray:
             if finished():
                 return matches
     return matches
+
+
+def restore_zeros(ids: Iterable[str], known: Iterable[str]) -> np.ndarray:
+    """The ids, with `08` for `8` where a spreadsheet dropped the zeros: `08` is the only such id among the `known`."""
+    own = np.array(list(ids), object)
+    if not (numbers := set(filter(str.isdecimal, own))):
+        return own
+    spellings = defaultdict(set)
+    for key in filter(str.isdecimal, map(id_key, known)):
+        spellings[key.lstrip("0") or "0"].add(key)
+    padded = {number: min(keys) for number, keys in spellings.items() if len(keys) == 1 and keys.isdisjoint(numbers)}
+    return np.array([padded.get(name, name) for name in own], object)

@@ -21,12 +21,13 @@ from aptos.labels.grade_words import cell_grade, cell_number
 from aptos.labels.headers import (
     EYE_GRADE_COLUMNS,
     GRADE_COLUMNS,
-    GROUP_COLUMNS,
     normalize_header,
     positions_of,
     sided_positions,
 )
-from aptos.labels.layouts import has_value, id_cells, lay_out, map_cells
+from aptos.labels.id_matching import restore_zeros
+from aptos.labels.layouts import lay_out
+from aptos.labels.table_columns import GRADE_OPTION, has_value, id_cells, map_cells
 from aptos.labels.tables import USUAL_COLUMNS, Table, read_table
 from aptos.utils.errors import AptosError, ProblemsError, pluralize
 from aptos.utils.files import PathLike
@@ -36,6 +37,11 @@ logger = logging.getLogger(__name__)
 MODEL_LABELLED = "model"  # in the column `labelled_by`, marks a pseudo-label
 DECISIONS = ("refer", "routine", "retake")
 
+_SPLIT_FOLDER = re.compile(
+    r"(?:(?P<train>train)(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)(?:[ _-]?(?:set|images|data))?", re.IGNORECASE
+)
+
+Photographs = PathLike | ImageFolder | Sequence[str]  # a folder, or the ids of its photographs
 Faults = dict[int, str]  # what is wrong with a row, by its position
 
 
@@ -43,11 +49,12 @@ Faults = dict[int, str]  # what is wrong with a row, by its position
 class Labels:
     """What a label file holds.
 
-    `rows` has the usable rows: `id_code`, the grade `diagnosis`, the float `target` to train on (it differs
-    only for soft pseudo-labels), `patient` (in lower case, to compare), `patient_name` (as the file spells it),
-    `eye` (`left` or `right`) and `pseudo`. A patient or eye that is not known is "".
+    `rows` has the usable rows: `id_code`, the float `target` to train on, the nearest grade `diagnosis`, `eye` (`left`
+    or `right`), `pseudo`, and the patient twice. `patient_name` is as the file states it. `patient` is in lower case,
+    and failing that the one whom the id suggests, which is enough to keep folds apart. What is not known is "".
     """
 
+    path: PathLike
     rows: pd.DataFrame
     ungraded: list[str]  # ids of the rows without a grade, or marked as ungradable
     problems: list[str]  # a line for each row that was refused
@@ -75,16 +82,27 @@ def _refuse(path: PathLike, problems: list[str]) -> None:
 
 
 def _people(rows: pd.DataFrame) -> pd.DataFrame:
-    """`id_code`, `patient`, `patient_name` and `eye`."""
-    people = {"patient": map_cells(str.casefold, rows["patient"]), "patient_name": rows["patient"].to_numpy()}
-    return pd.DataFrame({"id_code": rows["id_code"].to_numpy(), **people, "eye": rows["eye"].to_numpy()}, dtype=str)
+    """`id_code`, `patient`, `patient_name` and `eye`, from rows whose `patient` is the stated one.
+
+    `likely` is the patient where none is stated, if that needs more than the id.
+    """
+    ids, stated = rows["id_code"].to_numpy(object), rows["patient"].to_numpy(object)
+    likely = rows["likely"].to_numpy(object) if "likely" in rows else map_cells(lambda name: split_name(name)[0], ids)
+    known = {name: patient for name, patient in zip(likely, stated, strict=True) if name and patient}
+    likely = map_cells(lambda name: known.get(name, name), likely)  # `17_right` has the patient stated for `17_left`
+    patients = map_cells(str.casefold, np.where(stated == "", likely, stated))
+    return pd.DataFrame(
+        {"id_code": ids, "patient": patients, "patient_name": stated, "eye": rows["eye"].to_numpy()}, dtype=str
+    )
 
 
-def _label_frame(rows: pd.DataFrame, scale: GradeScale) -> pd.DataFrame:
-    frame, target = _people(rows), rows["target"].to_numpy(float)
+def _label_frame(
+    people: pd.DataFrame, target: np.ndarray, pseudo: np.ndarray | bool, scale: GradeScale
+) -> pd.DataFrame:
+    frame = people.reset_index(drop=True).assign(pseudo=pseudo)
     frame.insert(1, "diagnosis", scale.round(target))
     frame.insert(2, "target", target)
-    return frame.assign(pseudo=rows["pseudo"].to_numpy(bool))
+    return frame
 
 
 def _ungradable_test(columns: Columns) -> Callable[[str], bool]:
@@ -111,8 +129,23 @@ def _warn_left_out(path: PathLike, ids: Sequence[str], why: str) -> None:
         logger.warning(f"{path}: left out {pluralize(len(ids), 'row')} {why} (first: {ids[0]}).")
 
 
+def split_folders(root: PathLike) -> dict[Path, str]:
+    """For a folder that holds only `train` and others such as `val` and `test`: each, with its `use` as a source.
+
+    Empty for any other path.
+    """
+    folders = sorted(path for path in Path(root).glob("[!.]*") if path.is_dir())
+    found = {path: match for path in folders if (match := _SPLIT_FOLDER.fullmatch(path.name))}
+    uses = {path: "train" if match["train"] else "validate" for path, match in found.items()}
+    if len(uses) < len(folders) or "train" not in uses.values():
+        return {}
+    return dict(sorted(uses.items(), key=lambda item: item[1])) if len(uses) > 1 else dict.fromkeys(uses, "both")
+
+
 def _scan_folders(root: Path, columns: Columns, scale: GradeScale) -> Labels:
     """Each photograph has the grade that its folder, directly under `root`, is named after."""
+    if splits := split_folders(root):
+        raise AptosError(f"{root}: is split into {', '.join(path.name for path in splits)}. Name one of these folders.")
     rows, first, problems, ungraded = [], dict[str, Path](), [], []
     is_ungradable = _ungradable_test(columns)
     for path in ImageFolder(root).files:
@@ -130,15 +163,17 @@ def _scan_folders(root: Path, columns: Columns, scale: GradeScale) -> Labels:
         elif first.setdefault(id_code, path) != path:
             problems.append(f"{path}: id {id_code!r} is repeated from {first[id_code]}")
         else:
-            rows.append((id_code, float(grade), *split_name("/".join(inside)), False))
+            rows.append((id_code, float(grade), *split_name("/".join(inside))))
     if not rows:
         raise AptosError(
             f"{root}: has no photographs in folders named after grades, such as 0 to {scale.top} or their names. "
             "Name the folder that holds those, or a label file (--labels, or `labels` in a config)."
         )
     _warn_left_out(root, ungraded, "marked as ungradable")
-    frame = pd.DataFrame(rows, columns=["id_code", "target", "patient", "eye", "pseudo"])
-    return Labels(_label_frame(frame, scale), ungraded, list(dict.fromkeys(problems)), _people(frame.iloc[:0]))
+    frame = pd.DataFrame(rows, columns=["id_code", "target", "likely", "eye"])
+    people = _people(frame.assign(patient=""))
+    usable = _label_frame(people, frame["target"].to_numpy(), False, scale)
+    return Labels(root, usable, ungraded, list(dict.fromkeys(problems)), people.iloc[:0])
 
 
 def _refuse_predictions(table: Table, columns: Columns) -> None:
@@ -154,43 +189,78 @@ def _refuse_predictions(table: Table, columns: Columns) -> None:
         )
 
 
-def _with_photographs(rows: pd.DataFrame, images: PathLike | Sequence[str]) -> pd.DataFrame:
+def _photograph_ids(images: Photographs) -> Sequence[str]:
+    folder = ImageFolder(images) if isinstance(images, str | os.PathLike) else images
+    return folder.ids if isinstance(folder, ImageFolder) else folder
+
+
+def _with_photographs(rows: pd.DataFrame, ids: Sequence[str]) -> pd.DataFrame:
     """Give each eye's row to all photographs that are named after that eye. An eye without any keeps its row."""
-    ids = ImageFolder(images).ids if isinstance(images, str | os.PathLike) else images
     found = [(id_code, *split_name(id_code)) for id_code in ids]
     photographs = pd.DataFrame(found, columns=["photograph", "key", "eye"], dtype=object)
     photographs["key"] = map_cells(str.casefold, photographs["key"])
-    rows = rows.assign(key=map_cells(str.casefold, rows["patient"]))
+    rows = rows.assign(key=restore_zeros(map_cells(str.casefold, rows["patient"]), photographs["key"]))
     rows = rows.merge(photographs[photographs["key"] != ""], how="left", on=["key", "eye"])
-    return rows.assign(id_code=rows["photograph"].where(rows["photograph"].notna(), rows["id_code"]), whole_eye=False)
+    # The table does not state that a photograph of another name is its patient's.
+    by_name = rows["photograph"].notna() & (rows["photograph"] != rows["id_code"])
+    return rows.assign(
+        id_code=rows["photograph"].where(by_name, rows["id_code"]),
+        patient=rows["patient"].mask(by_name, ""),
+        likely=rows["patient"],
+    )
+
+
+def _with_zeros(path: PathLike, rows: pd.DataFrame, ids: Sequence[str]) -> pd.DataFrame:
+    restored = restore_zeros(rows["id_code"], ids)
+    if len(changed := restored[restored != rows["id_code"].to_numpy(object)]):
+        logger.warning(f"{path}: gave {pluralize(len(changed), 'id')} the leading zeros back (first: {changed[0]}).")
+    return rows.assign(id_code=restored)
+
+
+def _warn_of_gaps(table: Table, numbers: np.ndarray, people: pd.DataFrame) -> None:
+    gaps = numbers[(people["patient"] == "") & (people["id_code"] != "")]
+    if len(gaps) and (people["patient_name"] != "").any():
+        logger.warning(
+            f"Warning: {table.path} gives no patient in {pluralize(len(gaps), 'row')} (first: row {gaps[0]}). "
+            "If the cells were merged once, fill them in, or a patient may cross folds."
+        )
+
+
+def _refuse_probabilities(path: PathLike, grades: np.ndarray, scale: GradeScale) -> None:
+    if scale.top > 1 and (grades % 1).any() and grades.max() <= 1:
+        raise AptosError(
+            f"{path}: its grades are fractions from 0 to 1, as probabilities are, but the scale is 0 to {scale.top}. "
+            f"Name the column of grades with {GRADE_OPTION}, or give the scale with --grades."
+        )
 
 
 def scan_labels(
-    path: PathLike,
+    path: PathLike | Table,
     columns: Columns = USUAL_COLUMNS,
     scale: GradeScale = DEFAULT_SCALE,
     *,
-    images: PathLike | Sequence[str] | None = None,
+    images: Photographs | None = None,
     extras: Sequence[str] = (),
 ) -> Labels:
     """Read a label file, or a folder that has one folder per grade.
 
-    Bad rows are collected, for callers that have more to check before they refuse. A table that grades eyes without
-    naming their photographs finds them in `images`, a folder or a list of ids; a config's source, given as `columns`,
-    brings its own folder. `extras` are the headers of further columns to read, where the table has them.
+    Bad rows are collected, for callers that have more to check before they refuse. A table finds its photographs in
+    `images` if it grades eyes without naming them, or if its ids have lost their zeros; a config's source, given as
+    `columns`, brings its own folder. `extras` are the headers of further columns to read, where the table has them.
     """
-    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if not permitted)
+    if not isinstance(path, Table) and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises if not permitted)
         return _scan_folders(Path(path), columns, scale)
     table = read_table(path, columns)
     _refuse_predictions(table, columns)
-    rows = lay_out(table, columns, scale)
-    if rows["whole_eye"].any() and (images := images or getattr(columns, "images", None)):
-        rows = _with_photographs(rows, images)
+    path, rows = table.path, lay_out(table, columns, scale)
+    if images := images or getattr(columns, "images", None):
+        if rows["whole_eye"].any():
+            rows = _with_photographs(rows, _photograph_ids(images))
+        elif any(map(str.isdecimal, rows["id_code"])):
+            rows = _with_zeros(path, rows, _photograph_ids(images))
     ids, cells, positions = (rows[name].to_numpy() for name in ("id_code", "cell", "row"))
-    numbers, labellers = table.numbers[positions], table.column(["labelled_by"])
-    pseudo = (
-        np.zeros(len(rows), bool) if labellers is None else map_cells(str.lower, labellers)[positions] == MODEL_LABELLED
-    )
+    numbers, labellers, people = table.numbers[positions], table.column(["labelled_by"]), _people(rows)
+    pseudo = map_cells(str.lower, table.blank if labellers is None else labellers)[positions] == MODEL_LABELLED
     target = map_cells(lambda cell: cell_grade(cell, scale), cells, float)
     faulty, ungradable = (rows["fault"] != "").to_numpy(), map_cells(_ungradable_test(columns), cells, bool)
     empty = ~has_value(cells) & ~faulty & ~ungradable
@@ -199,7 +269,7 @@ def scan_labels(
     faults = {at: fault for at, fault in _id_faults(ids, numbers).items() if graded[at]}
     for at, fault in rows.loc[faulty, "fault"].items():
         faults.setdefault(int(str(at)), f"id {ids[int(str(at))]!r} {fault}")
-    on_scale = (target >= 0) & (target <= scale.top) & (pseudo | (target == np.floor(target)))
+    on_scale = (target >= 0) & (target <= scale.top)
     refused = [at for at in np.flatnonzero(graded & ~on_scale).tolist() if at not in faults]
     faults |= {at: f"id {ids[at]!r} has the grade {cells[at]:.40}; grades are 0 to {scale.top}" for at in refused}
     if refused:
@@ -209,30 +279,33 @@ def scan_labels(
         raise AptosError(
             f"{path}: none of its {pluralize(len(table.numbers), 'row')} has a grade. Name a file with grades."
         )
+    _refuse_probabilities(path, target[graded & ~pseudo], scale)
+    _warn_of_gaps(table, numbers, people)
     _warn_left_out(path, ids[empty & (ids != "")].tolist(), "without a grade")
     _warn_left_out(path, ids[ungradable & (ids != "")].tolist(), "marked as ungradable")
-    left_out = rows[(empty | ungradable) & (ids != "")]
+    left_out = people[(empty | ungradable) & (ids != "")].reset_index(drop=True)
     further = {name: table.named(name)[positions[graded]] for name in extras if positions_of(table.header, [name])}
     return Labels(
-        _label_frame(rows.assign(target=target, pseudo=pseudo)[graded], scale),
+        path,
+        _label_frame(people[graded], target[graded], pseudo[graded], scale),
         left_out["id_code"].tolist(),
         _lines(path, numbers, faults),
-        _people(left_out),
+        left_out,
         pd.DataFrame(further, dtype=str) if further else None,
     )
 
 
 def read_labels(
-    path: PathLike,
+    path: PathLike | Table,
     columns: Columns = USUAL_COLUMNS,
     scale: GradeScale = DEFAULT_SCALE,
     *,
-    images: PathLike | Sequence[str] | None = None,
+    images: Photographs | None = None,
     extras: Sequence[str] = (),
 ) -> Labels:
     """Read a label file as `scan_labels` does, and refuse it if any row is bad."""
     labels = scan_labels(path, columns, scale, images=images, extras=extras)
-    _refuse(path, labels.problems)
+    _refuse(labels.path, labels.problems)
     return labels
 
 
@@ -249,17 +322,12 @@ def scale_doubts(path: PathLike, grades: pd.Series, scale: GradeScale) -> list[s
     ]
 
 
-def _id_rows(table: Table, columns: Columns) -> pd.DataFrame:
-    rows = lay_out(table, columns)
-    numbers = table.numbers[rows["row"].to_numpy()]
-    _refuse(table.path, _lines(table.path, numbers, _id_faults(rows["id_code"].to_numpy(), numbers)))
-    return rows
-
-
 def read_id_rows(path: PathLike, columns: Columns = USUAL_COLUMNS) -> pd.DataFrame:
     """`id_code`, `patient`, `patient_name` and `eye` as in `Labels.rows`, from a table that needs no grades."""
     table = read_table(path, columns)
-    rows = _people(_id_rows(table, columns))
+    laid_out = lay_out(table, columns)
+    rows, numbers = _people(laid_out), table.numbers[laid_out["row"].to_numpy()]
+    _refuse(path, _lines(path, numbers, _id_faults(laid_out["id_code"].to_numpy(), numbers)))
     if len(sided_positions(table.header, EYE_GRADE_COLUMNS)) > 1:  # the one that is filled says which eye it is
         with suppress(AptosError):
             graded = lay_out(table, columns, DEFAULT_SCALE)
@@ -271,22 +339,19 @@ def read_id_rows(path: PathLike, columns: Columns = USUAL_COLUMNS) -> pd.DataFra
 
 def read_ids(path: PathLike, columns: Columns = USUAL_COLUMNS) -> list[str]:
     """The ids of a table such as `test.csv`, as written and in order."""
-    return _id_rows(read_table(path, columns), columns)["id_code"].tolist()
+    return read_id_rows(path, columns)["id_code"].tolist()
 
 
 def read_patients(path: PathLike, columns: Columns = USUAL_COLUMNS) -> dict[str, str]:
     """By id, from a table's column of patients; empty if it has none."""
-    table = read_table(path, columns)
-    if not columns.group_column and not positions_of(table.header, GROUP_COLUMNS):
-        return {}
-    rows = lay_out(table, columns)
-    return dict(zip(rows["id_code"], rows["patient"], strict=True))
+    rows = read_id_rows(path, columns)
+    return dict(zip(rows["id_code"], rows["patient_name"], strict=True)) if (rows["patient_name"] != "").any() else {}
 
 
 def _own_ids(table: Table) -> tuple[np.ndarray, Faults]:
     """The ids of a file such as aptos writes, with a row for each."""
-    ids = id_cells(table, USUAL_COLUMNS).get("")
-    if ids is None:
+    ids = id_cells(table, USUAL_COLUMNS)
+    if not isinstance(ids, np.ndarray):
         raise AptosError(f"{table.path}: has no column of ids. Call it id_code.")
     return ids, _id_faults(ids, table.numbers)
 
@@ -303,13 +368,15 @@ def is_grade_chance(header: object) -> bool:
     return re.fullmatch(r"p\d{1,2}", str(header)) is not None
 
 
-def read_predictions(path: PathLike, scale: GradeScale = DEFAULT_SCALE, *, extras: Sequence[str] = ()) -> pd.DataFrame:
+def read_predictions(
+    path: PathLike | Table, scale: GradeScale = DEFAULT_SCALE, *, extras: Sequence[str] = ()
+) -> pd.DataFrame:
     """A submission or scores file: `id_code` and `diagnosis`.
 
-    If it has them, also `score`, `status`, `group`, `p_referable`, `decision` and the columns named in `extras`.
+    It may also have `score`, `status`, `group`, `p_referable`, `decision`, `seen` and the columns in `extras`.
     """
     table = read_table(path)
-    (ids, faults), cells = _own_ids(table), table.column(GRADE_COLUMNS)
+    path, (ids, faults), cells = table.path, _own_ids(table), table.column(GRADE_COLUMNS)
     if cells is None:
         raise AptosError(f"{path}: has no column of grades, only {', '.join(table.header):.500}. Call it diagnosis.")
     grades = map_cells(lambda cell: cell_grade(cell, scale), cells, float)
@@ -319,7 +386,7 @@ def read_predictions(path: PathLike, scale: GradeScale = DEFAULT_SCALE, *, extra
             faults.setdefault(at, f"id {ids[at]!r} has the {name} {shown[at]!r:.40}{rule}")
 
     check(np.isin(grades, range(scale.size)), "grade", cells, f"; grades are 0 to {scale.top}")
-    names = ("score", "status", "group", "p_referable", "decision", *filter(is_grade_chance, table.header))
+    names = ("score", "status", "group", "p_referable", "decision", "seen", *filter(is_grade_chance, table.header))
     names += tuple(set(extras) - {"id_code", "diagnosis"})
     found = {name: column for name in names if (column := table.column([name])) is not None}
     if (text := found.get("score")) is not None:
@@ -336,6 +403,10 @@ def read_predictions(path: PathLike, scale: GradeScale = DEFAULT_SCALE, *, extra
             text,
             "; use refer, routine or retake",
         )
+    if (text := found.get("seen")) is not None:
+        found["seen"] = map_cells(lambda cell: cell.lower() in ("true", "1"), text, bool)
+        unseen = map_cells(lambda cell: cell.lower() in ("false", "0", ""), text, bool)
+        check(found["seen"] | unseen, "value", text, " under seen; use True or False")
     _refuse(path, _lines(path, table.numbers, faults))
     return pd.DataFrame({"id_code": ids, "diagnosis": grades.astype(int), **found})
 

@@ -1,22 +1,20 @@
 """The one reader of tables. It takes them as spreadsheets save them, and keeps every cell as text."""
 
 import csv
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from aptos.base.columns import Columns, listed_headers
 from aptos.base.preprocessing import SUFFIXES
-from aptos.labels.grade_words import cell_number
 from aptos.labels.headers import HEADER_WITHIN, find_header, positions_of
-from aptos.labels.workbooks import is_workbook, open_sheets
+from aptos.labels.workbooks import is_workbook, read_sheets
 from aptos.utils.errors import AptosError, first_line, suggest
 from aptos.utils.files import PathLike
 from aptos.utils.formulas import unguard
@@ -28,6 +26,12 @@ MAX_CELLS = 20_000_000
 MAX_LINE = 1_000_000  # characters
 USUAL_COLUMNS = Columns()
 SEPARATORS = ",;\t|"
+# Between two ditto marks, the rows of a table are one valid cell, which starts and ends where a cell does.
+_BETWEEN_DITTOS = r"(?s)(?=.*\n) *[{0}\n].*[{0}\n] *"
+# Some public lists have no header, and start with a file's name and perhaps its grade.
+_FIRST_PHOTOGRAPH = re.compile(
+    rf"(?i)\s*[^,;\t|\n]+(?:{'|'.join(map(re.escape, SUFFIXES))})\"?(?:([,;\t| ]) *\S+)? *(?:\n|$)"
+)
 
 NumberedRows = Iterable[tuple[int, list[str]]]
 
@@ -36,10 +40,14 @@ NumberedRows = Iterable[tuple[int, list[str]]]
 class Table:
     """The columns that have a header, without the empty rows."""
 
-    path: Path
+    path: PathLike  # or the name of a DataFrame, for messages
     header: list[str]
     numbers: np.ndarray  # of the rows, as a spreadsheet shows them
     cells: list[np.ndarray]  # for each column, an array of `str` objects
+
+    @property
+    def blank(self) -> np.ndarray:
+        return np.full(len(self.numbers), "", object)
 
     def column(self, known: Sequence[str], option: str = "", chosen: str | None = None) -> np.ndarray | None:
         """The cells under the `chosen` name, else under one of the `known` ones; None if there is none.
@@ -48,27 +56,27 @@ class Table:
         """
         if chosen:
             return self.named(chosen)
-        return self.only(positions_of(self.header, known[:1]) or positions_of(self.header, known), option)
+        positions = positions_of(self.header, known[:1]) or positions_of(self.header, known)
+        return self.only(positions, option) if positions else None
 
     def named(self, name: str) -> np.ndarray:
         exact = [index for index, header in enumerate(self.header) if header == name]
-        cells = self.only(exact or positions_of(self.header, [name]))
-        if cells is None:
+        if not (positions := exact or positions_of(self.header, [name])):
             raise AptosError(f"{self.path}: has no column {name!r}. {suggest(name, self.header)}")
-        return cells
+        return self.only(positions)
 
-    def only(self, positions: Sequence[int], option: str = "") -> np.ndarray | None:
+    def only(self, positions: Sequence[int], option: str = "") -> np.ndarray:
         """The cells of the one column among these. Columns that repeat each other count as one."""
         if any(not np.array_equal(self.cells[positions[0]], self.cells[other]) for other in positions[1:]):
             raise self.doubt([self.header[index] for index in positions], option)
-        return self.cells[positions[0]] if positions else None
+        return self.cells[positions[0]]
 
     def doubt(self, names: Sequence[str], option: str) -> AptosError:
         which, fix = " and ".join(map(repr, names[:10])), f", or use {option}" if option else ""
         return AptosError(f"{self.path}: the columns {which} could each be meant. Rename one{fix}.")
 
 
-def _too_large(path: Path, limit: int, unit: str) -> AptosError:
+def _too_large(path: PathLike, limit: int, unit: str) -> AptosError:
     return AptosError(
         f"{path}: has more than the {limit:,} {unit} that a table may have. Split it, or remove what is not needed."
     )
@@ -76,9 +84,7 @@ def _too_large(path: Path, limit: int, unit: str) -> AptosError:
 
 def _read_text(path: Path, encoding: str) -> str:
     try:
-        with path.open(encoding=encoding) as file:
-            pieces = iter(partial(file.read, 1_000_000), "")
-            text = "".join(islice(pieces, MAX_TABLE_BYTES // 1_000_000 + 1))  # a pipe may never end
+        text = path.read_text(encoding)
     except OSError as error:
         raise AptosError(f"{path}: cannot be read ({error.strerror}). Name a CSV or .xlsx file.") from error
     except UnicodeError as error:
@@ -88,8 +94,6 @@ def _read_text(path: Path, encoding: str) -> str:
         ) from error
     except LookupError as error:
         raise AptosError(f"{path}: {encoding!r} is no known encoding. Try utf-8, cp1252 or utf-16.") from error
-    if len(text) > MAX_TABLE_BYTES:
-        raise _too_large(path, MAX_TABLE_BYTES, "characters")
     if text.count("\n") > MAX_ROWS + 1:
         raise _too_large(path, MAX_ROWS, "rows")
     if any(text.find("\n", at, at + MAX_LINE) < 0 for at in range(0, len(text) - MAX_LINE, MAX_LINE // 10)):
@@ -111,8 +115,8 @@ def _no_header(path: Path, columns: Columns, lines: Iterable[str]) -> AptosError
     )
 
 
-def _table(path: Path, header: list[str], rows: NumberedRows) -> Table:
-    """Every row is at least as long as the header, whose names are not empty at its end."""
+def _table(path: PathLike, header: list[str], rows: NumberedRows) -> Table:
+    """Every row is at least as long as the header."""
     named = [index for index, name in enumerate(header) if name.strip()]
     numbers: list[int] = []
     flat: list[str] = []  # one list for all cells: a list for each row would keep the garbage collector busy
@@ -129,10 +133,6 @@ def _table(path: Path, header: list[str], rows: NumberedRows) -> Table:
     return Table(path, [header[index].strip() for index in named], np.array(numbers, int), cells)
 
 
-def _trimmed(header: list[str]) -> list[str]:
-    return header[: max(index for index, name in enumerate(header) if name.strip()) + 1]
-
-
 def _split(path: Path, text: str, separator: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
     number = 0
     reader = csv.reader(_text_lines(text), delimiter=separator, skipinitialspace=True, strict=strict)
@@ -147,68 +147,27 @@ def _split(path: Path, text: str, separator: str, strict: bool = False) -> Itera
         ) from error
 
 
-def _swallows_rows(row: list[str], separator: str) -> bool:
-    """Whether a quoted cell of several lines holds rows of the table, as it does between two ditto marks."""
-    for index, cell in enumerate(row):
-        first, *later = cell.split("\n")
-        if later and separator in cell and first.strip(" ")[:1] in ("", separator):
-            return True
-        if any(line.count(separator) - line.count(separator + " ") >= max(index, 1) for line in later):
-            return separator != " "
-    return False
-
-
-def _refuse_shifted(table: Table, header: list[str], short: dict[tuple[int, str], int]) -> None:
-    """A row may leave out its empty last cells. It is in doubt if its last cell could belong further right."""
-    named = [index for index, name in enumerate(header) if name.strip()]
-    kinds = [set(map(_cell_kind, set(cells[:10_000]))) - {"empty"} for cells in table.cells] if short else []
-    for (length, kind), number in short.items():
-        if kind == "empty" or any(kind in seen for index, seen in zip(named, kinds, strict=True) if index >= length):
+def _whole_rows(path: Path, header: list[str], rows: NumberedRows, separator: str) -> NumberedRows:
+    """The rows that are not empty. Each has a cell for every column, or else only its id."""
+    width = max(index for index, name in enumerate(header) if name.strip()) + 1
+    dittos = re.compile(_BETWEEN_DITTOS.format(separator))
+    for number, row in rows:
+        content = "".join(row)
+        if not content.strip():
+            continue
+        if "\n" in content and any(map(dittos.fullmatch, row)):
+            raise AptosError(f'{path}, row {number}: a quote (") stands alone in a cell. Write the value out.')
+        if "".join(row[len(header) :]).strip():
             raise AptosError(
-                f"{table.path}, row {number}: has {length} cells, but the header has {len(header)}, so its values "
+                f"{path}, row {number}: has more cells than the header ({separator.join(row):.80}). "
+                f"Put quotes around a value that contains {separator!r}."
+            )
+        if len(row) < width and "".join(row[1:]).strip():
+            raise AptosError(
+                f"{path}, row {number}: has {len(row)} cells, but the header has {width}, so its values "
                 "may stand in the wrong columns. Add the missing cell, even if it is empty."
             )
-
-
-def _cell_kind(cell: str) -> str:
-    return "empty" if not cell.strip() else "text" if math.isnan(cell_number(cell.strip())) else "number"
-
-
-def _csv_table(path: Path, header: list[str], rows: NumberedRows, separator: str) -> Table:
-    names, short = _trimmed(header), dict[tuple[int, str], int]()
-
-    def checked() -> Iterator[tuple[int, list[str]]]:
-        for number, row in rows:
-            content = "".join(row)
-            if not content or content.isspace():
-                continue
-            if "\n" in content and _swallows_rows(row, separator):
-                raise AptosError(
-                    f'{path}, row {number}: a quote (") opens here and swallows the next row. If it is a ditto mark, '
-                    "write the value out; otherwise close or remove it."
-                )
-            if len(row) > len(header) and "".join(row[len(header) :]).strip():
-                raise AptosError(
-                    f"{path}, row {number}: has more cells than the header ({separator.join(row):.80}). "
-                    f"Put quotes around a value that contains {separator!r}."
-                )
-            if len(row) < len(names):
-                if "".join(row[1:]).strip():
-                    short.setdefault((len(row), _cell_kind(row[-1])), number)
-                row += [""] * (len(names) - len(row))
-            yield number, row
-
-    table = _table(path, names, checked())
-    _refuse_shifted(table, names, short)
-    return table
-
-
-def _implied_header(row: list[str], columns: Columns) -> list[str] | None:
-    """For a table without a header, whose first row is a photograph's file name and perhaps a grade."""
-    cells = [cell.strip() for cell in row if cell.strip()]
-    if columns.id_column or columns.grade_column or not row or not row[0].strip().lower().endswith(SUFFIXES):
-        return None
-    return ["id_code", "diagnosis"][: len(cells)] if len(cells) <= 2 else None
+        yield number, row + [""] * (len(header) - len(row))
 
 
 def _read_csv(path: Path, columns: Columns) -> Table:
@@ -222,45 +181,50 @@ def _read_csv(path: Path, columns: Columns) -> Table:
         separator = min(headers, key=headers.__getitem__)
         # Strictly, or an unclosed quote would swallow the rest silently.
         rows = _split(path, text, separator, strict=True)
-        return _csv_table(path, next(islice(rows, headers[separator][1] - 1, None))[1], rows, separator)
-    firsts = {mark: next((row for _, row in _split(path, text, mark) if any(row)), []) for mark in SEPARATORS + " "}
-    implied = {mark: header for mark, row in firsts.items() if (header := _implied_header(row, columns))}
-    if not implied:
+        header = next(islice(rows, headers[separator][1] - 1, None))[1]
+    elif not (columns.id_column or columns.grade_column) and (first := _FIRST_PHOTOGRAPH.match(text[:1000])):
+        separator, header = (first[1], ["id_code", "diagnosis"]) if first[1] else (",", ["id_code"])
+        rows = _split(path, text, separator, strict=True)
+    else:
         raise _no_header(path, columns, _text_lines(text))
-    separator = max(implied, key=lambda mark: len(implied[mark]))
-    return _csv_table(path, implied[separator], _split(path, text, separator, strict=True), separator)
+    return _table(path, header, _whole_rows(path, header, rows, separator))
 
 
 def _read_workbook(path: Path, columns: Columns) -> Table:
-    with open_sheets(path) as sheets:
-        titles = [title for title in sheets if columns.sheet is None or title.casefold() == columns.sheet.casefold()]
-        if columns.sheet and not titles:
-            raise AptosError(f"{path}: has no sheet {columns.sheet!r}. {suggest(columns.sheet, sheets)}")
-        tops = {
-            title: [(number, list(row.values())) for number, row in sheets[title](HEADER_WITHIN).items()]
-            for title in titles
-        }
-        headers = {title: found for title, top in tops.items() if (found := find_header(top, columns))}
-        if not headers:
-            raise _no_header(path, columns, (" ".join(row) for top in tops.values() for _, row in top))
-        if len(headers) > 1:
-            raise AptosError(
-                f"{path}: the sheets {' and '.join(map(repr, headers))} could each be meant. "
-                "Choose one with --sheet (`sheet` in a config)."
-            )
-        ((title, (_, start)),) = headers.items()
-        rows = sheets[title](None)
-    header = dict(sorted(rows[start].items()))
-    if len(header) > MAX_COLUMNS:
-        raise _too_large(path, MAX_COLUMNS, "columns")
-    if len(header) * len(rows) > MAX_CELLS:
-        raise _too_large(path, MAX_CELLS, "cells")
+    sheets = read_sheets(path)
+    titles = [title for title in sheets if columns.sheet is None or title.casefold() == columns.sheet.casefold()]
+    if columns.sheet and not titles:
+        raise AptosError(f"{path}: has no sheet {columns.sheet!r}. {suggest(columns.sheet, sheets)}")
+    tops = {
+        title: [(number, list(row.values())) for number, row in islice(sheets[title].items(), HEADER_WITHIN)]
+        for title in titles
+    }
+    headers = {title: found for title, top in tops.items() if (found := find_header(top, columns))}
+    if not headers:
+        raise _no_header(path, columns, (" ".join(row) for top in tops.values() for _, row in top))
+    if len(headers) > 1:
+        raise AptosError(
+            f"{path}: the sheets {' and '.join(map(repr, headers))} could each be meant. "
+            "Choose one with --sheet (`sheet` in a config)."
+        )
+    ((title, (_, start)),) = headers.items()
+    rows, header = sheets[title], sheets[title][start]
     body = ((number, [row.get(index, "") for index in header]) for number, row in rows.items() if number > start)
     return _table(path, list(header.values()), ((number, row) for number, row in body if any(row)))
 
 
-def read_table(path: PathLike, columns: Columns = USUAL_COLUMNS, *, may_be_empty: bool = False) -> Table:
+def frame_table(frame: pd.DataFrame, name: str) -> Table:
+    """A DataFrame as the text that its file would hold, so that both are read and checked alike."""
+    if frame.empty:
+        raise AptosError(f"There are no rows in {name}.")
+    text = frame.astype(object).where(frame.notna(), "").map(str)
+    return _table(name, list(map(str, frame)), enumerate(text.to_numpy().tolist(), start=1))
+
+
+def read_table(path: PathLike | Table, columns: Columns = USUAL_COLUMNS, *, may_be_empty: bool = False) -> Table:
     """A CSV file or Excel sheet with an id column, whatever its separator and whatever stands above its header."""
+    if isinstance(path, Table):
+        return path
     path = Path(path)
     if os.path.isfile(path) and path.stat().st_size > MAX_TABLE_BYTES:  # noqa: PTH113 (Path.is_file can raise)
         raise AptosError(f"{path}: larger than the 100 MB that a table may be. Check that it is the right file.")

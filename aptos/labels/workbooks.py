@@ -1,12 +1,10 @@
 """The cells of an Excel workbook, as the text that the sheet shows."""
 
+import math
 import re
 import warnings
 import zipfile
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +12,7 @@ from aptos.utils.errors import AptosError, first_line
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 MAX_UNPACKED = 100_000_000  # bytes, without pictures. A sheet's XML is some ten times as long as its CSV.
-MAX_ELEMENTS = 5_000_000  # of XML; a filled cell takes two to four
-MAX_MERGED = 2_000_000  # cells
+MAX_MERGED = 2_000_000  # cells. openpyxl makes an object of each.
 _OLD_EXCEL, _ZIP_ARCHIVE = b"\xd0\xcf\x11\xe0", b"PK\x03\x04"
 
 SheetRows = dict[int, dict[int, str]]  # the cells that are not empty, by the numbers of their row and column
@@ -36,21 +33,6 @@ def is_workbook(path: Path) -> bool:
     return start == _ZIP_ARCHIVE or path.suffix.lower() in WORKBOOK_SUFFIXES
 
 
-@contextmanager
-def _reading_workbook(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except AptosError:
-        raise
-    except OSError as error:
-        raise AptosError(f"{path}: cannot be read ({error.strerror or error}). Check the path.") from error
-    except Exception as error:  # a damaged workbook fails in the zip reader, the XML parser or a cell, in many ways
-        raise AptosError(
-            f"{path}: not an Excel workbook, or damaged, or protected by a password ({first_line(error)}). "
-            "Save it again as .xlsx or as 'CSV UTF-8'."
-        ) from error
-
-
 def _shown_text(cell: Any) -> str:
     value = cell.value
     if isinstance(value, float) and value.is_integer():
@@ -60,74 +42,51 @@ def _shown_text(cell: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _too_much(path: Path, what: str) -> AptosError:
-    return AptosError(f"{path}: {what}, which is too much for a workbook. Save the sheet of grades as 'CSV UTF-8'.")
-
-
-def _fill_merged(path: Path, rows: SheetRows, ranges: Iterable[Any]) -> None:
-    """Excel stores a merged cell's value only in its first cell, and shows it in all."""
-    numbers, filled = sorted(rows), 0
-    for merged in ranges:
-        value = rows.get(merged.min_row, {}).get(merged.min_col)
-        if value is None or (len(rows[merged.min_row]) == 1 and merged.max_row == merged.min_row):  # such as a title
-            continue
-        covered = numbers[bisect_left(numbers, merged.min_row) : bisect_right(numbers, merged.max_row)]
-        across = range(merged.min_col, merged.max_col + 1)
-        if (filled := filled + len(covered) * len(across)) > MAX_MERGED:
-            raise _too_much(path, f"has more than {MAX_MERGED:,} merged cells")
-        for number in covered:
-            rows[number].update(dict.fromkeys(across, value))
-
-
-def _sheet_rows(path: Path, sheet: Any, last_row: int | None) -> SheetRows:
-    # openpyxl's `iter_rows` pads each row up to its last formatted cell, which can take minutes, and does not tell
-    # of merged cells. The parser beneath it has neither fault.
-    from openpyxl.cell.read_only import ReadOnlyCell
-    from openpyxl.worksheet._reader import WorkSheetParser
-
-    book, rows = sheet.parent, SheetRows()
-    with _reading_workbook(path), sheet._get_source() as source:
-        parser = WorkSheetParser(
-            source, sheet._shared_strings, data_only=True, epoch=book.epoch, date_formats=book._date_formats
-        )
-        for number, cells in parser.parse():
-            if last_row is not None and number > last_row:
-                return rows
-            texts = {
-                cell["column"]: _shown_text(ReadOnlyCell(sheet, **cell)) for cell in cells if cell["value"] is not None
-            }
-            if row := {column: text for column, text in texts.items() if text}:
-                rows[number] = row
-        if last_row is None and parser.merged_cells:
-            _fill_merged(path, rows, parser.merged_cells.mergeCell)
-    return rows
+def _sheet_rows(sheet: Any) -> SheetRows:
+    rows = SheetRows()
+    # `iter_rows` would make every cell up to the last formatted one, which may lie a million rows down.
+    for (number, column), cell in sheet._cells.items():
+        if text := _shown_text(cell):
+            rows.setdefault(number, {})[column] = text
+    for merged in sheet.merged_cells:  # Excel stores the value only in the first cell, and shows it in all
+        first = rows.get(merged.min_row, {})
+        is_title = len(first) == 1 and merged.max_row == merged.min_row
+        if merged.min_col in first and not is_title:
+            for number, column in merged.cells:
+                if number in rows:
+                    rows[number][column] = first[merged.min_col]
+    return {number: dict(sorted(row.items())) for number, row in sorted(rows.items())}
 
 
 def _check_size(path: Path) -> None:
+    from openpyxl.worksheet.cell_range import CellRange
+
+    fix = "which is too much for a workbook. Save the sheet of grades as 'CSV UTF-8'."
     with zipfile.ZipFile(path) as archive:
         parts = [part for part in archive.infolist() if not part.filename.startswith("xl/media/")]
         if sum(part.file_size for part in parts) > MAX_UNPACKED:
-            raise _too_much(path, "unpacks to more than 100 MB")
-        elements = 0
-        for part in parts:
-            with archive.open(part) as file:
-                while chunk := file.read(1 << 20):
-                    elements += chunk.count(b"<") - chunk.count(b"</")
-    if elements > MAX_ELEMENTS:
-        raise _too_much(path, "holds more than about a million cells")
+            raise AptosError(f"{path}: unpacks to more than 100 MB, {fix}")
+        ranges = [ref for part in parts for ref in re.findall(rb'mergeCell ref="(\w+:\w+)"', archive.read(part))]
+    if sum(math.prod(CellRange(ref.decode()).size.values()) for ref in ranges) > MAX_MERGED:
+        raise AptosError(f"{path}: has more than {MAX_MERGED:,} merged cells, {fix}")
 
 
-@contextmanager
-def open_sheets(path: Path) -> Iterator[dict[str, Callable[[int | None], SheetRows]]]:
-    """By its title, a function that reads each sheet up to a given row, or whole.
+def read_sheets(path: Path) -> dict[str, SheetRows]:
+    """Each sheet by its title. A formula gives the value that was saved with it; no macro runs."""
+    try:
+        from openpyxl import load_workbook
 
-    A formula gives the value that was saved with it; no macro runs.
-    """
-    with warnings.catch_warnings(action="ignore"), ExitStack() as stack:  # warnings about styles and drop-down lists
-        with _reading_workbook(path):
-            from openpyxl import load_workbook
-
-            _check_size(path)
-            file = stack.enter_context(path.open("rb"))  # given a path, openpyxl would go by its suffix
-            book = stack.enter_context(closing(load_workbook(file, read_only=True, data_only=True, keep_links=False)))
-        yield {sheet.title: partial(_sheet_rows, path, sheet) for sheet in book.worksheets}
+        _check_size(path)
+        # openpyxl warns about styles and drop-down lists, and would judge a path by its suffix.
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+            book = load_workbook(file, data_only=True, keep_links=False)
+        return {sheet.title: _sheet_rows(sheet) for sheet in book.worksheets}
+    except AptosError:
+        raise
+    except OSError as error:
+        raise AptosError(f"{path}: cannot be read ({error.strerror or error}). Check the path.") from error
+    except Exception as error:  # a damaged workbook fails in the zip reader, the XML parser or a cell, in many ways
+        raise AptosError(
+            f"{path}: not an Excel workbook, or damaged, or protected by a password ({first_line(error)}). "
+            "Save it again as .xlsx or as 'CSV UTF-8'."
+        ) from error

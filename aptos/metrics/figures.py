@@ -1,16 +1,27 @@
 """Quadratic weighted kappa (QWK), its bootstrap intervals, and the figures reported beside it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from aptos.base.grades import GradeScale
-from aptos.metrics.intervals import group_codes, resample_counts, share_interval, wilson_interval
-from aptos.metrics.intervals import interval as interval
+from aptos.metrics.intervals import (
+    MIN_RESAMPLED,
+    Interval,
+    difference_interval,
+    group_codes,
+    group_count,
+    interval,
+    resample_counts,
+    share_interval,
+    wilson_interval,
+)
 
 REFERRAL_FIGURES = ("sensitivity", "specificity", "auroc", "ppv", "npv")
+COMPARED = ("qwk", "sensitivity", "specificity", "auroc")
+_SHARES = {"sensitivity": (3, 2), "specificity": (0, 1), "ppv": (3, 1), "npv": (0, 2)}  # right and wrong outcomes
 _SCORE_LEVELS = 500  # AUROC is resampled on scores that are merged into this many levels; its own value is exact
 
 
@@ -71,33 +82,59 @@ def _area(counts: np.ndarray) -> np.ndarray:
         )
 
 
+class Answers(NamedTuple):
+    """What a model or a reader said about each case."""
+
+    grades: np.ndarray
+    referred: np.ndarray
+    scores: np.ndarray | None
+    decided: np.ndarray  # false where a case counts in no referral figure
+
+
+class _Resampled(NamedTuple):
+    value: float
+    samples: np.ndarray
+    groups: int  # that the figure rests on
+    rows: int | None = None
+
+
+def _resampled_referrals(
+    sick: np.ndarray, referred: np.ndarray, scores: np.ndarray | None, decided: np.ndarray, units: np.ndarray
+) -> dict[str, _Resampled]:
+    """The referral figures that are defined. The same `units` give the same draws."""
+    outcomes = 2 * sick + referred
+    distinct, ranks = np.unique(np.zeros(len(sick)) if scores is None else scores, return_inverse=True)
+    levels = min(len(distinct), _SCORE_LEVELS)
+    cells, spare = np.array([outcomes, 4 + 2 * (ranks * levels // max(len(distinct), 1)) + sick]), 4 + 2 * levels
+    counts = resample_counts(np.where(decided, cells, spare), spare + 1, units)
+
+    found = {}
+    for name, (right, wrong) in _SHARES.items():
+        rows = decided & ((outcomes == right) | (outcomes == wrong))
+        if (share := _share(outcomes[rows] == right)) is not None:
+            with np.errstate(invalid="ignore"):
+                samples = counts[:, right] / (counts[:, right] + counts[:, wrong])
+            found[name] = _Resampled(share, samples, group_count(units[rows]), int(rows.sum()))
+    if scores is not None and {"sensitivity", "specificity"} <= set(found):
+        area = float(_area(np.bincount(2 * ranks + sick, decided, 2 * len(distinct)).reshape(-1, 2)))
+        samples = np.full(1, area) if area in (0, 1) else _area(counts[:, 4:spare].reshape(len(counts), levels, 2))
+        found["auroc"] = _Resampled(area, samples, min(found["sensitivity"].groups, found["specificity"].groups))
+    return found
+
+
 def referral_figures(
     sick: ArrayLike, referred: ArrayLike, scores: ArrayLike | None = None, groups: ArrayLike | None = None
 ) -> dict[str, Any]:
     """Sensitivity, specificity, AUROC and the predictive values, each with a `_ci` beside it. None if undefined."""
     sick, referred = np.asarray(sick, bool), np.asarray(referred, bool)
-    units, outcomes = group_codes(groups, len(sick)), 2 * sick + referred
-    distinct, ranks = np.unique(np.zeros(len(sick)) if scores is None else np.asarray(scores), return_inverse=True)
-    levels = min(len(distinct), _SCORE_LEVELS)
-    cells = np.array([outcomes, 4 + 2 * (ranks * levels // max(len(distinct), 1)) + sick])
-    counts = resample_counts(cells, 4 + 2 * levels, units)
-
-    def groups_among(rows: np.ndarray) -> int:
-        return int(np.count_nonzero(np.bincount(units[rows])))
-
-    found: dict[str, tuple[float, list[float | None]]] = {}
-    for name, (right, wrong) in {"sensitivity": (3, 2), "specificity": (0, 1), "ppv": (3, 1), "npv": (0, 2)}.items():
-        rows = (outcomes == right) | (outcomes == wrong)
-        if (share := _share(outcomes[rows] == right)) is not None:
-            with np.errstate(invalid="ignore"):
-                samples = counts[:, right] / (counts[:, right] + counts[:, wrong])
-            found[name] = share, share_interval(share, samples, groups_among(rows), int(rows.sum()))
-    if scores is not None and 0 < sick.sum() < len(sick):
-        area = float(_area(np.bincount(2 * ranks + sick, minlength=2 * len(distinct)).reshape(-1, 2)))
-        samples = np.full(1, area) if area in (0, 1) else _area(counts[:, 4:].reshape(len(counts), levels, 2))
-        found["auroc"] = area, share_interval(area, samples, min(groups_among(sick), groups_among(~sick)))
-    pairs = {name: found.get(name, (None, [None, None])) for name in REFERRAL_FIGURES}
-    return {name + end: part for name, pair in pairs.items() for end, part in zip(("", "_ci"), pair, strict=True)}
+    scores, units = None if scores is None else np.asarray(scores), group_codes(groups, len(sick))
+    found = _resampled_referrals(sick, referred, scores, np.ones(len(sick), bool), units)
+    figures: dict[str, Any] = {}
+    for name in REFERRAL_FIGURES:
+        one = found.get(name)
+        figures[name] = one.value if one else None
+        figures[f"{name}_ci"] = share_interval(*one) if one and group_count(units) >= MIN_RESAMPLED else [None, None]
+    return figures
 
 
 def reliability(sick: ArrayLike, probabilities: ArrayLike, bins: int = 10) -> list[dict[str, Any]]:
@@ -121,7 +158,12 @@ def expected_calibration_error(sick: ArrayLike, probabilities: ArrayLike, bins: 
     return float(np.average(gaps, weights=[row["n"] for row in rows])) if rows else float("nan")
 
 
-def _notes(truth: np.ndarray, grades: np.ndarray) -> Iterator[str]:
+def _notes(truth: np.ndarray, grades: np.ndarray, units: np.ndarray) -> Iterator[str]:
+    if (number := group_count(units)) < MIN_RESAMPLED:
+        yield (
+            f"There are no intervals, because they need {MIN_RESAMPLED} patients and these rows count as {number}."
+            + " If they show more people, say who is who with a column `patient`." * (len(truth) >= MIN_RESAMPLED)
+        )
     one_truth, one_answer = len(np.unique(truth)) == 1, len(np.unique(grades)) == 1
     if one_truth and one_answer and truth[0] == grades[0]:
         yield f"QWK is undefined: every true and every predicted grade is {truth[0]}."
@@ -131,10 +173,12 @@ def _notes(truth: np.ndarray, grades: np.ndarray) -> Iterator[str]:
         yield f"The model gives grade {grades[0]} to every photograph, which scores QWK 0."
 
 
-def _qwk_interval(truth: np.ndarray, grades: np.ndarray, groups: ArrayLike | None) -> list[float | None]:
+def _qwk_interval(truth: np.ndarray, grades: np.ndarray, units: np.ndarray) -> Interval:
+    if group_count(units) < MIN_RESAMPLED:
+        return [None, None]
     if qwk(truth, grades) == 1:  # no resample has a mistake, but a share of all patients may be graded by chance
-        return list(wilson_interval(1.0, int(group_codes(groups, len(truth)).max()) + 1))
-    return interval(bootstrap(truth, [grades], groups))
+        return list(wilson_interval(1.0, group_count(units)))
+    return interval(bootstrap(truth, [grades], units))
 
 
 def summarize(
@@ -146,15 +190,16 @@ def summarize(
 ) -> dict[str, Any]:
     """Every figure that `aptos evaluate` reports, ready for JSON. What is undefined is None."""
     truth, grades = np.asarray(truth), np.asarray(grades)
+    units = group_codes(groups, len(truth))
     return {
         "n": len(truth),
         "scale": scale.model_dump(mode="json"),
         "qwk": or_none(qwk(truth, grades)),
-        "qwk_ci": _qwk_interval(truth, grades, groups),
+        "qwk_ci": _qwk_interval(truth, grades, units),
         "accuracy": _share(truth == grades),
         "confusion": confusion(truth, grades, scale.size).tolist(),
         "referable": referral_figures(truth >= scale.referable, grades >= scale.referable, scores, groups),
-        "notes": list(_notes(truth, grades)),
+        "notes": list(_notes(truth, grades, units)),
     }
 
 
@@ -167,10 +212,34 @@ def paired_difference(
     truth: ArrayLike, first: ArrayLike, second: ArrayLike, groups: ArrayLike | None = None
 ) -> dict[str, Any]:
     """QWK of `second` less that of `first`, on the same photographs. It is `noise` if its interval holds 0."""
-    samples = bootstrap(truth, [first, second], groups)
-    low, high = interval(samples[:, 1] - samples[:, 0])
+    units = group_codes(groups, len(np.asarray(truth)))
+    samples, difference = bootstrap(truth, [first, second], units), qwk(truth, second) - qwk(truth, first)
+    low, high = difference_interval(difference, samples[:, 1] - samples[:, 0], group_count(units))
     return {
-        "difference": or_none(qwk(truth, second) - qwk(truth, first)),
+        "difference": or_none(difference),
         "difference_ci": [low, high],
         "noise": low is None or high is None or low <= 0 <= high,
     }
+
+
+def compare_answers(
+    truth: ArrayLike, own: Answers, other: Answers, scale: GradeScale, groups: ArrayLike | None = None
+) -> dict[str, Any]:
+    """`differences` has QWK, sensitivity, specificity and AUROC of `own` less those of `other`, each with a `_ci`.
+
+    `better` and `worse` name the figures whose interval lies above or below 0. Without any, it is all `noise`.
+    """
+    sick = np.asarray(truth) >= scale.referable
+    units, kappas = group_codes(groups, len(sick)), paired_difference(truth, other.grades, own.grades, groups)
+    differences = {"qwk": kappas["difference"], "qwk_ci": kappas["difference_ci"]}
+    ours, theirs = (_resampled_referrals(sick, one.referred, one.scores, one.decided, units) for one in (own, other))
+    for name in COMPARED[1:]:
+        differences |= {name: None, f"{name}_ci": [None, None]}
+        if name in ours and name in theirs:
+            first, second = ours[name], theirs[name]
+            gap, fewest = first.value - second.value, min(first.groups, second.groups)
+            differences |= {name: gap, f"{name}_ci": difference_interval(gap, first.samples - second.samples, fewest)}
+    bounds = {name: differences[f"{name}_ci"] for name in COMPARED if None not in differences[f"{name}_ci"]}
+    better = [name for name, (low, _) in bounds.items() if low > 0]
+    worse = [name for name, (_, high) in bounds.items() if high < 0]
+    return kappas | {"differences": differences, "better": better, "worse": worse, "noise": not better and not worse}

@@ -7,6 +7,7 @@ from scipy import sparse
 
 RESAMPLES, _AT_ONCE = 2000, 50
 MAX_RESAMPLED = 5000  # groups. More are pooled at random into this many, which leaves the spread as it is.
+MIN_RESAMPLED = 10  # groups. Resamples of fewer say nothing about other patients.
 _Z95 = 1.959963984540054
 
 Interval = list[float | None]
@@ -34,10 +35,16 @@ def resample_counts(cells: np.ndarray, size: int, groups: np.ndarray) -> np.ndar
     return np.hstack(parts).T
 
 
+def group_count(groups: np.ndarray) -> int:
+    """The number of different codes from `group_codes`."""
+    return int(np.count_nonzero(np.bincount(groups)))
+
+
 def interval(samples: np.ndarray) -> Interval:
-    """The central 95% of the resamples in which the figure is defined."""
+    """The central 95% of the resamples in which the figure is defined. There is none if they all agree."""
     defined = samples[np.isfinite(samples)]
-    return np.percentile(defined, [2.5, 97.5]).tolist() if len(defined) else [None, None]
+    low, high = np.percentile(defined, [2.5, 97.5]).tolist() if len(defined) else (0, 0)
+    return [low, high] if high - low > 1e-12 else [None, None]
 
 
 def wilson_interval(share: float, number: int) -> tuple[float, float]:
@@ -54,10 +61,24 @@ def share_interval(share: float, samples: np.ndarray, groups: int, rows: int | N
     """The resamples' interval, for a figure from 0 to 1 that rests on `rows` cases in so many `groups`.
 
     Resampling cannot find a mistake that the sample lacks, so near 0 and 1 it is too sure. The interval is therefore
-    never narrower than Wilson's for the rows; and where the resamples all agree, it is Wilson's for the groups.
+    never narrower than Wilson's for the rows; and where resampling gives none, it is Wilson's for the groups.
     """
     low, high = interval(samples)
-    if low is None or high is None or high - low < 1e-12:
+    if low is None or high is None or groups < MIN_RESAMPLED:
         return list(wilson_interval(share, groups))
     lowest, highest = wilson_interval(share, rows) if rows else (share, share)
     return [min(low, lowest), max(high, highest)]
+
+
+def difference_interval(difference: float, samples: np.ndarray, groups: int) -> Interval:
+    """The resamples' interval, for the difference between two answers on the same `groups`.
+
+    Resampling cannot find a disagreement that the sample lacks. The interval therefore reaches at least as far to
+    each side as Wilson's does for none in so many groups.
+    """
+    if groups < MIN_RESAMPLED or not np.isfinite(difference):
+        return [None, None]
+    (low, high), reach = interval(samples), wilson_interval(0.0, groups)[1]
+    if low is None or high is None:
+        low = high = difference
+    return [min(low, difference - reach), max(high, difference + reach)]

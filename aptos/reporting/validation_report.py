@@ -39,8 +39,8 @@ def _roc_plot(figures: Mapping[str, Any], rows: pd.DataFrame) -> Figure:
     false_alarms, hits, _ = roc_curve(rows["target"] >= scale_of(figures).referable, scores)
     axes.plot(false_alarms, hits, color=RIGHT, label=f"AUROC {referable['auroc']:.3f}")
     across, up = 1 - referable["specificity"], referable["sensitivity"]
-    axes.plot(1 - np.array(referable["specificity_ci"]), [up, up], color=WRONG, linewidth=1)
-    axes.plot([across, across], referable["sensitivity_ci"], color=WRONG, linewidth=1)
+    axes.plot(1 - np.array(referable["specificity_ci"], float), [up, up], color=WRONG, linewidth=1)
+    axes.plot([across, across], np.array(referable["sensitivity_ci"], float), color=WRONG, linewidth=1)
     axes.plot(across, up, "o", color=WRONG, label=f"The {'decisions' if decided else 'grades'} given")
     axes.legend(frameon=False, fontsize="small", loc="lower right")
     return figure
@@ -65,7 +65,7 @@ def _worst_disagreements(rows: pd.DataFrame, members: pd.DataFrame, folder: Imag
     worst = wrong.iloc[np.lexsort((-distance, -miss, -miss.abs()))[:WORST_SHOWN]]
     cards, problems = [], []
     for row in worst.to_dict("records"):
-        ids = members["id_code"][members["unit"].str.casefold() == row["id_code"].casefold()].tolist()
+        ids = members["id_code"][members["unit"] == row["id_code"]].tolist()
         card = {**row, "pictures": {}, "problems": [], "more": max(0, len(ids) - PICTURES_EACH)}
         for id_code in ids[:PICTURES_EACH]:
             try:

@@ -127,7 +127,7 @@ def test_replaces_only_its_own_files(name: str, data: Path, tmp_path: Path) -> N
     audit(None, data / "test", tmp_path)
     audit(None, data / "test", tmp_path)
     (tmp_path / name).write_text("mine")
-    with pytest.raises(AptosError, match=f"{name} exists and is not from an audit"):
+    with pytest.raises(AptosError, match=f"{name} exists, and is not an audit"):
         audit(None, data / "test", tmp_path)
     assert (tmp_path / name).read_text() == (tmp_path / "notes.txt").read_text() == "mine"
 

@@ -16,7 +16,6 @@ import aptos
 from aptos import AptosError
 from aptos.base.grades import to_grades
 from aptos.labels.patients import identify, join_scores
-from aptos.metrics.implied_cuts import implied_cuts
 from aptos.reporting.text import figures_text
 
 CUTS, THRESHOLD = (0.8, 1.3, 2.1, 3.0), 1.1
@@ -29,11 +28,7 @@ def clinic():
     ids = [f"{patient}_{side}{shot}" for patient in range(60) for side in "lr" for shot in (1, 2)]
     truth = rng.choice(5, 120, p=[0.55, 0.15, 0.1, 0.1, 0.1]).repeat(2)
     labels = pd.DataFrame({"image": ids, "grade": truth, "Camera": np.repeat(["<b>A", "B", ""], 80)})
-    # An eye's mean lies on the same grid as the scores, so the scores leave no doubt about its grade.
-    steps = np.round((truth[::2] + rng.normal(0, 0.6, 120)) * 4).repeat(2) + np.tile([0, 2], 120) * rng.integers(
-        -1, 2, 240
-    )
-    score = steps / 4
+    score = truth + rng.normal(0, 0.6, 240)
     status = rng.choice(["ok", "poor_quality", "black"], 240, p=[0.7, 0.2, 0.1])
     scores = pd.DataFrame({"id_code": ids, "score": score, "diagnosis": to_grades(score, CUTS), "status": status})
     scores.loc[status == "black", ["score", "diagnosis"]] = 0
@@ -53,14 +48,42 @@ def write(name, text):
     return name
 
 
-@pytest.mark.parametrize(("per", "supplied"), [("eye", "eye"), ("patient", "patient"), ("patient", "eye")])
-def test_joining_photographs_agrees_with_predict_per(clinic, per, supplied):
-    joined = aptos.evaluate("scores.csv", "labels.csv", per=per)
-    given = aptos.evaluate(as_predicted(clinic[1], supplied), "labels.csv", per=per)
-    for key in ("n", "confusion", "qwk_ci", "referable", "not_graded", "groups"):
+def test_joining_eyes_agrees_with_predict_per_patient(clinic):
+    joined, given = (
+        aptos.evaluate(as_predicted(clinic[1], per), clinic[0], per="patient") for per in ("eye", "patient")
+    )
+    for key in ("n", "confusion", "qwk_ci", "referable", "not_graded", "groups", "calibration"):
         assert joined[key] == given[key], key
-    assert joined["calibration"]["ece"] == pytest.approx(given["calibration"]["ece"], abs=0.005)
-    assert (joined["counts"]["supplied"], given["counts"]["supplied_as"], joined["groups"]) == (240, supplied, 60)
+    assert [one["counts"]["supplied_as"] for one in (joined, given)] == ["eye", "patient"]
+    assert aptos.evaluate(as_predicted(clinic[1], "eye"), "labels.csv", per="eye")["n"] == 120
+    with pytest.raises(AptosError, match=r"several photographs of one eye .* `aptos predict --per patient`"):
+        aptos.evaluate("scores.csv", "labels.csv", per="patient")
+
+
+def test_what_the_model_has_seen_is_left_out(clinic):
+    labels, scores = clinic
+    scores.assign(seen=scores.index < 41).to_csv("seen.csv", index=False)
+    figures = aptos.evaluate("seen.csv", "labels.csv")
+    assert figures["confusion"] == aptos.evaluate(scores[41:], labels)["confusion"]
+    assert "Left out: 41 photographs of seen.csv that the model was trained or calibrated on" in figures["notes"][0]
+    assert aptos.evaluate(scores.assign(seen=scores.index < 41)[::2], labels, per="patient")["n"] == 49
+    with pytest.raises(AptosError, match="calibrated on every photograph"):
+        aptos.evaluate(scores.assign(seen=True), labels)
+
+
+def test_a_dataframe_is_checked_as_a_file_is(clinic):
+    with pytest.raises(AptosError, match="the predictions, row 1: id '0_l1' has the score ''"):
+        aptos.evaluate(clinic[1].assign(score=np.nan), "labels.csv")
+
+
+def test_ids_that_lost_their_zeros_match_in_either_file():
+    whole, lost = write("a.csv", "id_code,diagnosis\n08,0\n10,4\n"), write("b.csv", "id_code,diagnosis\n8,0\n10,4\n")
+    assert aptos.evaluate(whole, lost)["n"] == aptos.evaluate(lost, whole)["n"] == 2
+
+
+def test_numbered_patients_are_not_taken_for_numbered_photographs():
+    labels = write("l.csv", "image,patient,eye,grade\n1,2,L,4\n2,2,R,0\n3,1,L,1\n4,1,R,0\n")
+    assert aptos.evaluate(write("p.csv", "id_code,diagnosis\n1,1\n2,4\n"), labels, per="patient")["accuracy"] == 1
 
 
 def test_referral_comes_from_the_decision_and_retakes_are_stated(clinic, cli):
@@ -70,6 +93,8 @@ def test_referral_comes_from_the_decision_and_retakes_are_stated(clinic, cli):
     expected = reference.recall_score(sick[kept], scores["decision"][kept] == "refer")
     assert figures["referable"]["sensitivity"] == pytest.approx(expected)
     assert figures["referable"]["auroc"] == pytest.approx(reference.roc_auc_score(sick[kept], scores["score"][kept]))
+    expected = reference.recall_score(sick[kept], scores["diagnosis"][kept] >= 2)
+    assert figures["referable_by_grade"]["sensitivity"] == pytest.approx(expected)
     expected = reference.recall_score(~sick, scores["decision"] == "routine")
     assert figures["not_graded"]["as_referred"]["specificity"] == pytest.approx(expected)
     assert f"Not graded   {(~kept).sum()} of 240 photographs" in figures_text(figures)
@@ -81,7 +106,7 @@ def test_subgroups_are_the_figures_of_their_rows(clinic):
     alone = aptos.evaluate(scores[labels["Camera"] == "B"], "labels.csv")
     assert (list(parts["camera"]), list(parts["eye"])) == (["(empty)", "<b>A", "B"], ["left", "right"])
     assert all(parts["camera"]["B"][key] == alone[key] for key in ("n", "qwk", "referable", "not_graded"))
-    assert list(aptos.evaluate("scores.csv", "labels.csv", by="eye", per="patient")["subgroups"]["eye"]) == ["(mixed)"]
+    assert list(aptos.evaluate(scores[::2], labels, by="eye", per="patient")["subgroups"]["eye"]) == ["(mixed)"]
     for column, cause in (("site", "has a column 'site'"), ("image", "240 different values")):
         with pytest.raises(AptosError, match=cause):
             aptos.evaluate("scores.csv", "labels.csv", by=column)
@@ -102,12 +127,12 @@ def test_grades_without_scores_join_by_the_worst_whatever_the_labels_are_of(labe
     assert "has the worst grade" in figures_text(figures)
 
 
-def test_an_ungradable_photograph_still_joins_its_eye():
-    predictions = write("p.csv", "id_code,score,diagnosis\na,0.0,0\nb,4.0,4\nc,1.0,1\n")
-    labels = write("l.csv", "image,patient,eye,grade\na,P1,L,2\nb,P1,L,\n")
-    figures = aptos.evaluate(predictions, labels, per="eye")
+def test_an_ungradable_photograph_still_joins_its_patient():
+    predictions = write("p.csv", "id_code,score,diagnosis\na,0.0,0\nb,2.0,2\nc,1.0,1\n")
+    labels = write("l.csv", "image,patient,eye,grade\na,P1,L,2\nb,P1,R,\n")
+    figures = aptos.evaluate(predictions, labels, per="patient")
     assert figures["accuracy"] == 1
-    assert "1 row of p.csv whose eye is unknown (first: c)" in figures_text(figures)
+    assert "1 row of p.csv whose patient is unknown (first: c)" in figures_text(figures)
 
 
 def test_what_cannot_be_told_is_said():
@@ -117,15 +142,7 @@ def test_what_cannot_be_told_is_said():
     with pytest.raises(AptosError, match="'a' could mean more than one"):
         aptos.evaluate(plain, write("l.csv", "image,grade\nx/a,0\ny/a,1\n"))
     notes = aptos.evaluate(plain, write("l.csv", "image,grade\ntrain\\A.JPG,0\n./b.png,1\n"))["notes"]
-    assert len(notes) == 1 and "Grades 2, 3, 4 never occur in l.csv" in notes[0]
-
-
-def test_implied_cut_points_give_the_files_grades_and_know_their_gaps():
-    scores = np.array([0.1, 0.7, 1.0, 2.8, 2.9])
-    cuts = implied_cuts(scores, np.array([0, 0, 1, 3, 3]), (0.5, 1.5, 2.5, 3.5))
-    assert (to_grades(scores, cuts.values).tolist(), cuts.misfits) == ([0, 0, 1, 3, 3], 0)
-    assert cuts.doubtful(np.array([0.4, 0.8, 1.0, 2.0])).tolist() == [False, True, False, True]
-    assert implied_cuts(scores, np.array([0, 1, 0, 1, 1]), (0.5,)).misfits == 1
+    assert len(notes) == 2 and "Grades 2, 3, 4 never occur in l.csv" in notes[1]
 
 
 def test_old_figures_and_clinics_print(clinic):
@@ -141,6 +158,14 @@ def test_old_figures_and_clinics_print(clinic):
 
 def test_the_report_replaces_only_an_earlier_one(cli):
     labels = write("l.html", "id_code,diagnosis\na,0\n")
+    cli(
+        "evaluate",
+        write("few.csv", "id_code,score,diagnosis\na,0,0\nb,3,3\n"),
+        write("t.csv", "id,grade\na,0\nb,2\n"),
+        "--report",
+        "report.html",
+    )
+    assert "no interval" in Path("report.html").read_text()
     for report in (labels, write("mine.html", "<p>Mine"), "report.csv"):
         cli("evaluate", labels, labels, "--report", report, status=1)
     for _ in range(2):
@@ -154,15 +179,18 @@ def test_the_report_in_a_browser(clinic, width):
     Path("images").mkdir()
     for id_code in clinic[0]["image"][:200]:
         Path("images", f"{id_code}.png").hardlink_to(picture)
-    figures = aptos.evaluate("scores.csv", "labels.csv", per="patient", by="camera", report="r.html", images="images")
+    first, second = clinic[1][::2], clinic[1][1::2]
+    figures = aptos.evaluate(
+        first, "labels.csv", against=second, per="patient", by="camera", report="r.html", images="images"
+    )
     page = open_page(Path("r.html"), width)
     assert (page.overflow, page.broken_images, page.outside_requests) == (0, [], [])
     assert page.images > 10
     shown = [f"{figures['referable'][name]:.3f}" for name in ("sensitivity", "specificity", "ppv", "npv", "auroc")]
-    for phrase in (*shown, "Photographs supplied\t240", "Patients analysed\t60", "<b>A", "not a medical device"):
+    for phrase in (*shown, "Photographs supplied\t120", "Patients analysed\t60", "<b>A", "not a medical device"):
         assert phrase in page.text
 
 
 def test_evaluate_does_not_import_torch(clinic):
-    code = "import sys, aptos; aptos.evaluate('scores.csv', 'labels.csv', per='eye', report='r.html'); "
+    code = "import sys, aptos; aptos.evaluate('scores.csv', 'labels.csv', report='r.html'); "
     subprocess.run([sys.executable, "-c", code + "assert 'torch' not in sys.modules"], check=True)

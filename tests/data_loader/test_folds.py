@@ -8,6 +8,7 @@ from aptos import AptosError, main
 from aptos.base.config import Data
 from aptos.data_loader.folds import assign_folds, name_groups, split
 from aptos.images.photographs import Photograph
+from aptos.images.synthetic import generate_photographs
 
 
 def settings(**values):
@@ -97,3 +98,37 @@ def test_too_few_of_any_grade_is_named_as_the_cause():
     rows = pd.DataFrame({"diagnosis": range(5), "group": list("abcde"), "use": "both"})
     with pytest.raises(AptosError, match=r"no grade has more than 1 photograph\. Set data\.holdout to 0"):
         assign_folds(rows, settings(folds=2))
+
+
+def with_own_folds(folder, folds, **changes):
+    read_csv(folder / "train.csv").assign(**changes, part=folds).to_csv("own.csv", index=False)
+    return tiny_config(folder, {"data.train.0.labels": "own.csv", "data.train.0.fold_column": "part"})
+
+
+def test_own_folds_are_used_as_they_are_and_a_parted_patient_is_reported(dataset, caplog):
+    folds, ids = [0, 1, 2, -1, 2] * 9, read_csv(dataset / "train.csv")["id_code"]
+    rows = main.prepare(with_own_folds(dataset, folds, patient=[0, *range(44)]))
+    assert rows.set_index("id_code")["fold"][ids].tolist() == folds
+    assert "parts 2 photographs" in caplog.text
+    assert ids[1] not in set(split(rows, 0)[0]["id_code"])
+
+
+@pytest.mark.parametrize(
+    ("folds", "cause"), [([0, 1, 1], r"Set data\.folds to 2"), ([1, 2, 3], "from 0"), ([0, 1, "x"], "the fold 'x'")]
+)
+def test_own_folds_must_fit_the_config(dataset, folds, cause):
+    with pytest.raises(AptosError, match=cause):
+        main.prepare(with_own_folds(dataset, folds * 15))
+
+
+@pytest.mark.parametrize(("clinic", "first"), [({}, "source1"), ({"clinic": "north"}, "north")])
+def test_two_sources_with_the_same_ids_show_different_people(tmp_path, clinic, first):
+    for seed, folder in enumerate([tmp_path / "a", tmp_path / "b"]):
+        folder.mkdir()
+        generate_photographs(folder / "train_images", 12, seed, 96, in_pairs=True).to_csv(
+            folder / "train.csv", index=False
+        )
+    sources = [source(tmp_path / "a", **clinic), source(tmp_path / "b")]
+    rows = main.prepare(tiny_config(tmp_path, {"data.train": sources, "data.folds": 2}))
+    assert {f"{first}/0_left", "source2/0_left"} <= set(rows["id_code"])
+    assert rows["group"].value_counts().tolist() == [2] * 12

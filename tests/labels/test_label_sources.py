@@ -1,17 +1,20 @@
 """Grades that do not come as CSV: Excel workbooks, and one folder per grade."""
 
+import re
 import shutil
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pytest
-from helpers import eye, read_csv, save_image
+from helpers import ROOT, eye, read_csv, save_image
+from PIL import Image
 
 from aptos import AptosError, main
 from aptos.base.columns import Columns
 from aptos.labels import workbooks
-from aptos.labels.label_files import read_labels
+from aptos.labels.label_files import read_labels, split_folders
 
 
 def workbook(**sheets):
@@ -39,8 +42,8 @@ def test_a_workbook_as_a_clinic_keeps_it():
 
 
 def test_a_bad_grade_in_a_workbook_is_named_by_the_row_that_excel_shows():
-    workbook(Grades=[[], ["id_code", "diagnosis"], ["a", 1], [], ["b", 2.5]])
-    with pytest.raises(AptosError, match=r"row 5: id 'b' has the grade 2\.5"):
+    workbook(Grades=[[], ["id_code", "diagnosis"], ["a", 1], [], ["b", 4.5]])
+    with pytest.raises(AptosError, match=r"row 5: id 'b' has the grade 4\.5"):
         grades()
 
 
@@ -119,3 +122,44 @@ def test_folders_that_leave_a_grade_in_doubt_are_named(cli):
     where = [Path(line.split(":")[0]).relative_to("sorted").as_posix() for line in error.value.problems]
     assert where == ["2/a.png", "3 - Moderate", "5", "d.png"]
     assert "--labels" in cli("init", "--images", "sorted/0", status=1).stderr
+
+
+def test_only_the_train_folder_of_a_split_set_is_trained_on():
+    for name in ("val/0/a", "Train/1/b", "test/2/c"):
+        save_image(f"set/{name}.png", eye())
+    uses = [(path.name, use) for path, use in split_folders("set").items()]
+    assert uses == [("Train", "train"), ("test", "validate"), ("val", "validate")]
+    assert split_folders("set/val") == {}
+    with pytest.raises(AptosError, match="split into Train, test, val"):
+        grades("set")
+
+
+def run_lines_of_the_data_page(number):
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "data/README.md").read_text("utf-8"), re.DOTALL)[number], {})
+
+
+def test_odirs_keywords_become_grades_as_the_data_page_says():
+    header = ["ID", "Left-Fundus", "Right-Fundus", "Left-Diagnostic Keywords", "Right-Diagnostic Keywords"]
+    keywords = {
+        0: ("cataract", "lens dust, normal fundus"),
+        7: ("laser spot\uff0cmoderate non proliferative retinopathy", "severe proliferative diabetic retinopathy"),
+        9: ("diabetic retinopathy", "suspected moderate non proliferative retinopathy"),
+    }
+    workbook(Sheet1=[header, *([n, f"{n}_left.jpg", f"{n}_right.jpg", *keywords[n]] for n in (0, 7, 9, 7))])
+    Path("data/raw/odir").mkdir(parents=True)
+    Path("labels.xlsx").rename("data/raw/odir/data.xlsx")
+    run_lines_of_the_data_page(0)
+    labels, other = (Path(f"data/raw/odir/{name}.csv").read_text().split() for name in ("labels", "other_labels"))
+    assert labels == ["id_code,diagnosis,patient", "0_right,0,0", "7_left,2,7", "7_right,4,7"]
+    assert other[1:] == ["0_left,0,0"]
+
+
+def test_idrids_outlines_become_one_mask_as_the_data_page_says():
+    expected = np.zeros((20, 30), np.uint8)
+    expected[2:5], expected[9, 9] = 3, 1
+    save_image("data/raw/lesions/images/IDRiD_01.jpg", np.zeros((20, 30, 3), np.uint8))
+    for value, kind in ((1, "MA"), (3, "EX")):
+        red = np.uint8((expected == value)[..., None] * [255, 0, 0])
+        save_image(f"data/raw/lesions/published/{kind}/IDRiD_01_{kind}.tif", red)
+    run_lines_of_the_data_page(1)
+    assert np.array_equal(Image.open("data/raw/lesions/masks/IDRiD_01.png"), expected)

@@ -5,8 +5,7 @@ import pytest
 
 from aptos import AptosError
 from aptos.base.columns import Columns
-from aptos.labels.label_files import read_ids, read_labels
-from aptos.utils.csv_files import write_submission
+from aptos.labels.label_files import read_id_rows, read_labels
 
 
 def table(text, encoding="utf-8"):
@@ -27,7 +26,8 @@ def table(text, encoding="utf-8"):
         "image  grade\n00123 0 \n1e5   2\nNA 4\n",
         "image,diagnosis,label,level\n00123,0,No DR,train\n1e5,2,Moderate,test\nNA,4,PDR,test\n",
         'id_code,diagnosis,note\n00123,0,"blurred,\nso taken again, twice, in vain"\n1e5,2,\nNA,4,\n',
-        "sep=;\nid_code;diagnosis;note\n00123;0;a,b\n1e5;2;\nNA;4\n",
+        "sep=;\nid_code;diagnosis;note\n00123;0;a,b\n1e5;2;\nNA;4;\n",
+        'id_code,diagnosis,note\n00123,0,"seen twice\ndrusen,haze,glare"\n1e5,2,"\nhaze,glare"\nNA,4,\n',
     ],
 )
 def test_files_as_people_save_them(text):
@@ -45,7 +45,7 @@ def test_rows_without_a_grade_are_counted_and_reported(caplog):
 
 def test_all_bad_rows_are_named_at_once():
     with pytest.raises(AptosError) as error:
-        read_labels(table("id_code,diagnosis\na,5\nb,2.5\n\nc,1\nc.png,1\n,2\nd,-1\ne,maybe\n"))
+        read_labels(table("id_code,diagnosis\na,5\nb,4.5\n\nc,1\nc.png,1\n,2\nd,-1\ne,maybe\n"))
     assert [line.split(":")[0] for line in error.value.problems] == [f"labels.csv, row {n}" for n in (2, 3, 6, 7, 8, 9)]
     assert "repeated from row 5" in error.value.problems[2]
 
@@ -92,13 +92,25 @@ def test_other_columns_and_encodings_are_options():
 
 
 def test_ids_keep_their_order_and_spelling():
-    assert read_ids(table("id_code\nb.PNG\n007\na\n")) == ["b.PNG", "007", "a"]
+    assert read_id_rows(table("id_code\nb.PNG\n007\na\n"))["id_code"].tolist() == ["b.PNG", "007", "a"]
 
 
-def test_an_id_that_looks_like_a_formula_is_written_exactly_and_warned_of(caplog):
-    write_submission("out.csv", pd.DataFrame({"id_code": ["=1+1"], "diagnosis": [0]}))
-    assert Path("out.csv").read_text() == "id_code,diagnosis\n=1+1,0\n"
-    assert "formula" in caplog.text
+@pytest.mark.parametrize("text", ["a.jpg 1\nb.jpg 0\n", "a.jpg,1\r\nb.jpg,0", "\na.jpg; 1\nb.jpg; 0\n"])
+def test_a_list_of_files_and_grades_needs_no_header(text):
+    assert read_labels(table(text)).rows[["id_code", "diagnosis"]].to_numpy().tolist() == [["a.jpg", 1], ["b.jpg", 0]]
+    assert read_id_rows(table("my a.jpg\nb.png\n"))["id_code"].tolist() == ["my a.jpg", "b.png"]
+
+
+def test_grades_may_be_fractions_but_not_probabilities():
+    rows = read_labels(table("id_code,diagnosis\na,0.5\nb,2.37\nc,4\n")).rows
+    assert (rows["target"].tolist(), rows["diagnosis"].tolist()) == ([0.5, 2.37, 4], [1, 2, 4])
+    with pytest.raises(AptosError, match=r"as probabilities are.*--grade-column"):
+        read_labels(table("id_code,label\na,0.03\nb,0.97\nc,1\n"))
+
+
+def test_ids_get_their_zeros_back_where_only_one_photograph_fits():
+    path, images = table("id_code,diagnosis\n8,0\n10,1\n7,2\n5,0\n05,0\n"), ["08", "10", "07", "007", "05"]
+    assert read_labels(path, images=images).rows["id_code"].tolist() == ["08", "10", "7", "5", "05"]
 
 
 @pytest.mark.shared

@@ -9,7 +9,7 @@ import pytest
 from aptos import AptosError, main
 from aptos.base.columns import Columns
 from aptos.base.grades import RETINOPATHY_NAMES
-from aptos.labels.label_files import read_id_rows, read_ids, read_labels
+from aptos.labels.label_files import read_id_rows, read_labels
 
 EXPECTED = [["7", "left", 0], ["7", "right", 2], ["8", "left", 3]]
 
@@ -53,9 +53,18 @@ def test_columns_of_other_names_are_taken_left_first_unless_they_say_their_side(
         eyes(text, id_column="links", grade_column=["x", "y", "wer"])
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["image,x,y\n0_left,1,2\n", "id_code,x,y\nab,1,2\n", "patient,eye,x,y\n7,L,1,2\n", "image,eye,x,y\na,R,1,1\n"],
+)
+def test_two_readers_are_not_two_eyes(text):
+    with pytest.raises(AptosError, match=r"row 2: has a grade under both x and y\. If these are two readers"):
+        eyes(text, grade_column=["x", "y"])
+
+
 def test_a_list_of_ids_needs_no_grades_but_takes_the_eye_from_them():
     assert eyes("patient,left_file,right_file,grade\n7,a,b,2\n") == [["7", "left", 2], ["7", "right", 2]]
-    assert read_ids("labels.csv") == ["a", "b"]
+    assert read_id_rows("labels.csv")["id_code"].tolist() == ["a", "b"]
     eyes("image,left_grade,right_grade\n7_r3,1,\n")
     assert read_id_rows("labels.csv")["eye"].tolist() == ["left"]
 

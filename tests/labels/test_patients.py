@@ -11,8 +11,9 @@ from aptos.base.grades import DEFAULT_SCALE
 from aptos.images.photographs import ImageFolder
 from aptos.labels.eye_names import split_name
 from aptos.labels.id_matching import AMBIGUOUS, UNMATCHED, match_ids
-from aptos.labels.label_files import read_id_rows
+from aptos.labels.label_files import read_id_rows, read_labels
 from aptos.labels.patients import identify, join_scores, join_truth
+from aptos.labels.units import match_units
 
 
 def folder_of(*names):
@@ -61,24 +62,58 @@ def test_names_that_repeat_in_a_folder_for_each_patient():
     assert units_in(folder, "eye") == ["17_left", "18_left", "17_right"]
 
 
-def test_a_folder_for_each_patient_needs_no_eyes_but_says_so(caplog):
-    folder = folder_of("Ada/a.jpg", "Ada/b.jpg", "Bo/c.jpg")
-    assert units_in(folder, "patient") == ["Ada", "Ada", "Bo"]
-    assert "cannot tell the eye of 3" in caplog.text
-    with pytest.raises(AptosError, match=r"Cannot tell the eye of 3 of 3 .*--ids"):
-        units_in(folder, "eye")
-
-
-@pytest.mark.parametrize("folders", [("", ""), ("0/", "2/"), ("Mild/", "Severe/"), ("train/", "test/"), ("7/", "")])
+@pytest.mark.parametrize(
+    "folders", [("", ""), ("delhi/", "pune/"), ("0/", "2/"), ("Mild/", "Severe/"), ("train/", "test/"), ("7/", "")]
+)
 def test_other_folders_are_not_taken_for_patients(folders):
     with pytest.raises(AptosError, match="Cannot tell the patient"):
         units_in(folder_of(f"{folders[0]}a.jpg", f"{folders[1]}b.jpg"), "patient")
 
 
-def test_patients_are_never_merged_by_their_file_names():
-    assert units_in(folder_of("P1/fundus_left.png", "P2/fundus_left.png"), "patient") == ["P1", "P2"]
-    with pytest.raises(AptosError, match="delhi/17_left and pune/17_left are named as one eye"):
-        identify(["delhi/17_left", "pune/17_left"], "patient")
+DOUBTFUL = [
+    *("20240105_OD_smith 20240105_OD_jones", "17_left_2024-06-01 17_left_2021-01-05", "img_r1 img_r2"),
+    *("clinic1_left_0001 clinic1_left_0002", "17/visit1/left 18/visit1/left", "delhi/17/left pune/17/left"),
+    *("delhi/17_left pune/17_right", "20240105_OD_1 20240105_OD_2", "cam2_r1 cam2_r2", "delhi/left_1 delhi/left_2"),
+    *("7_left_01 7_left_02", "2024/left/smith 2024/left/jones", "17_left(1) 17_left(2)", "2024-01-05_OD 2024-01-05_OS"),
+]
+
+
+@pytest.mark.parametrize("names", DOUBTFUL)
+def test_doubtful_names_are_refused_until_a_column_settles_them(names):
+    folder = folder_of(*(f"{name}.png" for name in names.split()))
+    Path("ids.csv").write_text("\n".join(["id_code", *folder.ids]))
+    for table in (None, read_id_rows("ids.csv")):
+        with pytest.raises(AptosError, match=r"columns? `patient`"):
+            identify(folder.ids, "patient", table=table, folder=folder)
+    Path("ids.csv").write_text("id_code,patient\n{},A\n{},B\n".format(*folder.ids))
+    assert identify(folder.ids, "patient", table=read_id_rows("ids.csv"), folder=folder)["unit"].tolist() == ["A", "B"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *("17_left 17_right", "17/17_l1 17/17_r2", "17-OS 17-OD", "17L 17R", "left_17 right_17", "left/17 right/17"),
+        *("17/left_1 17/right_2", "train/P17_l1 train/P17_r1", "smith_left smith_right", "Ada/left Ada/right"),
+    ],
+)
+def test_plain_names_give_two_eyes_of_one_patient(names):
+    units = identify(names.split(), "patient")
+    assert (units["unit"].nunique(), units["eye"].tolist()) == (1, ["left", "right"])
+
+
+def test_doubtful_names_still_keep_folds_apart():
+    assert identify(["17_left_2024-06-01", "a/17_OD_macula"], "photograph")["patient"].tolist() == ["17", "17"]
+
+
+@pytest.mark.parametrize(
+    "labels", ["image,grade\n1_l1,1\n1_r1,3\n", "patient,left_grade,right_grade\n1,1,3\n", "id_code,diagnosis\n1,3\n"]
+)
+def test_a_folder_finds_its_patients_whatever_the_labels_are_of(labels):
+    folder = folder_of("1_l1.png", "1_l2.png", "1_r1.png", "2_l1.png", "stray.png")
+    Path("labels.csv").write_text(labels)
+    matched = match_units(folder, read_labels("labels.csv", images=folder), "patient")
+    assert matched.units["unit"].tolist() == ["1", "1", "1", "2", ""]
+    assert matched.truth[["id_code", "diagnosis"]].to_numpy().tolist() == [["1", 3]]
 
 
 def test_many_small_folders_group_photographs_unasked_and_grade_folders_do_not():
@@ -124,11 +159,23 @@ def test_an_eye_joins_its_best_photographs():
 def test_a_patient_is_the_worse_eye_and_a_fallback_never_outranks_a_score():
     assert joined("patient") == [
         ["1", 2.0, 2, "one_eye_ungraded", "refer"],
-        ["2", 3.0, 3, "no_retina", "retake"],
+        ["2", 3.0, 3, "one_eye_ungraded", "retake"],
         ["3", 4.0, 4, "missing", "retake"],
         ["4", 0.7, 1, "ok", "routine"],
     ]
     assert "decision" not in join_scores(SCORES, identify(SCORES["id_code"], "eye"), "eye", DEFAULT_SCALE.rounding)
+
+
+@pytest.mark.parametrize("eyes", [["left"], ["left", "left"], ["left", ""], ["", ""]])
+@pytest.mark.parametrize(("score", "decision"), [(0.0, "retake"), (3.0, "refer")])
+def test_a_patient_is_never_routine_unless_both_eyes_were_seen(eyes, score, decision):
+    table = pd.DataFrame({"id_code": list("ab")[: len(eyes)], "patient": "P", "eye": eyes})
+    scores, units = (
+        table.assign(score=score, diagnosis=0, status="ok"),
+        identify(table["id_code"], "patient", table=table),
+    )
+    row = join_scores(scores, units, "patient", DEFAULT_SCALE.rounding, 1.5).iloc[0]
+    assert (row["status"], row["decision"]) == ("one_eye_ungraded", decision)
 
 
 def test_the_truth_of_a_unit_is_its_worst_grade():

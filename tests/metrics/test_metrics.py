@@ -13,9 +13,11 @@ from aptos.base.grades import DEFAULT_SCALE, to_grades
 from aptos.metrics import intervals
 from aptos.metrics.cut_points import choose_cut_points, fit_cut_points
 from aptos.metrics.figures import (
+    COMPARED,
     REFERRAL_FIGURES,
+    Answers,
+    compare_answers,
     expected_calibration_error,
-    paired_difference,
     qwk,
     referral_figures,
     reliability,
@@ -176,13 +178,61 @@ def test_comparing_two_files_tells_a_gain_from_noise(cli):
     assert "the difference is noise" in cli("evaluate", first, labels, "--against", alike).stdout
 
 
-def test_the_paired_interval_rarely_tells_equal_models_apart():
-    alarms = 0
-    for seed in range(40):
-        truth, first = sample(seed, 200)
-        second = truth + np.random.default_rng(1000 + seed).normal(0, 0.6, 200)
-        alarms += not paired_difference(truth, DEFAULT_SCALE.round(first), DEFAULT_SCALE.round(second))["noise"]
-    assert alarms <= 6
+def test_no_interval_has_zero_width_or_comes_from_few_patients():
+    truth, scores = sample(number=200)
+    ids = [f"clinic1_left_0{index:03}" for index in range(200)]
+    figures = aptos.evaluate(write("p.csv", DEFAULT_SCALE.round(scores), ids), write("l.csv", truth, ids))
+    assert figures["qwk_ci"] == figures["referable"]["sensitivity_ci"] == [None, None]
+    assert "these rows count as 1" in figures["notes"][0]
+    assert summarize(truth, np.ones(200, int), DEFAULT_SCALE)["qwk_ci"] == [None, None]
+    same = write("p.csv", truth, score=truth)
+    differences = aptos.evaluate(same, write("l.csv", truth), against=same)["against"]["differences"]
+    assert all(
+        differences[f"{name}_ci"][0] < differences[name] == 0 < differences[f"{name}_ci"][1] for name in COMPARED
+    )
+
+
+def test_missed_referrals_are_no_noise_even_if_qwk_is_the_same():
+    truth = np.repeat(range(5), [80, 40, 40, 20, 20])
+    misses, cautious = truth.copy(), truth.copy()
+    misses[120:150] = cautious[:30] = 1
+    against = aptos.evaluate(write("a.csv", misses), write("t.csv", truth), against=write("b.csv", cautious))["against"]
+    assert (against["differences"]["sensitivity"], against["differences"]["auroc"]) == (-0.375, None)
+    assert (against["better"], against["worse"], against["noise"]) == ([], ["sensitivity"], False)
+
+
+def two_models(seed, patients):
+    """Their errors are alike in a patient's two eyes, and partly shared. The second's are larger."""
+    truth, shared = sample(seed, patients, 0.5)
+    rng = np.random.default_rng(1000 + seed)
+    scores = [
+        (shared + rng.normal(0, noise, patients)).repeat(2) + rng.normal(0, 0.2, 2 * patients) for noise in (0.4, 0.7)
+    ]
+    answers = [Answers(DEFAULT_SCALE.round(one), one >= 1.5, one, np.ones(2 * patients, bool)) for one in scores]
+    return truth.repeat(2), *answers
+
+
+def test_the_paired_intervals_cover_the_true_differences(monkeypatch):
+    monkeypatch.setattr(intervals, "RESAMPLES", 300)
+    truth, *models = two_models(999, 50_000)
+    sick = truth >= 2
+    first, second = (
+        np.array(
+            [
+                qwk(truth, grades),
+                referred[sick].mean(),
+                1 - referred[~sick].mean(),
+                reference.roc_auc_score(sick, scores),
+            ]
+        )
+        for grades, referred, scores, _ in models
+    )
+    hits = []
+    for seed in range(80):
+        found = compare_answers(*two_models(seed, 150), DEFAULT_SCALE, np.arange(150).repeat(2))["differences"]
+        low, high = np.transpose([found[f"{name}_ci"] for name in COMPARED])
+        hits.append((low <= first - second) & (first - second <= high))
+    assert (np.mean(hits, axis=0) >= 0.85).all() and np.mean(hits) >= 0.92  # 80 draws leave an error of 0.025
 
 
 @pytest.mark.parametrize("seed", range(5))

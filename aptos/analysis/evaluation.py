@@ -1,0 +1,219 @@
+"""The figures of `evaluate`: predictions against true grades."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from aptos.analysis.evaluation_rows import MIXED, Paired, pair_up
+from aptos.base.columns import Columns
+from aptos.base.grades import GradeScale
+from aptos.base.statuses import FLAGS, GRADED
+from aptos.images.duplicates import connected_groups
+from aptos.images.photographs import ImageFolder
+from aptos.labels.id_matching import match_ids
+from aptos.labels.label_files import Labels, is_grade_chance, read_groups, read_labels, read_predictions, scale_doubts
+from aptos.labels.tables import Table, frame_table, read_table
+from aptos.metrics.figures import (
+    Answers,
+    compare_answers,
+    expected_calibration_error,
+    referral_figures,
+    reliability,
+    summarize,
+)
+from aptos.utils.errors import AptosError, pluralize
+from aptos.utils.files import PathLike
+
+TableLike = PathLike | pd.DataFrame
+MAX_SUBGROUPS = 50
+
+
+class Evaluation(NamedTuple):
+    figures: dict[str, Any]
+    rows: pd.DataFrame  # the predictions that were analysed, with their true grade `target`, and whether `graded`
+    members: pd.DataFrame  # the `unit` of each photograph's `id_code`
+
+
+def _check_scale(name: str, table: pd.DataFrame, scale: GradeScale) -> None:
+    """Probabilities show the model's scale: there is one for each grade, and `p_referable` is the sum of the last."""
+    columns = [str(column) for column in table if is_grade_chance(str(column))]
+    chances = table[sorted(columns, key=lambda column: int(column[1:]))][:1000]
+    if chances.shape[1] < 2 or "p_referable" not in table:
+        return
+    from_grade = chances.apply(pd.to_numeric, errors="coerce").to_numpy()[:, ::-1].cumsum(axis=1)[:, -2::-1]
+    gaps = np.nansum(np.abs(from_grade - table["p_referable"][:1000].to_numpy(float)[:, None]), axis=0)
+    referable = scale.referable if gaps[: scale.referable][-1] <= gaps.min() + 1e-3 else int(gaps.argmin()) + 1
+    if (chances.shape[1], referable) != (scale.size, scale.referable):
+        options = f"--grades {chances.shape[1]} --referable {int(gaps.argmin()) + 1}"
+        raise AptosError(f"{name} is from a model on another scale than {scale.describe()}. Add {options}.")
+
+
+def _resampled_groups(paired: Paired, others: Sequence[pd.DataFrame], groups: PathLike | None) -> np.ndarray:
+    """A number for each row. Rows share it if a chain of equal patients or groups leads from one to the other."""
+    rows = np.arange(len(paired.truth))
+    ties = [(rows, paired.truth["patient"])]
+    ties += [(rows, table["group"].replace(MIXED, "")) for table in (paired.predicted, *others) if "group" in table]
+    if groups:
+        listed = read_groups(groups)
+        at = match_ids(paired.members["id_code"], listed["id_code"])
+        owners = pd.Index(paired.truth["id_code"]).get_indexer(paired.members["unit"])
+        both = (at >= 0) & (owners >= 0)
+        ties.append((owners[both], listed["group"].iloc[at[both]]))
+    links = []
+    for owners, values in ties:
+        named = (values != "").to_numpy()
+        codes = pd.factorize(values.to_numpy(object)[named])[0]
+        firsts = owners[named][np.unique(codes, return_index=True)[1]][codes]
+        links.append(np.column_stack([firsts, owners[named]])[firsts != owners[named]])
+    return connected_groups(len(rows), np.concatenate(links).tolist())
+
+
+def _ungraded(rows: pd.DataFrame) -> np.ndarray:
+    if "decision" in rows:
+        return (rows["decision"] == "retake").to_numpy()
+    return ~rows["status"].isin(GRADED).to_numpy() if "status" in rows else np.zeros(len(rows), bool)
+
+
+def _answers(rows: pd.DataFrame, scale: GradeScale) -> Answers:
+    """A case is referred by its decision where there is one, and else by its grade."""
+    grades, ungraded = rows["diagnosis"].to_numpy(), _ungraded(rows)
+    given = rows.get("score", rows.get("p_referable"))
+    scores = None if given is None or given[~ungraded].isna().any() else given.fillna(0).to_numpy()
+    if "decision" in rows:
+        return Answers(grades, (rows["decision"] == "refer").to_numpy(), scores, ~ungraded)
+    return Answers(grades, grades >= scale.referable, scores, np.ones(len(rows), bool))
+
+
+def _figures_of(rows: pd.DataFrame, scale: GradeScale) -> dict[str, Any]:
+    """`rows` are predictions with their true grade `target`, and the `resampled` group of each."""
+    grades, referred, scores, kept = _answers(rows, scale)
+    sick, groups = (rows["target"] >= scale.referable).to_numpy(), rows["resampled"].to_numpy()
+    decided, ungraded = "decision" in rows, _ungraded(rows)
+    figures = summarize(rows["target"], grades, scale, None if decided else scores, groups)
+    figures["not_graded"] = {"n": int(ungraded.sum()), "share": float(ungraded.mean())}
+    figures["not_graded"]["known"] = decided or "status" in rows
+    figures["referred_by"] = "decision" if decided else "grade"
+    if decided:
+        sick_kept, kept_scores = sick[kept], None if scores is None else scores[kept]
+        for key, positive in {"referable": referred, "referable_by_grade": grades >= scale.referable}.items():
+            figures[key] = referral_figures(sick_kept, positive[kept], kept_scores, groups[kept])
+        if ungraded.any():
+            figures["not_graded"]["referable"] = int((sick & ungraded).sum())
+            figures["not_graded"]["as_referred"] = referral_figures(sick, referred | ungraded, None, groups)
+    if "p_referable" in rows and (known := rows["p_referable"].notna().to_numpy() & ~ungraded).any():
+        cases = sick[known], rows["p_referable"][known]
+        figures["calibration"] = {"ece": expected_calibration_error(*cases), "bins": reliability(*cases)}
+    return figures
+
+
+def _subgroups(paired: Paired, rows: pd.DataFrame, column: str, scale: GradeScale, files: str) -> dict[str, Any]:
+    if f"by:{column}" in paired.truth:
+        values = paired.truth[f"by:{column}"]
+    elif column in paired.predicted:
+        values = paired.predicted[column]
+    elif column.lower() == "eye" and (paired.truth["eye"] != "").any():
+        values = paired.truth["eye"]
+    else:
+        raise AptosError(f"--by: neither of {files} has a column {column!r}. Name one by its header.")
+    parts = rows.groupby(values.astype(str).replace("", "(empty)").to_numpy())
+    if parts.ngroups > MAX_SUBGROUPS:
+        raise AptosError(
+            f"--by: the column {column!r} has {parts.ngroups:,} different values, and at most {MAX_SUBGROUPS} can be "
+            "shown. Name a column with fewer, such as camera or site, or put numbers such as ages into bands."
+        )
+    figures = {str(value): _figures_of(part, scale) for value, part in parts}
+    figures = dict(sorted(figures.items(), key=lambda item: item[0].zfill(20) if item[0].isdecimal() else item[0]))
+    return {
+        value: {key: one[key] for key in one if key not in ("scale", "referred_by")} for value, one in figures.items()
+    }
+
+
+def _status_notes(name: str, rows: pd.DataFrame, per: str) -> list[str]:
+    if "status" not in rows or "decision" in rows:
+        return []
+    notes, noun = [], "picture" if per == "photograph" else per
+    if fallbacks := _ungraded(rows).sum():
+        notes.append(f"Included: {pluralize(fallbacks, 'fallback grade')} in {name}, which the model did not give.")
+    if len(flagged := rows["status"][rows["status"].isin(FLAGS)]):
+        notes.append(f"Included: {pluralize(len(flagged), noun)} that {name} flags as {' or '.join(flagged.unique())}.")
+    return notes
+
+
+def _label_notes(labels: Labels, scale: GradeScale) -> list[str]:
+    notes = scale_doubts(labels.path, labels.rows["diagnosis"], scale)
+    if fractions := int((labels.rows["target"] != labels.rows["diagnosis"]).sum()):
+        notes.append(f"Rounded to the nearest grade, with halves up: {pluralize(fractions, 'row')} of {labels.path}.")
+    return notes
+
+
+def _restrict_to_shared(first: Paired, second: Paired) -> None:
+    shared = set(first.truth["id_code"]) & set(second.truth["id_code"])
+    if not shared:
+        raise AptosError(
+            f"{first.name} and {second.name} have no labelled id in common. Compare files of the same photographs."
+        )
+    for one in (first, second):
+        one.counts["not_in_both"] = len(one.truth) - len(shared)
+        one.keep(one.truth["id_code"].isin(shared))
+
+
+def _checked_predictions(table: Table, scale: GradeScale, by: Sequence[str]) -> pd.DataFrame:
+    rows = read_predictions(table, scale, extras=by)
+    _check_scale(str(table.path), rows, scale)
+    return rows.drop(columns=[name for name in filter(is_grade_chance, rows) if name not in by])
+
+
+def evaluate_tables(
+    predictions: Sequence[TableLike],
+    labels: TableLike,
+    *,
+    columns: Columns,
+    scale: GradeScale,
+    per: str,
+    by: Sequence[str],
+    groups: PathLike | None,
+    folder: ImageFolder | None,
+) -> Evaluation:
+    """Of the first table of `predictions`, and against the second if there is one. `aptos.evaluate` has the details."""
+    tables = [
+        frame_table(one, name) if isinstance(one, pd.DataFrame) else read_table(one)
+        for one, name in zip(predictions, ("the predictions", "the other predictions"), strict=False)
+    ]
+    checked = [_checked_predictions(table, scale, by) for table in tables]
+    source = frame_table(labels, "the labels") if isinstance(labels, pd.DataFrame) else labels
+    truth = read_labels(source, columns, scale, images=checked[0]["id_code"].tolist(), extras=by)
+    if truth.rows["pseudo"].any():
+        raise AptosError(f"{truth.path}: holds pseudo-labels, which are a model's opinion. Evaluate on true grades.")
+
+    pairs = [pair_up(str(table.path), one, truth, per, folder) for table, one in zip(tables, checked, strict=True)]
+    if len(pairs) > 1:
+        _restrict_to_shared(*pairs)
+    paired, patients = pairs[0], pairs[0].truth["patient"]
+    resampled = _resampled_groups(paired, [other.predicted for other in pairs[1:]], groups)
+    rows, *others = (one.predicted.assign(target=paired.truth["diagnosis"], resampled=resampled) for one in pairs)
+
+    figures = _figures_of(rows, scale)
+    notes = figures.pop("notes") + _label_notes(truth, scale)
+    for one in pairs:
+        notes += one.notes + _status_notes(one.name, one.predicted, per)
+    figures = {
+        "data": f"{paired.name} against {truth.path}" + ("" if per == "photograph" else f", for each {per}"),
+        "per": per,
+        **figures,
+        "groups": int(resampled.max()) + 1,
+        "counts": {
+            **paired.counts,
+            "labels_left_out": len(truth.ungraded),
+            "patients": patients.nunique() if (patients != "").all() else None,
+        },
+        "notes": list(dict.fromkeys(notes)),
+    }
+    if by:
+        both = f"{paired.name} and {truth.path}"
+        figures["subgroups"] = {column: _subgroups(paired, rows, column, scale, both) for column in by}
+    if others:
+        compared = compare_answers(rows["target"], _answers(rows, scale), _answers(others[0], scale), scale, resampled)
+        figures["against"] = {"data": pairs[1].name, **_figures_of(others[0], scale), **compared}
+    return Evaluation(figures, rows.assign(graded=~_ungraded(rows)), paired.members)
