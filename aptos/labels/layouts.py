@@ -113,7 +113,7 @@ def _patient_rows(grades: GradeCells, patients: np.ndarray) -> pd.DataFrame:
     return _both_eyes(ids, grades, patients).assign(whole_eye=True)
 
 
-def _ids_are_patients(table: Table, ids: np.ndarray, grades: GradeCells) -> bool:
+def _rows_are_patients(table: Table, ids: np.ndarray, grades: GradeCells) -> bool:
     """Whether the rows of a table such as `id,left_grade,right_grade` are patients."""
     if not isinstance(grades.cells, EachEye) or positions_of(table.header, set(ID_COLUMNS) - {"id", "id_code"}):
         return False
@@ -131,7 +131,7 @@ def _read_layout(table: Table, columns: Columns, ids: np.ndarray | EachEye | Non
         if patients is None:
             raise AptosError(f"{table.path}: has no column of ids. Call it id_code, or use {ID_OPTION}.")
         return _eye_rows(table, grades, patients, eyes) if names_eyes else _patient_rows(grades, patients)
-    if not names_eyes and _ids_are_patients(table, ids, grades):
+    if not names_eyes and _rows_are_patients(table, ids, grades):
         if table.column(["id_code"]) is not None:  # which may as well be a photograph's
             _refuse_two_readers(table, grades)
         return _patient_rows(grades, ids if patients is None else patients)

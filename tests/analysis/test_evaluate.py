@@ -158,14 +158,10 @@ def test_old_figures_and_clinics_print(clinic):
 
 def test_the_report_replaces_only_an_earlier_one(cli):
     labels = write("l.html", "id_code,diagnosis\na,0\n")
-    cli(
-        "evaluate",
-        write("few.csv", "id_code,score,diagnosis\na,0,0\nb,3,3\n"),
-        write("t.csv", "id,grade\na,0\nb,2\n"),
-        "--report",
-        "report.html",
-    )
-    assert "no interval" in Path("report.html").read_text()
+    write("few.csv", "id_code,score,diagnosis,decision\na,0,0,routine\nb,3,3,refer\n")
+    write("t.csv", "id,grade\na,0\nb,2\n")
+    cli("evaluate", "few.csv", "t.csv", "--against", "few.csv", "--report", "report.html")
+    assert all(phrase in Path("report.html").read_text() for phrase in ("no interval", "By grade", "not told apart"))
     for report in (labels, write("mine.html", "<p>Mine"), "report.csv"):
         cli("evaluate", labels, labels, "--report", report, status=1)
     for _ in range(2):
