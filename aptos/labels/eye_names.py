@@ -56,6 +56,7 @@ def split_name(id_code: str) -> tuple[str, str]:
     if not _ANY_SIDE.search(id_code):
         return "", ""
     *folders, name = _path_parts(id_code)
+    folders = [folder for folder in folders if not _OCCASION.fullmatch(folder)] or folders  # 17/visit1/left
     alone = _SIDE_ALONE.fullmatch(name)
     if alone and folders and may_be_patient(folders[-1]):  # 17/left_1
         return folders[-1], EYE_WORDS[alone["eye"].casefold()]

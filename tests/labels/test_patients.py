@@ -72,7 +72,7 @@ def test_other_folders_are_not_taken_for_patients(folders):
 
 DOUBTFUL = [
     *("20240105_OD_smith 20240105_OD_jones", "17_left_2024-06-01 17_left_2021-01-05", "img_r1 img_r2"),
-    *("clinic1_left_0001 clinic1_left_0002", "17/visit1/left 18/visit1/left", "delhi/17/left pune/17/left"),
+    *("clinic1_left_0001 clinic1_left_0002", "17/visit1/left 17/visit2/left", "delhi/17/left pune/17/left"),
     *("delhi/17_left pune/17_right", "20240105_OD_1 20240105_OD_2", "cam2_r1 cam2_r2", "delhi/left_1 delhi/left_2"),
     *("7_left_01 7_left_02", "2024/left/smith 2024/left/jones", "17_left(1) 17_left(2)", "2024-01-05_OD 2024-01-05_OS"),
 ]
@@ -102,7 +102,9 @@ def test_plain_names_give_two_eyes_of_one_patient(names):
 
 
 def test_doubtful_names_still_keep_folds_apart():
-    assert identify(["17_left_2024-06-01", "a/17_OD_macula"], "photograph")["patient"].tolist() == ["17", "17"]
+    names = ["17_left_2024-06-01", "a/17_OD_macula", "17/visit2/left", "17/2021-01-05/OD"]
+    assert identify(names, "photograph")["patient"].tolist() == ["17"] * 4
+    assert identify(["17/visit1/left", "18/visit1/left"], "patient")["unit"].tolist() == ["17", "18"]
 
 
 @pytest.mark.parametrize(
