@@ -1,18 +1,20 @@
-"""Telling pictures that a model was not made for: those that are not one ordinary colour retina.
+"""Telling pictures that a model was not made for: those that are not one colour retina whose vessels can be seen.
 
-These are rules of thumb on a thumbnail. They catch slips such as a scanned form, a screenshot or a red-free
-photograph; they do not judge whether a retina can be graded.
-
-They raised one false alarm in 1,200 DeepDRiD photographs, and none in 2,930 from APTOS or 413 from IDRiD, but their
-limits were set with those in view. The rule for `wide_field` has been tried only on generated scans.
+These are rules on a thumbnail, and `benchmarks/gradability.py` measures them. The rule for `wide_field` has been tried
+only on generated scans.
 """
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 import cv2
 import numpy as np
 
-from aptos.base.statuses import OK
+from aptos.base.statuses import LEARNABLE, OK
+from aptos.images.gradability import MEASURED_SIDE, gradability
 from aptos.images.photographs import Photograph
-from aptos.images.retina import lit_pixels, locate
+from aptos.images.retina import is_filtered, lit_pixels, locate
 
 SIDE = 64
 MAX_ASPECT = 1.85  # of the retina's box; a frame of 16:9 that a retina fills has 1.78
@@ -38,28 +40,74 @@ def _cut_off(image: np.ndarray, rows: slice, small: np.ndarray) -> bool:
     return abs(bottom - top) > 0.5 and len(beyond) > len(image) / 10 and not beyond.any()
 
 
-def flag(photograph: Photograph) -> str:
-    """`ok`, or a key of `FLAGS`."""
-    image, box = locate(photograph)
-    small = cv2.resize(cv2.resize(image[box], (2 * SIDE, 2 * SIDE)), (SIDE, SIDE), interpolation=cv2.INTER_AREA)
-    red, green, blue = (channel.astype(np.float32) for channel in cv2.split(small))
-    bright, dull = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
-    level = max(float(np.median(bright[_INSIDE])), 1)
-    reddish = ((red >= green) & (red > 1.25 * blue))[_INSIDE].mean()
+def _is_orange(pixels: np.ndarray) -> bool:
+    """Whether (N, 3) RGB pixels are nearly all orange, and of one hue."""
+    red, green, blue = pixels.T
+    shares = pixels / (pixels.sum(axis=1, keepdims=True) + 1)
+    one_hue = np.abs(shares - shares.mean(axis=0)).sum(axis=1).mean() < 0.165
+    return bool(one_hue and ((red > 1.35 * green) & (green > 1.2 * blue)).mean() > 0.8)
 
-    blank = max(bright[_INSIDE].std(), green[_INSIDE].std()) < 0.01 * level  # red alone may be at its limit
-    busy = np.abs(bright - cv2.GaussianBlur(bright, (0, 0), 2))[_INSIDE].mean() > 0.15 * level
-    fills_the_frame = np.median(bright[_CORNERS]) > 0.8 * level  # a retina does so only if it was cropped tightly
-    stretched = not 1 / MAX_ASPECT < np.divide(*image[box].shape[:2]) < MAX_ASPECT
-    if not busy and reddish > 0.4 and _several_retinas(small):
-        return "several_retinas"
-    if blank or busy or stretched or (fills_the_frame and reddish < 0.8):
-        return "no_retina"
-    if _cut_off(image, box[0], small):
-        return "cut_off"
-    if np.percentile((bright - dull)[_INSIDE], 90) <= 5:
-        return "grey_scale"
-    reds, greens, blues = cv2.mean(small, _INSIDE.view(np.uint8))[:3]  # a red and a green laser leave blue empty
-    if (blues < 0.1 * level and greens > 0.75 * reds and reds < 230) or (blue[_INSIDE].max() == 0 and level > 60):
-        return "wide_field"
-    return "no_retina" if reddish < 0.1 else OK
+
+def _unevenness(channel: np.ndarray) -> float:
+    """By what share a channel differs from its level nearby. A retina is even, and a scene is not."""
+    light = np.log(cv2.resize(channel, (SIDE // 2, SIDE // 2), interpolation=cv2.INTER_AREA).astype(np.float32) + 10)
+    weight = (_RADIUS[::2, ::2] <= 0.9).astype(np.float32)  # leaves out the rim
+    nearby = cv2.GaussianBlur(light * weight, (0, 0), 2) / (cv2.GaussianBlur(weight, (0, 0), 2) + 1e-6)
+    return float(np.abs(light - nearby)[_INSIDE[::2, ::2]].mean())
+
+
+def _is_laser_scan(pixels: np.ndarray) -> bool:
+    """A red and a green laser leave blue empty."""
+    red, green, blue = pixels.mean(axis=0)
+    return bool((blue < 0.1 * max(red, green) and 0.75 * red < green and red < 230) or (blue == 0 and red > 60))
+
+
+def _flags(image: np.ndarray, box: tuple[slice, slice]) -> Iterator[str]:
+    """Each flag that applies, the most telling first."""
+    retina = image[box]
+    small = cv2.resize(cv2.resize(retina, (2 * SIDE, 2 * SIDE)), (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+    across, pixels = max(retina.shape[:2]), small[_INSIDE].astype(np.float32, order="F")
+    red, green, blue = pixels.T
+    reddish = ((red >= green) & (red > 1.25 * blue)).mean()
+    orange, laser_scan, filtered = _is_orange(pixels), _is_laser_scan(pixels), is_filtered(small)
+    grey = (np.ptp(pixels, axis=1) <= 5).mean() >= 0.9
+    if orange or laser_scan or grey:  # these colours allow for lesions, which show least in red and in a large picture
+        uneven = _unevenness(small[..., 0]) > np.interp(across, (64, MEASURED_SIDE), (0.18, 0.125))
+    else:
+        uneven = _unevenness(small[..., 1]) > 0.078
+    stretched = across / min(retina.shape[:2]) > MAX_ASPECT
+    # A retina fills the frame only if it was cropped tightly.
+    fills_the_frame = np.median(small[_CORNERS].max(axis=1)) > 0.8 * np.median(pixels.max(axis=1))
+
+    if filtered:
+        yield "filtered"
+    elif reddish > 0.4 and _several_retinas(small):
+        yield "several_retinas"
+    elif uneven or stretched or (fills_the_frame and reddish < 0.8):
+        yield "no_retina"
+    elif _cut_off(image, box[0], small):
+        yield "cut_off"
+    elif grey:
+        yield "grey_scale"
+    elif laser_scan:
+        yield "wide_field"
+
+    seen = gradability(retina)
+    if seen.is_poor:
+        yield "poor_quality"
+    # In a small picture, only the colour tells a retina from a smooth scene.
+    unlike_blood = reddish < 0.1 or seen.lines_in_red > 0.85
+    if not (filtered or laser_scan or grey) and (unlike_blood or (across < 128 and not orange)):
+        yield "no_retina"
+
+
+def flag(photograph: Photograph, accepted: Collection[str] = ()) -> str:
+    """`ok`, or a key of `FLAGS` that is not one of those `accepted`."""
+    return next((status for status in _flags(*locate(photograph)) if status not in accepted), OK)
+
+
+def learnt_flags(paths: Sequence[Path]) -> list[str]:
+    """What a model that is trained on these photographs accepts: each `LEARNABLE` flag that a fifth of them have."""
+    sample = [paths[index] for index in np.random.default_rng(0).permutation(len(paths))[:50]]
+    counts = Counter(flag(Photograph(path)) for path in sample)
+    return [status for status in LEARNABLE if counts[status] >= max(1, len(sample) / 5)]

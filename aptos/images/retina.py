@@ -56,6 +56,13 @@ def on_black(image: np.ndarray) -> np.ndarray:
     return cv2.copyTo(image, cv2.erode(kept, np.ones((3, 3), np.uint8)))
 
 
+def is_filtered(image: np.ndarray) -> bool:
+    """Whether its middle is nearly all mid-grey, as Ben Graham's filter leaves it by taking away the local colour."""
+    height, width = image.shape[:2]
+    middle = image[height // 5 : height - height // 5, width // 5 : width - width // 5]
+    return bool(np.mean(cv2.inRange(middle, np.full(3, 128 - 24), np.full(3, 128 + 24))) > 0.5 * 255)
+
+
 def _median(values: np.ndarray) -> float:
     """As `np.median`, whose overhead would be a third of the time that finding a retina takes."""
     ordered = np.sort(values, axis=None, kind="stable")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from aptos.base.preprocessing import CropSpec
-from aptos.base.statuses import OK
+from aptos.base.statuses import LEARNABLE, OK
 from aptos.images.crops import crop_photograph, is_cropped
 from aptos.images.flags import flag
 from aptos.images.photographs import ImageFolder, Photograph, PhotographError
@@ -133,8 +133,8 @@ class PhotographStream(CropStream):
         try:
             photograph = Photograph(self.folder.find(id_code))
             self.hashes[id_code] = (photograph.digest, pixel_hash(photograph))
-            status = OK if is_cropped(photograph.path, self.cropped) else flag(photograph)
-            if status not in (OK, *self.accepted):
+            accepted = LEARNABLE if is_cropped(photograph.path, self.cropped) else self.accepted  # crops change colours
+            if (status := flag(photograph, accepted)) != OK:
                 self.flags[id_code] = status
             return {one: crop_photograph(photograph, one, cropped=self.cropped) for one in self.crop_specs}
         except Exception as error:

@@ -133,6 +133,7 @@ FALSE_HEADERS = {
     "interleaved said to be planes": lambda image: dicom(image, PlanarConfiguration=1),
     "rgb said to be ybr": lambda image: dicom(image, "YBR_FULL"),
     "ybr said to be rgb": lambda image: dicom(convert_color_space(image, "RGB", "YBR_FULL")),
+    "rows and columns swapped": lambda image: dicom(image, Rows=image.shape[1], Columns=image.shape[0]),
 }
 
 
