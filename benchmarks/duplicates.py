@@ -19,6 +19,7 @@ from aptos.images.photographs import ImageFolder, Photograph
 from aptos.utils.progress import in_threads, progress
 
 CHANGES = ("resized", "padded", "dimmed", "mirrored", "quarter-turned", "tilted", "re-encoded")
+SINGLE_CHANGES = ("zoomed", "brightened", "filtered")  # not part of "all"
 
 
 def write_copy(image: np.ndarray, changes: set[str], stem: Path, rng: np.random.Generator) -> Path:
@@ -38,6 +39,14 @@ def write_copy(image: np.ndarray, changes: set[str], stem: Path, rng: np.random.
         height, width = image.shape[:2]
         turn = cv2.getRotationMatrix2D((width / 2, height / 2), rng.uniform(-15, 15), 1)
         image = cv2.warpAffine(image, turn, (width, height))
+    if "zoomed" in changes:
+        height, width = image.shape[:2]
+        zoom = cv2.getRotationMatrix2D((width / 2, height / 2), 0, rng.uniform(1.05, 1.25))
+        image = cv2.warpAffine(image, zoom, (width, height))
+    if "brightened" in changes:
+        image = cv2.add(image, np.full_like(image, rng.integers(20, 60)))
+    if "filtered" in changes:
+        image = cv2.addWeighted(image, 4, cv2.GaussianBlur(image, (0, 0), len(image) / 25), -4, 128)
     lossy = "re-encoded" in changes
     path = stem.with_suffix(".jpg" if lossy else ".png")
     options = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(40, 91))] if lossy else []
@@ -85,7 +94,7 @@ def recall(images: str, pairs: int) -> None:
     read = in_threads(lambda path: fingerprint(Photograph(path)), paths)
     originals = list(progress(read, "Reading photographs", len(paths), "photo"))
     before = len(set(search(originals)))
-    for name, changes in {**{change: {change} for change in CHANGES}, "all": set(CHANGES)}.items():
+    for name, changes in {**{change: {change} for change in CHANGES + SINGLE_CHANGES}, "all": set(CHANGES)}.items():
         chosen = rng.permutation(len(paths))[:pairs]
         with tempfile.TemporaryDirectory() as scratch:
             files = (write_copy(Photograph(paths[i]).pixels(), changes, Path(scratch, "copy"), rng) for i in chosen)

@@ -1,10 +1,10 @@
-"""Finding copies of one photograph, also when re-encoded, resized, padded, dimmed, flipped or turned.
+"""Finding copies of one photograph, also when re-encoded, resized, padded, brightened, filtered, zoomed or turned.
 
 To a perceptual hash all retinas look alike. What tells eyes apart is the course of their vessels, so a
 fingerprint keeps only the fine detail of the brightness, and two are compared by their correlation. Trying
 every angle for every pair would be slow, so pairs are first picked by a signature that turning does not change.
 
-A turn so large that the frame cuts off much of the retina is missed, and featureless pictures are duplicates only if
+A turn or a zoom that cuts off much of the retina is missed, and featureless pictures are duplicates only if
 their files are identical. The time grows with the square of the number of photographs. `benchmarks/duplicates.py`
 measures both the recall and the time.
 """
@@ -18,15 +18,16 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
+from scipy.fft import irfft, rfft
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from aptos.images.photographs import Photograph
-from aptos.images.retina import locate, retina_mask
+from aptos.images.retina import THRESHOLD, corner_level, hull_mask, is_filtered, locate, retina_box, retina_mask
 from aptos.utils.progress import progress
 
 # Part of the cache key: raise it whenever a fingerprint gets other values than before.
-FINGERPRINT_VERSION = 3
+FINGERPRINT_VERSION = 4
 SIDE = 64
 CANDIDATE = 0.3  # correlation of two signatures from which the fingerprints are compared
 TURNED = 0.4  # correlation of two fingerprints at the best angle from which they are aligned
@@ -53,9 +54,14 @@ def _disc(side: int, share: float) -> np.ndarray:
 # The rim is left out: it is the same in all photographs from one camera.
 _KEPT, _COMPARED, _MIDDLE = _disc(SIDE, 0.94), _disc(SIDE, 0.82), _disc(SIDE, 0.5)
 
+# How a copy may be enlarged, across and down. The two differ where a frame cuts the enlarged retina on two sides.
+_ZOOMS = np.array([(1, 1), (1.1, 1.1), (1.2, 1.2), (1.02, 1.12), (1.12, 1.02), (1.08, 1.2), (1.2, 1.08)])
 # A fingerprint is also read along rings about its centre, where turning it only shifts the values.
 _RADII, _ANGLES = np.arange(4, 27, 2)[:, None], np.arange(128) * 2 * np.pi / 128
-_RING_X, _RING_Y = (((SIDE - 1) / 2 + _RADII * wave(_ANGLES)).astype(np.float32) for wave in (np.cos, np.sin))
+_RING_X, _RING_Y = (
+    np.vstack([(SIDE - 1) / 2 + _RADII * wave(_ANGLES) / zoom for zoom in zooms]).astype(np.float32)
+    for wave, zooms in zip((np.cos, np.sin), _ZOOMS.T, strict=True)
+)
 # The signature's terms: two rings too far apart to resemble each other anyway, and a frequency that both can hold.
 _INNER, _OUTER, _FREQUENCY = np.array(
     [
@@ -71,11 +77,28 @@ def _blur(image: np.ndarray, sigma: float) -> np.ndarray:
     return cv2.GaussianBlur(image, (0, 0), sigma)
 
 
-def _mask_in_box(retina: np.ndarray) -> np.ndarray:
-    """The retina's mask in its box. The border stands for the surround, which a box may not show."""
+def _filtered_mask(grey: np.ndarray) -> np.ndarray:
+    """Ben Graham's filter makes the rim a bright step with a shadow outside, unless that is cut away to flat grey."""
+    steps = grey - cv2.erode(grey, np.ones((3, 3), np.uint8)) > 60
+    within_rim = hull_mask(steps | (cv2.medianBlur(grey, 3) > 140))
+    if cv2.mean(grey, 1 - within_rim)[0] < 124:
+        return within_rim
+    return hull_mask(cv2.medianBlur(cv2.absdiff(grey, np.full_like(grey, 128)), 3) > 1)
+
+
+def _retina_and_mask(photograph: Photograph) -> tuple[np.ndarray, np.ndarray]:
+    """The retina as a square, (2 * SIDE, 2 * SIDE, 3) uint8 RGB, and its mask."""
+    image, box = locate(photograph)
+    if is_filtered(image[box]):
+        retina = cv2.resize(image, (2 * SIDE, 2 * SIDE), interpolation=cv2.INTER_AREA)
+        return retina, _filtered_mask(cv2.cvtColor(retina, cv2.COLOR_RGB2GRAY))
+    if (black := corner_level(image)) > THRESHOLD:  # a lifted black level would pass for retina
+        image = cv2.subtract(image, np.full_like(image, black))
+        box = retina_box(image) or box
+    retina = cv2.resize(image[box], (2 * SIDE, 2 * SIDE), interpolation=cv2.INTER_AREA)
     bright = cv2.convertScaleAbs(retina, alpha=max(1, 150 / max(1, cv2.mean(retina)[0])))  # dimming must not shrink it
-    mask = retina_mask(np.pad(bright, ((6, 6), (6, 6), (0, 0))))[6:-6, 6:-6]
-    return np.ascontiguousarray(mask) if mask.any() else np.ones_like(mask)
+    bordered = np.pad(bright, ((6, 6), (6, 6), (0, 0)))  # stands for the surround, which a box may not show
+    return retina, np.ascontiguousarray(retina_mask(bordered)[6:-6, 6:-6])
 
 
 def _to_circle(mask: np.ndarray) -> np.ndarray:
@@ -93,9 +116,8 @@ def _to_circle(mask: np.ndarray) -> np.ndarray:
 
 def fingerprint(photograph: Photograph) -> np.ndarray:
     """(SIDE, SIDE) int8: the detail of the retina's brightness, at even contrast."""
-    image, box = locate(photograph)
-    retina = cv2.resize(image[box], (2 * SIDE, 2 * SIDE), interpolation=cv2.INTER_AREA)
-    mask = _mask_in_box(retina)
+    retina, mask = _retina_and_mask(photograph)
+    mask = mask if mask.any() else np.ones_like(mask)
     warp = _to_circle(mask)
     # Grey rather than green: JPEG keeps brightness far better than any one colour.
     grey = _blur(cv2.cvtColor(retina.astype(np.float32), cv2.COLOR_RGB2GRAY), 0.6)
@@ -116,8 +138,11 @@ def _unit(values: np.ndarray) -> np.ndarray:
 
 
 def _ring_spectra(detail: np.ndarray) -> np.ndarray:
-    """(rings, frequencies) complex, each ring weighted by its length."""
-    return np.fft.rfft(cv2.remap(detail.astype(np.float32), _RING_X, _RING_Y, cv2.INTER_LINEAR)) * np.sqrt(_RADII)
+    """(zooms, rings, frequencies) complex, each ring weighted by its length."""
+    rings = cv2.remap(detail.astype(np.float32), _RING_X, _RING_Y, cv2.INTER_LINEAR).reshape(
+        len(_ZOOMS), len(_RADII), -1
+    )
+    return rfft(rings) * np.sqrt(_RADII, dtype=np.float32)
 
 
 def _signature(detail: np.ndarray) -> np.ndarray:
@@ -125,37 +150,43 @@ def _signature(detail: np.ndarray) -> np.ndarray:
 
     Turning shifts the phases of all rings alike and flipping negates them, so neither changes the real part of one
     ring's spectrum over another's. The roots keep a few strong terms, such as the optic disc's, from deciding.
+    The terms are summed over the zooms, of which an enlarged copy shares several.
     """
     spectra = _ring_spectra(detail)
     spectra /= np.sqrt(np.abs(spectra) + 1e-3)
-    terms = (spectra[_INNER, _FREQUENCY] * spectra[_OUTER, _FREQUENCY].conj()).real
-    return _unit(np.sign(terms) * np.sqrt(np.abs(terms))) * (detail[_COMPARED].std() >= _MIN_DETAIL)
+    terms = (spectra[:, _INNER, _FREQUENCY] * spectra[:, _OUTER, _FREQUENCY].conj()).real
+    return _unit((np.sign(terms) * np.sqrt(np.abs(terms))).sum(axis=0)) * (detail[_COMPARED].std() >= _MIN_DETAIL)
 
 
-def _best_turn(first: np.ndarray, second: np.ndarray) -> tuple[float, bool, np.ndarray]:
-    """The correlation at the best angle, whether that takes a flip, and the map from `first` to `second`."""
-    one, other = _ring_spectra(first), _ring_spectra(second)
-    by_angle = np.fft.irfft([(other * one.conj()).sum(axis=0), (other * one).sum(axis=0)])
-    flipped, step = np.unravel_index(by_angle.argmax(), by_angle.shape)
+def _best_turn(one: np.ndarray, other: np.ndarray) -> tuple[float, bool, np.ndarray]:
+    """Of two `_ring_spectra`: the best correlation, whether it takes a flip, and the map from `one` to `other`."""
+    products = np.stack([(other[0] * one.conj()).sum(axis=1), (other[0] * one).sum(axis=1)])
+    norms = np.linalg.norm(one, axis=(1, 2))[:, None] * np.linalg.norm(other[0])
+    by_angle = irfft(products, len(_ANGLES)) * len(_ANGLES) / 2 / norms
+    flipped, zoom, step = np.unravel_index(by_angle.argmax(), by_angle.shape)
     cos, sin = np.cos(_ANGLES[step]), np.sin(_ANGLES[step])
-    linear = np.array([[cos, -sin], [sin, cos]]) * [1, -1 if flipped else 1]
+    linear = np.array([[cos, -sin], [sin, cos]]) * [1, -1 if flipped else 1] * _ZOOMS[zoom]
     warp = np.column_stack([linear, (SIDE - 1) / 2 * (1 - linear.sum(axis=1))]).astype(np.float32)
-    return float(by_angle.max() * len(_ANGLES) / 2 / np.linalg.norm(one) / np.linalg.norm(other)), bool(flipped), warp
+    return float(by_angle.max()), bool(flipped), warp
 
 
 def _compare(first: np.ndarray, second: np.ndarray) -> tuple[float, bool]:
     """The correlation of two fingerprints, turned and then finely aligned, and whether one is the other's mirror."""
     first, second = first.astype(np.float32), second.astype(np.float32)
-    rough, mirrored, warp = _best_turn(first, second)
+    one, other = _ring_spectra(first), _ring_spectra(second)
+    forward, backward = _best_turn(one, other), _best_turn(other, one)
+    if backward[0] > forward[0]:  # the first is the enlarged one
+        first, second, forward = second, first, backward
+    rough, mirrored, warp = forward
     if rough < TURNED or rough >= 0.99:
         return min(rough, 1.0), mirrored
+    # From the enlarged one to the other, which holds all that it shows.
+    warp, mask = cv2.invertAffineTransform(warp).astype(np.float32), _COMPARED.view(np.uint8)
     steps = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 8, 1e-3)
     with suppress(cv2.error):  # how OpenCV says that no alignment improves the correlation
-        warp = cv2.findTransformECC(first, second, warp.copy(), cv2.MOTION_AFFINE, steps, _COMPARED.view(np.uint8), 1)[
-            1
-        ]
-    aligned = cv2.warpAffine(second, warp, (SIDE, SIDE), flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)
-    return float(_unit(first[_COMPARED]) @ _unit(aligned[_COMPARED])), mirrored
+        _, warp = cv2.findTransformECC(second, first, warp.copy(), cv2.MOTION_AFFINE, steps, mask, 1)
+    aligned = cv2.warpAffine(first, warp, (SIDE, SIDE), flags=cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP)
+    return float(_unit(second[_COMPARED]) @ _unit(aligned[_COMPARED])), mirrored
 
 
 def _candidates(signatures: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -14,7 +14,7 @@ import numpy as np
 from aptos.base.statuses import LEARNABLE, OK
 from aptos.images.gradability import MEASURED_SIDE, gradability
 from aptos.images.photographs import Photograph
-from aptos.images.retina import is_filtered, lit_pixels, locate
+from aptos.images.retina import is_filtered, lit_pixels, locate, quick_median
 
 SIDE = 64
 MAX_ASPECT = 1.85  # of the retina's box; a frame of 16:9 that a retina fills has 1.78
@@ -56,6 +56,10 @@ def _unevenness(channel: np.ndarray) -> float:
     return float(np.abs(light - nearby)[_INSIDE[::2, ::2]].mean())
 
 
+def _is_dimmer_at_the_rim(channel: np.ndarray) -> bool:
+    return quick_median(channel[np.abs(_RADIUS - 0.8) < 0.1]) < 1.04 * quick_median(channel[_RADIUS < 0.5])
+
+
 def _is_laser_scan(pixels: np.ndarray) -> bool:
     """A red and a green laser leave blue empty."""
     red, green, blue = pixels.mean(axis=0)
@@ -69,7 +73,7 @@ def _flags(image: np.ndarray, box: tuple[slice, slice]) -> Iterator[str]:
     across, pixels = max(retina.shape[:2]), small[_INSIDE].astype(np.float32, order="F")
     red, green, blue = pixels.T
     reddish = ((red >= green) & (red > 1.25 * blue)).mean()
-    orange, laser_scan, filtered = _is_orange(pixels), _is_laser_scan(pixels), is_filtered(small)
+    orange, laser_scan, filtered = _is_orange(pixels), _is_laser_scan(pixels), is_filtered(retina)
     grey = (np.ptp(pixels, axis=1) <= 5).mean() >= 0.9
     if orange or laser_scan or grey:  # these colours allow for lesions, which show least in red and in a large picture
         uneven = _unevenness(small[..., 0]) > np.interp(across, (64, MEASURED_SIDE), (0.18, 0.125))
@@ -77,7 +81,9 @@ def _flags(image: np.ndarray, box: tuple[slice, slice]) -> Iterator[str]:
         uneven = _unevenness(small[..., 1]) > 0.078
     stretched = across / min(retina.shape[:2]) > MAX_ASPECT
     # A retina fills the frame only if it was cropped tightly.
-    fills_the_frame = np.median(small[_CORNERS].max(axis=1)) > 0.8 * np.median(pixels.max(axis=1))
+    fills_the_frame = quick_median(small[_CORNERS].max(axis=1)) > 0.8 * quick_median(
+        pixels.max(axis=1).astype(np.uint8)
+    )
 
     if filtered:
         yield "filtered"
@@ -95,9 +101,10 @@ def _flags(image: np.ndarray, box: tuple[slice, slice]) -> Iterator[str]:
     seen = gradability(retina)
     if seen.is_poor:
         yield "poor_quality"
-    # In a small picture, only the colour tells a retina from a smooth scene.
     unlike_blood = reddish < 0.1 or seen.lines_in_red > 0.85
-    if not (filtered or laser_scan or grey) and (unlike_blood or (across < 128 and not orange)):
+    # In a small picture, only the colour and the light that falls off towards the rim tell a retina from a scene.
+    doubtful = across < 128 and not (orange and _is_dimmer_at_the_rim(small[..., 0]))
+    if not (filtered or laser_scan or grey) and (unlike_blood or doubtful):
         yield "no_retina"
 
 

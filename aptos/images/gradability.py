@@ -9,6 +9,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from aptos.images.retina import quick_median
+
 MEASURED_SIDE = 192  # a larger retina is reduced to this, so that cameras can be compared
 DARK = 25
 _BURNT_LEVEL, _MOSTLY_BURNT = 250, 0.3
@@ -28,50 +30,54 @@ class Gradability(NamedTuple):
 
 def _clear_of_the_rim(height: int, width: int) -> np.ndarray:
     ellipse = (((width - 1) / 2, (height - 1) / 2), (0.85 * width, 0.85 * height), 0)
-    return cv2.ellipse(np.zeros((height, width), np.uint8), ellipse, (1,), cv2.FILLED).view(bool)
+    return cv2.ellipse(np.zeros((height, width), np.uint8), ellipse, (1,), cv2.FILLED)
 
 
-def _curvature(channel: np.ndarray, sigma: float, inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each pixel inside: how much darker it is than its neighbours, and how much of that is in one direction.
-
-    The second is complex, and its angle is twice that direction's.
-    """
-    smooth = cv2.GaussianBlur(channel.astype(np.float32), (0, 0), sigma)
-    xx, yy, xy = (cv2.Sobel(smooth, -1, *order, ksize=1)[inside] for order in ((2, 0), (0, 2), (1, 1)))
-    return xx + yy, (xx - yy) + 0.5j * xy
+def _curvature(channel: np.ndarray, sigma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """How much darker each pixel is than its neighbours; and the parts of that along the axes and the diagonals."""
+    smooth = cv2.GaussianBlur(channel, (0, 0), sigma)
+    xx, yy = cv2.Sobel(smooth, -1, 2, 0, ksize=1), cv2.Sobel(smooth, -1, 0, 2, ksize=1)
+    return xx + yy, xx - yy, cv2.Sobel(smooth, -1, 1, 1, ksize=1, scale=0.5)
 
 
-def gradability(retina: np.ndarray) -> Gradability:
-    """Of an (H, W, 3) uint8 RGB image that is cut to the retina's box."""
-    side = min(max(retina.shape[:2]), MEASURED_SIDE)
-    height, width = (max(8, round(length * side / max(retina.shape[:2]))) for length in retina.shape[:2])
-    retina = cv2.resize(retina, (width, height), interpolation=cv2.INTER_AREA)
-    inside, (red, green, blue) = _clear_of_the_rim(height, width), cv2.split(retina)
-    red_level, green_level = red[inside].mean() + 1, green[inside].mean() + 1
+def _vessel_measures(red: np.ndarray, green: np.ndarray, inside: np.ndarray) -> tuple[float, float]:
+    """The `clarity` and the `lines_in_red` of two (H, W) float32 channels."""
 
-    fine, fine_direction = _curvature(green, _FINE, inside)
-    coarse, coarse_direction = _curvature(green, _COARSE, inside)
-    lines = np.minimum(coarse, np.abs(coarse_direction))  # a round spot has no direction
-    number = min(len(lines), max(40, len(lines) // 50))
-    vessels = np.argpartition(lines, -number)[-number:]
-    depth = coarse[vessels].clip(1e-3)
+    def mean(values: np.ndarray) -> float:
+        return cv2.mean(values, inside)[0]
 
-    sharpness = np.median(fine[vessels] / depth)  # lost to blur
-    contrast = np.median(fine[vessels]) / green_level  # lost to haze and glare
-    signal = fine[vessels].mean() / (np.abs(fine).mean() + 1e-3)  # lost to noise, which would pass for sharpness
-    spread = 1 - np.abs((fine * fine_direction).mean()) / ((fine**2).mean() + 1e-6)  # lost to motion: all run one way
+    fine, *fine_parts = _curvature(green, _FINE)
+    coarse, *coarse_parts = _curvature(green, _COARSE)
+    lines = np.minimum(coarse, cv2.magnitude(*coarse_parts))  # a round spot has no direction, and so no parts
+    places = np.flatnonzero(inside.view(bool))
+    number = min(len(places), max(40, len(places) // 50))
+    vessels = places[np.argpartition(lines.take(places), -number)[-number:]]
+    fine_depth, depth = fine.take(vessels), coarse.take(vessels).clip(1e-3)
+
+    sharpness = quick_median(fine_depth / depth)  # lost to blur
+    contrast = quick_median(fine_depth) / (mean(green) + 1)  # lost to haze and glare
+    signal = fine_depth.mean() / (mean(np.abs(fine)) + 1e-3)  # lost to noise, which would pass for sharpness
+    one_way = np.hypot(*(mean(fine * part) for part in fine_parts)) / (mean(fine * fine) + 1e-6)  # raised by motion
     # In a small picture, blur is hard to tell but costs contrast, and the vessels themselves are most of the detail.
+    side = max(inside.shape)
     clarity = min(
         sharpness / 1.6,
         contrast / np.interp(side, (96, MEASURED_SIDE), (0.12, 0.04)),
         signal / np.interp(side, (32, MEASURED_SIDE), (0.9, 2.3)),
-        spread / 0.57,
+        (1 - one_way) / 0.57,
     )
-    in_red = np.median(_curvature(red, _COARSE, inside)[0][vessels] / depth) * green_level / red_level
-    return Gradability(
-        brightness=float(np.median(cv2.cvtColor(retina, cv2.COLOR_RGB2GRAY)[inside])),
-        # Red alone is at its limit in many good photographs, and the vessels still show in green.
-        burnt=float((sum(channel[inside] >= _BURNT_LEVEL for channel in (red, green, blue)) >= 2).mean()),
-        clarity=float(clarity),
-        lines_in_red=float(in_red),
-    )
+    red_depth = cv2.Laplacian(cv2.GaussianBlur(red, (0, 0), _COARSE), -1).take(vessels)
+    return float(clarity), quick_median(red_depth / depth) * (mean(green) + 1) / (mean(red) + 1)
+
+
+def gradability(retina: np.ndarray) -> Gradability:
+    """Of an (H, W, 3) uint8 RGB image that is cut to the retina's box."""
+    scale = min(1, MEASURED_SIDE / max(retina.shape[:2]))
+    height, width = (max(8, round(length * scale)) for length in retina.shape[:2])
+    retina, inside = cv2.resize(retina, (width, height), interpolation=cv2.INTER_AREA), _clear_of_the_rim(height, width)
+    red, green, blue = cv2.split(retina)
+    brightness = quick_median(cv2.cvtColor(retina, cv2.COLOR_RGB2GRAY)[inside.view(bool)])
+    # Red alone is at its limit in many good photographs, and the vessels still show in green.
+    second_brightest = cv2.max(cv2.min(red, green), cv2.min(cv2.max(red, green), blue))
+    burnt = cv2.mean((second_brightest >= _BURNT_LEVEL).view(np.uint8), inside)[0]
+    return Gradability(brightness, burnt, *_vessel_measures(red.astype(np.float32), green.astype(np.float32), inside))

@@ -36,7 +36,7 @@ class Flaw(NamedTuple):
 
 FLAWS = {
     "dark": Flaw(f"the retina's median grey level is under {DARK} of 255", lambda m: DARK - m.brightness),
-    "blurred": Flaw("blur, motion, haze or noise hides the vessels", lambda m: 1 - m.clarity),
+    "blurred": Flaw("blur, motion, haze or noise hides the vessels", lambda m: (1 - m.clarity) * (m.burnt <= CLIPPED)),
     "clipped": Flaw(f"highlights are burnt out on over {CLIPPED:.0%} of the retina", lambda m: m.burnt - CLIPPED),
 }
 

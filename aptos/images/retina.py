@@ -57,16 +57,22 @@ def on_black(image: np.ndarray) -> np.ndarray:
 
 
 def is_filtered(image: np.ndarray) -> bool:
-    """Whether its middle is nearly all mid-grey, as Ben Graham's filter leaves it by taking away the local colour."""
+    """Whether its middle is mid-grey throughout, as Ben Graham's filter leaves it by taking away the local colour."""
     height, width = image.shape[:2]
-    middle = image[height // 5 : height - height // 5, width // 5 : width - width // 5]
-    return bool(np.mean(cv2.inRange(middle, np.full(3, 128 - 24), np.full(3, 128 + 24))) > 0.5 * 255)
+    middle = cv2.resize(image[height // 5 : height - height // 5, width // 5 : width - width // 5], (48, 48))
+    ninths = cv2.resize(middle, (3, 3), interpolation=cv2.INTER_AREA)
+    return bool(np.abs(ninths - 128.0).max() < 30 and np.abs(middle - 128.0).mean() < 35)
 
 
-def _median(values: np.ndarray) -> float:
+def quick_median(values: np.ndarray) -> float:
     """As `np.median`, whose overhead would be a third of the time that finding a retina takes."""
     ordered = np.sort(values, axis=None, kind="stable")
     return (float(ordered[(ordered.size - 1) // 2]) + float(ordered[ordered.size // 2])) / 2
+
+
+def corner_level(image: np.ndarray) -> float:
+    """The usual value in the corners of an image, over all its channels."""
+    return quick_median(np.array([quick_median(corner) for corner in _corners(image)]))
 
 
 def _threshold(brightness: np.ndarray) -> float:
@@ -74,10 +80,10 @@ def _threshold(brightness: np.ndarray) -> float:
     sample = brightness[::4, ::4]
     if sample.max() <= THRESHOLD:
         return THRESHOLD
-    retina = _median(sample[sample > THRESHOLD])
-    corners = _median(np.array([_median(corner) for corner in _corners(brightness)]))
+    retina = quick_median(sample[sample > THRESHOLD])
+    corners = corner_level(brightness)
     if retina <= corners + 1 and (brighter := sample[sample > corners + THRESHOLD]).size:  # mostly grey surround
-        retina = _median(brighter)
+        retina = quick_median(brighter)
     surround = corners if corners < min(40, 0.75 * retina) else 0  # bright corners show retina
     return max(THRESHOLD, surround + GLOW * (retina - surround))
 
@@ -88,11 +94,16 @@ def lit_pixels(image: np.ndarray) -> np.ndarray:
     return brightness > _threshold(brightness)
 
 
-def retina_mask(image: np.ndarray) -> np.ndarray:
-    """(H, W) uint8: 1 within the hull of what is lit, so that dark parts of the retina belong to it."""
-    mask = np.zeros(image.shape[:2], np.uint8)
-    outlines = cv2.findContours(lit_pixels(image).view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
+def hull_mask(pixels: np.ndarray) -> np.ndarray:
+    """(H, W) uint8: 1 within the hull of the pixels that are true."""
+    mask = np.zeros(pixels.shape, np.uint8)
+    outlines = cv2.findContours(pixels.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
     return cv2.fillConvexPoly(mask, cv2.convexHull(np.concatenate(outlines)), (1,)) if outlines else mask
+
+
+def retina_mask(image: np.ndarray) -> np.ndarray:
+    """The hull of what is lit, so that dark parts of the retina belong to it."""
+    return hull_mask(lit_pixels(image))
 
 
 def _without_marks(image: np.ndarray, lit: np.ndarray) -> np.ndarray:
@@ -105,8 +116,10 @@ def _without_marks(image: np.ndarray, lit: np.ndarray) -> np.ndarray:
     marks = lit & (cv2.dilate(hulls, np.ones((3, 3), np.uint8)) == 0)
     if not (_is_disc(largest) and 0.02 < np.count_nonzero(marks) / np.count_nonzero(hulls) < 4):
         return lit
-    cleared = np.where(marks[..., None], np.uint8(0 if lit.all() else _median(image[~lit].max(axis=1))), image)
-    return lit_pixels(cleared) if _median(image[marks].max(axis=1)) > 40 else lit  # dim ones are parts of a dark retina
+    cleared = np.where(marks[..., None], np.uint8(0 if lit.all() else quick_median(image[~lit].max(axis=1))), image)
+    return (
+        lit_pixels(cleared) if quick_median(image[marks].max(axis=1)) > 40 else lit
+    )  # dim ones are parts of a dark retina
 
 
 def retina_box(image: np.ndarray) -> tuple[slice, slice] | None:

@@ -18,9 +18,9 @@ def reencode(image: np.ndarray) -> np.ndarray:
     return cv2.imdecode(data, cv2.IMREAD_COLOR_RGB)
 
 
-def tilt(image: np.ndarray, degrees: float = 12) -> np.ndarray:
+def tilt(image: np.ndarray, degrees: float = 12, zoom: float = 1) -> np.ndarray:
     height, width = image.shape[:2]
-    return cv2.warpAffine(image, cv2.getRotationMatrix2D((width / 2, height / 2), degrees, 1), (width, height))
+    return cv2.warpAffine(image, cv2.getRotationMatrix2D((width / 2, height / 2), degrees, zoom), (width, height))
 
 
 CHANGES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -63,6 +63,20 @@ def test_finds_altered_copies_and_nothing_else(change: str, tmp_path: Path) -> N
     matches = search(fingerprints(images + [alter(image, change) for image in images], tmp_path))
     assert [(match.first, match.second) for match in matches] == [(i, i + 20) for i in range(20)]
     assert {match.mirrored for match in matches} == {change in ("mirrored", "all")}
+
+
+TOOLS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "lifted": lambda image: cv2.add(image, np.full_like(image, 45)),
+    "zoomed": lambda image: tilt(image, degrees=0, zoom=1.2),
+    "filtered": lambda image: cv2.addWeighted(image, 4, cv2.GaussianBlur(image, (0, 0), 6), -4, 128),
+}
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_finds_copies_whose_surround_or_rim_has_changed(tool: str, tmp_path: Path) -> None:
+    images = eyes(10)
+    matches = search(fingerprints(images + [reencode(TOOLS[tool](image)) for image in images], tmp_path))
+    assert [match[:2] for match in matches] == [(i, i + 10) for i in range(10)]
 
 
 def test_finds_copies_that_a_data_set_tool_has_squared_flipped_and_turned(tmp_path: Path) -> None:
