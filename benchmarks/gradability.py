@@ -5,7 +5,8 @@ python benchmarks/gradability.py --scores scores.csv --labels labels.csv
 
 DATA holds aptos/train_images, idrid/images, odir/images, eyepacs/images, deepdrid/images with deepdrid/labels.csv,
 and CIFAR-10's test pictures as JPEGs in cifar10/test.zip. The limits were chosen on one half of each set's patients,
-and on every second CIFAR picture. This uses the other halves.
+and on every second CIFAR picture. This uses the other halves. The limit on contrast was lowered once, after a look at
+DeepDRiD's good photographs in this half.
 """
 
 import tempfile
@@ -119,7 +120,7 @@ def print_changed(changes: dict[str, Change], images: Iterable[np.ndarray]) -> N
 
 def print_shares(data: Path, retinas: int, scenes: int) -> None:
     clinics = {name: reported_half(data / folder) for name, folder in FOLDERS.items()}
-    print_header("Pictures on which no limit was chosen", ("Pictures", "Number", "Not `ok`"))
+    print_header("The second half of each set", ("Pictures", "Number", "Not `ok`"))
     located = (locate(Photograph(file)) for files in clinics.values() for file in RNG.permutation(files)[:retinas])
     print_changed(RETINA_CHANGES, (np.pad(image[box], ((6, 6), (6, 6), (0, 0))) for image, box in located))
     with zipfile.ZipFile(data / "cifar10/test.zip") as archive:

@@ -29,7 +29,7 @@ from aptos.utils.progress import progress
 # Part of the cache key: raise it whenever a fingerprint gets other values than before.
 FINGERPRINT_VERSION = 4
 SIDE = 64
-CANDIDATE = 0.3  # correlation of two signatures from which the fingerprints are compared
+CANDIDATE = 0.32  # correlation of two signatures from which the fingerprints are compared
 TURNED = 0.4  # correlation of two fingerprints at the best angle from which they are aligned
 DUPLICATE = 0.72  # correlation of two aligned fingerprints from which they are one photograph
 BLOCK = 256  # photographs compared with all others in one matrix product

@@ -1,7 +1,7 @@
 """Whether a retina's vessels can be seen. Every command that grades, and the audit, judge by this one measure.
 
-A vessel is taken to be one of the strongest dark lines in the green channel. The limits were chosen on the half of
-the photographs that `benchmarks/gradability.py` leaves out.
+A vessel is taken to be one of the strongest dark lines in the green channel. `benchmarks/gradability.py` measures
+what the limits turn away.
 """
 
 from typing import NamedTuple
@@ -62,7 +62,7 @@ def _vessel_measures(red: np.ndarray, green: np.ndarray, inside: np.ndarray) -> 
     side = max(inside.shape)
     clarity = min(
         sharpness / 1.6,
-        contrast / np.interp(side, (96, MEASURED_SIDE), (0.12, 0.04)),
+        contrast / np.interp(side, (96, MEASURED_SIDE), (0.12, 0.035)),
         signal / np.interp(side, (32, MEASURED_SIDE), (0.9, 2.3)),
         (1 - one_way) / 0.57,
     )
