@@ -80,13 +80,12 @@ def _flags(image: np.ndarray, box: tuple[slice, slice]) -> Iterator[str]:
     else:
         uneven = _unevenness(small[..., 1]) > 0.078
     stretched = across / min(retina.shape[:2]) > MAX_ASPECT
-    # A retina fills the frame only if it was cropped tightly.
-    fills_the_frame = quick_median(small[_CORNERS].max(axis=1)) > 0.8 * quick_median(
-        pixels.max(axis=1).astype(np.uint8)
-    )
+    corners, middle = quick_median(small[_CORNERS].max(axis=1)), quick_median(pixels.max(axis=1).astype(np.uint8))
+    fills_the_frame = corners > 0.8 * middle  # a retina does so only if it was cropped tightly
+    seen = gradability(retina)
 
     if filtered:
-        yield "filtered"
+        yield "poor_quality" if seen.is_poor else "filtered"  # noise is mid-grey too
     elif reddish > 0.4 and _several_retinas(small):
         yield "several_retinas"
     elif uneven or stretched or (fills_the_frame and reddish < 0.8):
@@ -98,7 +97,6 @@ def _flags(image: np.ndarray, box: tuple[slice, slice]) -> Iterator[str]:
     elif laser_scan:
         yield "wide_field"
 
-    seen = gradability(retina)
     if seen.is_poor:
         yield "poor_quality"
     unlike_blood = reddish < 0.1 or seen.lines_in_red > 0.85

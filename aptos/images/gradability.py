@@ -4,6 +4,7 @@ A vessel is taken to be one of the strongest dark lines in the green channel. `b
 what the limits turn away.
 """
 
+import math
 from typing import NamedTuple
 
 import cv2
@@ -57,7 +58,7 @@ def _vessel_measures(red: np.ndarray, green: np.ndarray, inside: np.ndarray) -> 
     sharpness = quick_median(fine_depth / depth)  # lost to blur
     contrast = quick_median(fine_depth) / (mean(green) + 1)  # lost to haze and glare
     signal = fine_depth.mean() / (mean(np.abs(fine)) + 1e-3)  # lost to noise, which would pass for sharpness
-    one_way = np.hypot(*(mean(fine * part) for part in fine_parts)) / (mean(fine * fine) + 1e-6)  # raised by motion
+    one_way = math.hypot(*(mean(fine * part) for part in fine_parts)) / (mean(fine * fine) + 1e-6)  # raised by motion
     # In a small picture, blur is hard to tell but costs contrast, and the vessels themselves are most of the detail.
     side = max(inside.shape)
     clarity = min(

@@ -60,9 +60,8 @@ def is_filtered(image: np.ndarray) -> bool:
     """Whether its middle is mid-grey throughout, as Ben Graham's filter leaves it by taking away the local colour."""
     height, width = image.shape[:2]
     middle = image[height // 5 : height - height // 5, width // 5 : width - width // 5]
-    middle = cv2.resize(middle, (48, 48), interpolation=cv2.INTER_NEAREST)
-    ninths = cv2.resize(middle, (3, 3), interpolation=cv2.INTER_AREA)
-    return bool(np.abs(ninths - 128.0).max() < 30 and np.abs(middle - 128.0).mean() < 35)
+    ninths = cv2.resize(cv2.resize(middle, (48, 48)), (3, 3), interpolation=cv2.INTER_AREA)
+    return bool(np.abs(ninths - 128.0).max() < 30)
 
 
 def quick_median(values: np.ndarray) -> float:

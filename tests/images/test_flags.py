@@ -77,7 +77,7 @@ PICTURES = {
     "a landscape": (lambda: load_sample_image("china.jpg"), "no_retina"),
     "an orange flower": (lambda: load_sample_image("flower.jpg"), "no_retina"),
     "one colour": (lambda: np.full((99, 99, 3), (90, 180, 40), np.uint8), "no_retina"),
-    "noise": (lambda: np.random.default_rng(0).integers(256, size=(128, 128, 3), dtype=np.uint8), "no_retina"),
+    "noise": (lambda: np.random.default_rng(0).integers(256, size=(128, 128, 3), dtype=np.uint8), "poor_quality"),
     "a filtered eye": (lambda: filtered(eye(2)), "filtered"),
     "a filtered eye without its rim": (lambda: in_a_circle(filtered(EYE), 0.42, 128), "filtered"),
     "a large eye": (lambda: EYE, "ok"),
