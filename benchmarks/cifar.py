@@ -25,11 +25,12 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torchvision.transforms.v2 import Normalize
 
+from aptos.analysis.comparison import read_method
 from aptos.inference.adaptation import adapt
-from aptos.main.comparison import read_method
 
 ROUNDS = 5  # through all the corruptions, in the long stream
-ADAM = "optimizer=adam,lr=0.001"
+ADAM = "bn=batch,optimizer=adam,lr=0.001"
+SGD = "bn=running,lr=0.00025"
 VIEWS = "views=augmix_flip,random_views=31"
 MEMO = f"{VIEWS},lr=0.005"
 # Each experiment's methods, written as for `aptos compare`.
@@ -38,9 +39,12 @@ EXPERIMENTS = {
         *("none", f"vote,{VIEWS}", f"memo,{MEMO}", f"memo+come,{MEMO}", f"memo,{MEMO},loss=cut"),
         *(f"memo,{MEMO},prediction=marginal", "memo,steps=0,bn=prior", f"memo,{MEMO},bn=prior"),
     ],
-    "batches": ["none", "bn", *(f"{name}{loss},{ADAM}" for name in ("tent", "eata", "sar") for loss in ("", "+come"))],
+    "batches": [
+        *("none", "bn,bn=batch"),
+        *(f"{name}{loss},{ADAM}" for name in ("tent", "eata", "sar") for loss in ("", "+come")),
+    ],
     # COME's authors use SGD, and networks without batch statistics. The stored ones come nearest to that.
-    **{name: ["none", "tent,bn=running", "tent+come,bn=running"] for name in ("long", "sorted")},
+    **{name: ["none", f"tent,{SGD}", f"tent+come,{SGD}"] for name in ("long", "sorted")},
 }
 Batch = tuple[str, np.ndarray, np.ndarray]  # the corruption, (B, 32, 32, 3) uint8 RGB images, and their classes
 

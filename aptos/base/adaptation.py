@@ -15,8 +15,7 @@ ViewSetName = Literal[
     "fundus", "rot90", "dihedral", "augmix", "augmix_flip", "augmix_flip_crop", "flip_crop_augmix", "crop", "flip_crop"
 ]
 BatchSize = Annotated[int, Field(ge=1, le=4096)]
-USUAL_RATE = 2.5e-4
-SHORT_RUN = 0.04  # the rate times the number of steps, at which a few hundred photographs move a grader's scores
+USUAL_RATE = 2.5e-4  # the papers'
 
 
 class Adaptation(StrictModel):
@@ -51,20 +50,22 @@ class Learning(Tempered):
     """Lower the entropy of the opinion instead of that of the softmax. The same as `--come`."""
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """torch's optimiser of that name."""
-    lr: LearningRate = USUAL_RATE
-    """Learning rate. 0 is the control that shows what the method does without its gradient."""
+    lr: LearningRate | None = None
+    """Learning rate. By default up to 0.00025, and learning moves no score by over 0.02. A rate lifts that limit."""
     momentum: Decay = 0
     """Of `sgd`."""
     weight_decay: NonNegative = 0
     """Of the adapted parameters."""
 
+    @property
+    def rate(self) -> float:
+        return USUAL_RATE if self.lr is None else self.lr
+
 
 class Online(Norms):
     """The state or the statistics depend on the other photographs."""
 
-    bn: NormMode = "batch"
-    """Batch-norm statistics: the stored ones (`running`), the current batch's (`batch`), or a blend (`prior`)."""
-    batch_size: BatchSize = 64
+    batch_size: BatchSize = 16
     """Photographs that are adapted to together. `--batch-size` sets it too."""
 
 
@@ -85,7 +86,7 @@ class MemoSettings(Learning, Viewing):
     cut: Decay = 0.9
     """For `loss=cut`, the share of views that is left out."""
     prediction: Literal["single", "marginal", "marginal_weighted"] = "single"
-    """From the untouched image alone, or from new views."""
+    """From the untouched image, turned as `--tta` says, or from new random views."""
     pool: PoolName = "output"
     """For a marginal prediction: average the raw outputs, or the probabilities."""
     apoz: bool = False
@@ -96,13 +97,15 @@ class MemoSettings(Learning, Viewing):
 
 class BnSettings(Online):
     method: Literal["bn"] = "bn"
-    bn: Literal["batch", "prior"] = "batch"
+    batch_size: BatchSize = 64
+    """Photographs that are adapted to together. `--batch-size` sets it too."""
+    bn: Literal["batch", "prior"] = "prior"
     """Batch-norm statistics: the current batch's (`batch`), or a blend with the stored ones (`prior`)."""
+    prior_strength: NonNegative = 256
+    """For `bn=prior`, the N of the stored statistics' share, N / (N + 1). Lower values misjudge a healthy set."""
 
 
 class OnlineLearning(Online, Learning):
-    lr: LearningRate | None = None  # type: ignore[assignment]
-    """Learning rate; 0 is the control. By default 0.00025, less for batches under 32, and more for a small test set."""
     momentum: Decay = 0.9
     """Of `sgd`."""
     steps: Annotated[int, Field(ge=1, le=100)] = 1
@@ -110,13 +113,8 @@ class OnlineLearning(Online, Learning):
 
     @property
     def rate(self) -> float:
+        """SAR's authors lower it for small batches."""
         return USUAL_RATE * min(1, self.batch_size / 32) if self.lr is None else self.lr
-
-    def rate_for(self, photographs: int | None) -> float:
-        """The papers' rate is meant for 50,000 images, and would change nothing in the few steps of a small set."""
-        if self.lr is not None or photographs is None or self.optimizer != "sgd":
-            return self.rate
-        return max(self.rate, SHORT_RUN / max(5, self.steps * photographs / self.batch_size))
 
 
 class TentSettings(OnlineLearning):
@@ -152,8 +150,6 @@ class AutoSettings(Adaptation):
     """Photographs that are examined, at most."""
     threshold: NonNegative = 0.5
     """Adapt if the photographs are further than this from the training ones."""
-    level: bool = True
-    """With the `even` crop, take a peak of low scores for healthy eyes. Turn it off if few are healthy."""
 
 
 METHOD_SETTINGS: dict[str, type[Adaptation]] = {

@@ -55,7 +55,8 @@ def adaptation_options(command: Command) -> Command:
             type=_MethodChoice(),
             default="none",
             show_default=True,
-            help="Adapt the model to these photographs, without labels. auto first checks whether they need it.",
+            help="Adapt to these photographs, without labels. auto filters them if the camera calls for it. The others "
+            "change little until --adapt-set names an lr or bn=batch.",
         ),
     ):
         option(gathered)
@@ -104,8 +105,8 @@ def compare(
 ) -> None:
     """Measure which ways of averaging views and of adapting help a model.
 
-    Each method grades the photographs in IMAGES, and is scored against the true grades in LABELS. MEMO is slow on a
-    CPU, so consider --limit.
+    Each method grades the photographs in IMAGES, and is scored against the true grades in LABELS. Photographs that
+    the model was trained or calibrated on are left out. MEMO is slow on a CPU, so consider --limit.
     """
     device = device_name(device) or "auto"
     from aptos import main

@@ -17,13 +17,13 @@ def comparison_text(shift: str, rows: Sequence[Mapping[str, Any]]) -> str:
     width = max(len(row["method"]) for row in rows) + 3
     lines = [
         f"Shift: {shift}; n = {rows[0]['n']:,}",
-        f"{'Method':{width}}{'QWK':10}{'Gain over rot90 (95%)':29}{'Accuracy':10}s/photo",
+        f"{'Method':{width}}{'QWK':10}{'Gain over rot90 (95%)':29}{'Accuracy':10}{'Referable':11}s/photo",
     ]
     for row in rows:
         low, high = bounds = row["gain_low"], row["gain_high"]
         gain = with_interval(row["gain"], bounds, "+.3f") + (" *" if low is not None and low * high > 0 else "")
         figures = f"{number(row['qwk']):10}{'' if row is rows[0] else gain:29}{row['accuracy']:<10.3f}"
-        lines.append(f"{row['method']:{width}}{figures}{row['seconds']:.3f}")
+        lines.append(f"{row['method']:{width}}{figures}{row['referable']:<11,}{row['seconds']:.3f}")
     notes = [f"{row['method']}: {row['notes']}" for row in rows if row["notes"]]
     return "\n".join([*lines, "* more than noise", *notes, ""])
 

@@ -11,10 +11,10 @@ from PIL import Image
 from sklearn.metrics import cohen_kappa_score
 
 import aptos
+from aptos.analysis.comparison import USUAL_METHODS
 from aptos.images.photographs import Photograph
 from aptos.images.shifts import CAMERA_SHIFTS, Shift, read_shifts
 from aptos.inference.adaptation.member import AdaptedMember
-from aptos.main.comparison import USUAL_METHODS
 
 
 @pytest.fixture
@@ -42,22 +42,32 @@ def test_the_table_holds_the_kappa_of_what_predict_gives(compare, able_model, da
         assert row["gain"] == pytest.approx(kappa - table.loc["rot90", "qwk"], abs=1e-4)
         assert row["gain_low"] <= row["gain"] <= row["gain_high"]
         assert row["accuracy"] == pytest.approx((grades == truth["diagnosis"]).mean(), abs=1e-4)
+        assert row["referable"] == (grades >= 2).sum()
         assert name in output
     assert table["qwk"].nunique() > 1
-    assert "was trained on" not in output
+    assert "Left out" not in output
     assert Image.open("comparison.png").width > 400
 
 
-def test_photographs_that_the_model_was_trained_on_are_warned_of(compare, trained_run):
-    assert "was trained on 30 of these 45 photographs" in compare("-m", "none", model=trained_run.fold(0).model)
+def test_photographs_that_the_model_was_trained_on_are_left_out(compare, trained_run, dataset):
+    model = trained_run.fold(0).model
+    assert "Left out 30 of 45 photographs" in compare("-m", "rot90", "--limit", 20, model=model)
+    held_out = read_csv(trained_run.path / "folds.csv").query("fold == 0")
+    grades = aptos.load(model).predict(dataset / "train_images", ids=list(held_out["id_code"]))["diagnosis"]
+    row = pd.read_csv("comparison.csv").iloc[0]
+    assert row["n"] == 15
+    assert row["accuracy"] == pytest.approx((grades.to_numpy() == held_out["diagnosis"]).mean(), abs=1e-4)
+    assert "on every photograph" in compare("-m", "rot90", model=trained_run.path, status=1)
 
 
-def test_by_default_every_method_runs_and_those_that_cannot_are_left_out(compare):
+def test_by_default_every_method_runs_and_those_that_cannot_are_left_out(compare, monkeypatch):
     compare("--limit", 4)
     table = pd.read_csv("comparison.csv")
     assert sorted(table["method"]) == sorted(USUAL_METHODS) and set(table["n"]) == {4}
-    output = compare("--limit", 2, model=tiny_model_file(backbone="test_convnext", img_size=64))
-    assert "Left out bn:" in output and "bn" not in set(pd.read_csv("comparison.csv")["method"])
+    monkeypatch.setattr("aptos.analysis.comparison.USUAL_METHODS", ("tent", "none"))
+    monkeypatch.setattr("aptos.inference.adaptation.norms._NORMS", ())  # as in a network without norm layers
+    assert "Left out tent:" in compare("--limit", 2)
+    assert pd.read_csv("comparison.csv")["method"].tolist() == ["rot90", "none"]
 
 
 def test_a_failure_loses_no_finished_method(compare, monkeypatch):

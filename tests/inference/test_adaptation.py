@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import eye, read_csv, save_image, spoil, tiny_model_file, tiny_network, write_yaml
+from helpers import TINY, eye, predictor_of, read_csv, save_image, spoil, tiny_model_file, tiny_network, write_yaml
 from torch import nn
 
 import aptos
@@ -19,12 +19,12 @@ from aptos.model.heads import HEADS
 from aptos.utils.errors import AptosError
 
 # Strong enough to move a random network, and with filters that let its photographs through.
-OPEN = {"lr": 0.05, "batch_size": 8, "entropy_margin": 2}
+OPEN = {"lr": 0.05, "bn": "batch", "batch_size": 8, "entropy_margin": 2}
 STRONG = {
     "vote": {"random_views": 3},
-    "bn": {"batch_size": 8},
+    "bn": {"bn": "batch", "batch_size": 8},
     "memo": {"random_views": 3, "lr": 0.05, "momentum": 0.9, "steps": 2, "bn": "prior"},
-    "tent": {"lr": 0.05, "batch_size": 8},
+    "tent": {"lr": 0.05, "bn": "batch", "batch_size": 8},
     "eata": {**OPEN, "cosine_margin": 2},
     "sar": {**OPEN, "reset_threshold": 0},
 }
@@ -129,16 +129,48 @@ def test_without_a_learning_rate_the_methods_are_their_controls(model, photos):
         return model.predict(photos, **options)["score"].tolist()
 
     assert scores(adapt=strong("tent", lr=0)) == pytest.approx(scores(adapt=strong("bn")), abs=1e-5)
-    assert scores(adapt=strong("memo", lr=0, bn="running")) == pytest.approx(scores(tta="none"), abs=1e-5)
+    assert scores(adapt=strong("memo", lr=0, bn="running")) == pytest.approx(scores(), abs=1e-5)
     assert scores(adapt={"method": "vote", "views": "rot90", "pool": "output"}) == pytest.approx(scores(), abs=1e-5)
 
 
-def test_a_small_test_set_gets_a_higher_rate_and_a_large_one_the_papers(model, photos):
-    def scores(**rate):
-        return model.predict(photos, tta="none", adapt={"method": "tent", "batch_size": 2, **rate})["score"]
+@pytest.mark.parametrize("backbone", [TINY, "test_convnext"])
+@pytest.mark.parametrize("name", LEARNERS)
+def test_learning_moves_a_score_only_a_little_unless_a_rate_is_named(name, backbone, monkeypatch):
+    monkeypatch.setattr(aptos.base.adaptation, "USUAL_RATE", 1)  # as in a network that is far more sensitive
+    network, images = tiny_network(backbone=backbone, head="logits"), eyes(3)
+    settings = {key: value for key, value in STRONG[name].items() if key not in ("lr", "bn")}
 
-    assert scores().equals(scores(lr=0.04 / 8)) and not scores().equals(scores(lr=2.5e-4))
-    assert METHOD_SETTINGS["tent"]().rate_for(50_000) == 2.5e-4
+    def largest_change(**rate):
+        method = adapt(network, name, tta=2, **settings, **rate)
+        scores = [method(images) for _ in range(2)][-1]
+        return (scores - adapt(network, "auto", tta=2).plain_answer(images)).abs().max().item()
+
+    assert largest_change() == pytest.approx(0.02, abs=1e-5)
+    assert largest_change(lr=1) > 0.1
+
+
+def test_the_limit_is_narrower_where_the_cut_points_lie_close(monkeypatch, photos):
+    monkeypatch.setattr(aptos.base.adaptation, "USUAL_RATE", 1)
+    model = predictor_of([tiny_network()], cut_points=(1.8, 2, 2.3, 2.6))
+    change = model.predict(photos, adapt={"method": "tent", "batch_size": 4})["score"] - model.predict(photos)["score"]
+    assert change.abs().max() == pytest.approx(0.02 * 0.2, abs=2e-4)
+
+
+@pytest.mark.parametrize("grade", [0, 1, 4])
+def test_by_default_eyes_of_one_grade_are_not_pulled_towards_the_training_mix(grade, able_model):
+    photos = [save_image(f"one/{number}.png", eye(grade, 1000 + number)) for number in range(24)]
+    model = aptos.load(able_model)
+    plain = model.predict(photos, tta="none")["score"]
+    for name in ("bn", "tent", "eata", "sar"):
+        assert (model.predict(photos, tta="none", adapt=name)["score"] - plain).abs().mean() < 0.021, name
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_layer_norm_network_needs_no_further_option(name, photos):
+    model = aptos.load(tiny_model_file(backbone="test_convnext", img_size=32))
+    result = model.predict(photos[:2], adapt=name)
+    assert result["status"].tolist() == ["ok", "ok"]
+    assert ("no batch norm" in " ".join(result.attrs["adaptation"]["notes"])) == (name in ("bn", "auto"))
 
 
 def test_batch_statistics_are_torchs_own_and_can_stop_after_the_first_layers():
@@ -149,7 +181,9 @@ def test_batch_statistics_are_torchs_own_and_can_stop_after_the_first_layers():
         for layer in layers[:number]:
             layer.train()
         expected = reference(images)[:, 0].detach()
-        torch.testing.assert_close(adapt(network, "bn", bn_layers=number)(images), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            adapt(network, "bn", bn="batch", bn_layers=number)(images), expected, atol=1e-4, rtol=0
+        )
 
 
 @pytest.mark.parametrize("name", ["memo", "tent"])
@@ -170,6 +204,7 @@ def test_members_with_other_heads_crops_and_sizes_adapt_together(cli, photos):
 
 def test_the_report_gives_the_grades_before_and_after_the_change_and_the_steps(cli, model, dataset):
     images, settings = dataset / "train_images", ["--adapt-set", "lr=0.05", "--batch-size", 8, "--seed", 3]
+    settings += ["--adapt-set", "bn=batch"]
     result = cli("predict", "model.safetensors", images, "--scores", "s.csv", "--adapt", "tent", "--come", *settings)
     before, after = model.predict(images), model.predict(images, adapt=strong("tent", seed=3), come=True)
     assert read_csv("s.csv")["score"].tolist() == pytest.approx(after["score"].tolist(), abs=1e-4)
@@ -240,36 +275,24 @@ def test_a_step_that_is_not_finite_is_skipped():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--adapt", "bn"], "has no batch norm. Choose another method"),
-        (["--adapt", "tent"], "has no batch norm. Add --adapt-set bn=running"),
-        (["--adapt", "memo", "--adapt-set", "bn=prior"], "has no batch norm"),
         (["--adapt", "vote", "--come"], "--adapt vote has none"),
         (["--come"], "--adapt none has none"),
         (["--adapt-set", "lr=1"], "Name a method with --adapt"),
         (["--adapt", "memo", "--adapt-set", "step=2"], "steps"),
         (["--adapt", "memo", "--adapt-set", "cut=1"], "cut"),
-        (["--adapt", "eata", "--adapt-set", "bn=running", "--adapt-set", "fisher_images=nowhere"], "nowhere"),
+        (["--adapt", "eata", "--adapt-set", "fisher_images=nowhere"], "nowhere"),
         (["--adapt", "memo", "--adapt-set", "cut=0.5"], "cut does nothing with loss=entropy. Add loss=cut"),
         (["--adapt", "vote", "--adapt-set", "bn_layers=2"], "bn_layers does nothing with bn=running"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_reason(options, message, cli, photos, tmp_path):
-    file = tiny_model_file(backbone="test_convnext", img_size=64)
-    assert message in cli("predict", file, photos[0], *options, status=1).output
+    assert message in cli("predict", tiny_model_file(), photos[0], *options, status=1).output
     assert not (tmp_path / "submission.csv").exists()
 
 
 def test_a_method_that_diverges_is_blamed_and_not_the_photographs(dataset):
     with pytest.raises(AptosError, match="tent has diverged"):
         aptos.load(tiny_model_file()).predict(dataset / "train_images", adapt=strong("tent", lr=1e30))
-
-
-def test_a_batch_that_needs_much_memory_is_warned_of(photos, caplog):
-    model = aptos.load(tiny_model_file(img_size=256))
-    model.predict(photos[0], adapt="tent", tta="none")
-    assert "GB" not in caplog.text
-    model.predict(photos[0], adapt={"method": "tent", "batch_size": 4096}, tta="none")
-    assert "GB for a batch of 4096" in caplog.text
 
 
 def test_what_would_be_silently_ignored_is_refused(photos, tmp_path):
@@ -285,7 +308,7 @@ def test_what_would_be_silently_ignored_is_refused(photos, tmp_path):
 
 @pytest.mark.parametrize("backbone", ["test_convnext", "test_vit"])
 def test_layer_norms_adapt_too(backbone):
-    method = adapt(tiny_network(backbone=backbone), "sar", **STRONG["sar"], bn="running")
+    method = adapt(tiny_network(backbone=backbone), "sar", **STRONG["sar"])
     assert not torch.equal(method(eyes()), method(eyes()))
 
 
@@ -297,7 +320,7 @@ def test_bad_photographs_keep_their_rows_and_stay_out_of_the_batches(model, own_
 
 
 def test_batch_statistics_of_a_handful_are_warned_of(model, caplog):
-    model.predict(save_image("one.png", eye()), adapt="bn")
+    model.predict(save_image("one.png", eye()), adapt=strong("bn"))
     assert "fewer than 8 photographs are unreliable" in caplog.text
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from aptos.base.adaptation import Adaptation, AdaptationLike, read_adaptation
+from aptos.base.adaptation import METHOD_SETTINGS, Adaptation, AdaptationLike, Online, read_adaptation
 from aptos.images.crops import CROPS
 from aptos.inference.adaptation.auto import Auto
 from aptos.inference.adaptation.eata import Eata
@@ -42,7 +42,7 @@ METHODS: dict[str, type[Method]] = {
 def described_model(model: nn.Module, description: ModelDescription, **known: Any) -> ModelInfo:
     background = CROPS[description.crop_spec.crop].background / 255
     known = {"head": description.head, "cut_points": description.cut_points, "background": background, **known}
-    return ModelInfo(model, **known, img_size=description.crop_spec.img_size)
+    return ModelInfo(model, **known)
 
 
 def model_info(model: nn.Module, **known: Any) -> ModelInfo:
@@ -56,7 +56,10 @@ def adapt(model: nn.Module, method: str, *, tta: str | int = "none", **settings:
     """A method that works on its own copy of `model`. Call it on each batch of images, on the model's device.
 
     Random views need images in 0..1, so put the normalisation inside the model, as a `Grader` has it.
+    A grader gets the cautious defaults of `predict`, and any other classifier the papers' batch statistics.
     """
+    if not isinstance(model, Grader) and issubclass(METHOD_SETTINGS.get(method.lower(), Adaptation), Online):
+        settings = {"bn": "batch", "batch_size": 64} | settings
     checked = read_adaptation({"method": method, **settings})
     if checked is None:
         raise AptosError(f"Name a method to adapt with. Choose from: {', '.join(METHODS)}.")

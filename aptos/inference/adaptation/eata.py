@@ -19,7 +19,6 @@ class Eata(OnlineMethod[EataSettings]):
     fisher: list[Tensor] | None = None  # how much each parameter matters to the training images
 
     def prepare(self, draw: DrawCrops, to_images: ToImages) -> None:
-        super().prepare(draw, to_images)
         if self.settings.fisher_images and self.settings.beta:
             crops = draw(FISHER_PHOTOGRAPHS, self.settings.batch_size, self.settings.fisher_images)
             self.measure_fisher(map(to_images, crops))
@@ -60,6 +59,5 @@ class Eata(OnlineMethod[EataSettings]):
 
     @property
     def notes(self) -> list[str]:
-        if self.fisher is None and self.settings.beta:
-            return ["Without fisher_images, EATA has no penalty for forgetting (beta is 0: the method called ETA)."]
-        return []
+        eta = "Without fisher_images, EATA has no penalty for forgetting (beta is 0: the method called ETA)."
+        return super().notes + ([eta] if self.fisher is None and self.settings.beta else [])

@@ -37,12 +37,8 @@ class AdaptedMember(Member):
 
     def __init__(self, member: Member, method: Method) -> None:
         super().__init__(member.description.model_copy(update={"head": "regression"}), member.origin, member.weight)
-        self.method, self.device_config, self.runtime, self.batch_size = (
-            method,
-            member.device_config,
-            member.runtime,
-            member.batch_size,
-        )
+        self.method, self.device_config = method, member.device_config
+        self.runtime, self.batch_size = member.runtime, member.batch_size
 
     def batches(self, stream: CropStream, size: int) -> Iterator[CropBatch]:
         if isinstance(online := self.method.settings, Online):
@@ -56,18 +52,6 @@ class AdaptedMember(Member):
             name = self.method.settings.method
             raise AdaptationError(f"--adapt {name} has diverged: its scores are not finite. Lower its lr.")
         return scores[:, None]
-
-
-class CorrectedMember(TorchMember):
-    """A method has corrected its network once, so it grades as quickly as it did before."""
-
-    def __init__(self, member: Member, network: Grader, level: Callable[[np.ndarray], np.ndarray] | None) -> None:
-        super().__init__(network, member.device_config, member.origin, member.weight)
-        self.level = level
-
-    def score(self, outputs: np.ndarray) -> np.ndarray:
-        scores = super().score(outputs)
-        return self.level(scores) if self.level else scores
 
 
 def build_method(member: Member, settings: Adaptation, **known: Any) -> Method:
@@ -102,13 +86,14 @@ class MemberAdapter:
     @memory_advice(LESS_MEMORY)
     def adapt(self, member: Member) -> Member:
         """A method that must see photographs first sees them now. If that is all it does, the member is a plain one."""
-        known = {"cut_points": self.cut_points, "tta": self.views, "photographs": len(self.stream.ids)}
-        method = build_method(member, self.settings, **known)
+        method = build_method(member, self.settings, cut_points=self.cut_points, tta=self.views)
         network = method.prepare(partial(self._draw, member.crop_spec), member.device_config.images)
         self.methods.append(method)
         if not isinstance(network, Grader):
             return AdaptedMember(member, method)
-        return member if network is member.network else CorrectedMember(member, network, method.level)
+        if network is member.network:
+            return member
+        return TorchMember(network, member.device_config, member.origin, member.weight)
 
     def summary(self, before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
         """From the scores without and with adaptation. Those that are NaN in either are left out."""

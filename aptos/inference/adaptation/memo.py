@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from aptos.base.adaptation import MemoSettings
 from aptos.inference.adaptation.losses import marginal_entropy, view_weights
-from aptos.inference.adaptation.method import ModelInfo, ParameterUpdater, with_autograd
+from aptos.inference.adaptation.method import ModelInfo, ParameterUpdater, is_limited, limited, with_autograd
 from aptos.inference.adaptation.norms import watching
 from aptos.inference.adaptation.pooling import pool_views
 from aptos.inference.adaptation.vote import DrawViews, OneByOne
@@ -24,17 +24,18 @@ class Memo(OneByOne[MemoSettings]):
     @with_autograd()
     def __init__(self, info: ModelInfo, settings: MemoSettings) -> None:
         super().__init__(info, settings)
-        self.updater = ParameterUpdater(list(self.model.parameters()), settings, settings.lr, self.counts)
+        self.updater = ParameterUpdater(list(self.model.parameters()), settings, self.counts)
         self.last_layer = [layer for layer in self.model.modules() if isinstance(layer, nn.Linear)][-1:]
         if settings.apoz and not self.last_layer:
             raise AptosError("apoz prunes the input of the last linear layer, and this network has none. Turn it off.")
 
     def answer_one(self, image: Tensor, draw: DrawViews) -> Tensor:
+        unlearnt = self._predict(image, draw) if self.settings.steps and is_limited(self.info, self.settings) else None
         try:
             for _ in range(self.settings.steps):
                 self.updater.step(self.updater.gradients(self.loss(draw())))
-            with torch.no_grad(), self._pruned(draw()) if self.settings.apoz else nullcontext():
-                return self._predict(image, draw)
+            answer = self._predict(image, draw)
+            return answer if unlearnt is None else limited(answer, unlearnt, self.info)
         finally:
             if self.settings.steps:
                 self.updater.reset()
@@ -44,11 +45,14 @@ class Memo(OneByOne[MemoSettings]):
         settings, logits = self.settings, self.head.logits(self.forward(views))
         return marginal_entropy(logits, view_weights(logits, settings.loss, settings.cut, settings.come), settings.come)
 
+    @torch.no_grad()
     def _predict(self, image: Tensor, draw: DrawViews) -> Tensor:
-        if self.settings.prediction == "single":
-            return self.head.answer(self.forward(image[None]))
-        weighted = self.settings.prediction == "marginal_weighted"
-        return pool_views(self.forward(draw())[:, None], self.head, self.settings.pool, weighted)
+        settings = self.settings
+        with self._pruned(draw()) if settings.apoz else nullcontext():
+            if settings.prediction == "single":
+                return self.plain_answer(image[None])
+            weighted = settings.prediction == "marginal_weighted"
+            return pool_views(self.forward(draw())[:, None], self.head, settings.pool, weighted)
 
     @contextmanager
     def _pruned(self, views: Tensor) -> Iterator[None]:

@@ -8,20 +8,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from aptos.base.adaptation import Adaptation, Learning, Norms, Tempered
 from aptos.base.grades import DEFAULT_SCALE
-from aptos.inference.adaptation.logits import HeadAdapter, head_adapter_for
-from aptos.inference.adaptation.norms import set_statistics
+from aptos.inference.adaptation.logits import head_adapter_for
+from aptos.inference.adaptation.norms import batch_norms, set_statistics
 from aptos.inference.views import view
-from aptos.model.heads import Array
 
 Settings = TypeVar("Settings", bound=Adaptation)
 # `draw(number, batch_size, folder=None)` gives batches of random crops, of the photographs to grade or of a folder.
 DrawCrops = Callable[..., Iterable[Tensor]]
 ToImages = Callable[[Tensor], Tensor]  # from such a batch to the network's input
+LARGEST_CHANGE = 0.02  # that learning may make to a score by default, as a share of the narrowest grade
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,6 @@ class ModelInfo:
     tta: int = 1  # dihedral views that a method averages, unless it draws its own
     background: float = 0  # of its images, in 0..1
     layout: torch.memory_format = torch.contiguous_format
-    img_size: int | None = None  # of a grader
-    photographs: int | None = None  # how many will be graded, if that is known
 
 
 @contextmanager
@@ -47,9 +46,6 @@ def with_autograd() -> Iterator[None]:
 
 class Method(ABC, Generic[Settings]):
     """Called on (B, 3, H, W) images, it gives a grader's (B,) scores or a classifier's (B, K) probabilities."""
-
-    idle = False  # it has decided to change nothing
-    level: Callable[[Array], Array] | None = None  # corrects the scores of the network that `prepare` gives
 
     @with_autograd()
     def __init__(self, info: ModelInfo, settings: Settings) -> None:
@@ -67,11 +63,6 @@ class Method(ABC, Generic[Settings]):
         """`ids` seed the random views of each image. Without them its pixels do."""
         return self.answer(images.clone() if images.is_inference() else images.detach(), ids).detach()
 
-    @property
-    def bridge(self) -> HeadAdapter:
-        """The name of `head` in release 0.1."""
-        return self.head
-
     @classmethod
     def needs_weights(cls, settings: Settings) -> bool:
         """Whether it does more than call the model."""
@@ -87,6 +78,8 @@ class Method(ABC, Generic[Settings]):
     @property
     def notes(self) -> list[str]:
         """What the user should know of how the method ran."""
+        if isinstance(self.settings, Norms) and self.settings.bn != "running" and not batch_norms(self.model):
+            return [f"This network has no batch norm, so bn={self.settings.bn} changes nothing."]
         return []
 
     def forward(self, images: Tensor) -> Tensor:
@@ -97,16 +90,34 @@ class Method(ABC, Generic[Settings]):
         """The outputs of the test-time views from `start` on, each as a batch of its own."""
         return [self.forward(view(images, index)) for index in range(start, self.info.tta)]
 
+    def plain_answer(self, images: Tensor) -> Tensor:
+        """Of the model as it is now, from the mean output of the test-time views."""
+        return self.head.answer(torch.stack(self.turned(images)).mean(dim=0))
+
+
+def is_limited(info: ModelInfo, settings: Learning) -> bool:
+    """Learning may move a grader's scores only a little, unless the user has chosen the rate.
+
+    Entropy also falls when all scores drift to one grade, and no rate is small enough to prevent that in every network
+    and every length of stream.
+    """
+    return info.head is not None and settings.lr is None
+
+
+def limited(scores: Tensor, unlearnt: Tensor, info: ModelInfo) -> Tensor:
+    limit = LARGEST_CHANGE * float(np.diff(info.cut_points).min(initial=1))
+    return scores.clamp(unlearnt - limit, unlearnt + limit)
+
 
 class ParameterUpdater:
     """Some parameters, their trained values, and their optimiser."""
 
-    def __init__(self, parameters: list[Tensor], settings: Learning, lr: float, counts: Counter[str]) -> None:
+    def __init__(self, parameters: list[Tensor], settings: Learning, counts: Counter[str]) -> None:
         self.parameters, self.counts = [parameter.requires_grad_() for parameter in parameters], counts
         self.trained = self.snapshot()
         kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[settings.optimizer]
         options = {"momentum": settings.momentum} if settings.optimizer == "sgd" else {}
-        self.optimizer = kind(parameters, lr=lr, weight_decay=settings.weight_decay, foreach=True, **options)
+        self.optimizer = kind(parameters, lr=settings.rate, weight_decay=settings.weight_decay, foreach=True, **options)
 
     def snapshot(self) -> list[Tensor]:
         return [parameter.detach().clone() for parameter in self.parameters]

@@ -24,12 +24,6 @@ def batch_norms(model: nn.Module) -> list[BatchNorm]:
     return [layer for layer in model.modules() if isinstance(layer, BatchNorm) and layer.running_mean is not None]
 
 
-def stored_statistics(layer: BatchNorm) -> tuple[Tensor, Tensor]:
-    """Mean and variance."""
-    assert layer.running_mean is not None and layer.running_var is not None
-    return layer.running_mean, layer.running_var
-
-
 @contextmanager
 def watching(layers: Iterable[nn.Module], see: Callable[..., Tensor | None]) -> Iterator[None]:
     """Call `see(layer, input)` before each of the layers runs. If it returns a tensor, that becomes the input."""
@@ -40,7 +34,8 @@ def watching(layers: Iterable[nn.Module], see: Callable[..., Tensor | None]) -> 
 
 
 def _use_statistics(layer: BatchNorm, settings: Norms) -> None:
-    stored = stored_statistics(layer)
+    assert layer.running_mean is not None and layer.running_var is not None
+    stored = layer.running_mean, layer.running_var
 
     def choose(layer: BatchNorm, inputs: tuple[Tensor]) -> None:
         values = inputs[0].detach()
@@ -60,13 +55,7 @@ def set_statistics(model: nn.Module, settings: Norms) -> None:
     """Make a model in eval mode normalise as `settings.bn` says, from now on."""
     if settings.bn == "running":
         return
-    if not (layers := batch_norms(model)):
-        fix = "Choose another method." if settings.method == "bn" else "Add --adapt-set bn=running."
-        raise AptosError(
-            f"--adapt {settings.method} with bn={settings.bn} re-estimates batch-norm statistics, and this network "
-            f"has no batch norm. {fix}"
-        )
-    for layer in layers[: settings.bn_layers]:
+    for layer in batch_norms(model)[: settings.bn_layers]:
         _use_statistics(layer, settings)
 
 

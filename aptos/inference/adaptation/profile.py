@@ -56,7 +56,6 @@ def measure_profile(network: Grader, batches: Iterable[Tensor]) -> Profile | Non
 class Reference:
     """A profile, unpacked. It has a row for each of the G grades that the network gave in training."""
 
-    grades: np.ndarray  # (G,)
     counts: np.ndarray  # (G,)
     means: np.ndarray  # (G, 2, C)
     spread: np.ndarray  # (2, C): the standard deviation between photographs
@@ -71,16 +70,7 @@ class Reference:
             raise damaged from error
         if not len(grades) or not np.isfinite(values).all():
             raise damaged
-        return cls(grades, np.array(profile.counts)[grades], values[1:], values[0])
-
-    def mix_of(self, grades: np.ndarray) -> np.ndarray:
-        """(G,) shares. A grade without a row counts as the nearest that has one."""
-        nearest = np.abs(grades[:, None] - self.grades).argmin(axis=1)
-        return np.bincount(nearest, minlength=len(self.grades)) / len(grades)
-
-    def expected(self, mix: np.ndarray) -> np.ndarray:
-        """The (2, C) statistics of training photographs in that mix of grades."""
-        return np.tensordot(mix, self.means, axes=1)
+        return cls(np.array(profile.counts)[grades], values[1:], values[0])
 
     def distance(self, statistics: np.ndarray) -> float:
         """From photographs to the nearest mix of training grades, in spreads, less what chance alone would give."""

@@ -26,13 +26,11 @@ def collapsed_to(before: np.ndarray, after: np.ndarray) -> int | None:
 def _warnings(methods: Sequence[Method], counts: Counter[str], photographs: int, collapse: int | None) -> list[str]:
     settings, found = methods[0].settings, []
     if collapse is not None:
-        found.append(
-            f"adaptation has collapsed the grades towards {collapse}. Use a lower lr, --adapt auto, or no adaptation."
-        )
+        found.append(f"adaptation has collapsed the grades towards {collapse}. Leave its settings at their defaults.")
     if counts["skipped"]:
         found.append(f"skipped {pluralize(counts['skipped'], 'step')} whose loss or gradient was not finite. Lower lr.")
     if isinstance(settings, Online) and settings.bn == "batch" and min(photographs, settings.batch_size) < FEW:
-        found.append(f"the statistics of fewer than {FEW} photographs are unreliable. Use --adapt auto.")
+        found.append(f"the statistics of fewer than {FEW} photographs are unreliable. Leave out bn=batch.")
     return found
 
 
