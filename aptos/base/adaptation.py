@@ -61,6 +61,10 @@ class Learning(Tempered):
     def rate(self) -> float:
         return USUAL_RATE if self.lr is None else self.lr
 
+    @property
+    def at_default_strength(self) -> bool:
+        return self.lr is None
+
 
 class Online(Norms):
     """The state or the statistics depend on the other photographs."""
@@ -102,7 +106,11 @@ class BnSettings(Online):
     bn: Literal["batch", "prior"] = "prior"
     """Batch-norm statistics: the current batch's (`batch`), or a blend with the stored ones (`prior`)."""
     prior_strength: NonNegative = 256
-    """For `bn=prior`, the N of the stored statistics' share, N / (N + 1). Lower values misjudge a healthy set."""
+    """For `bn=prior`, the N of the stored statistics' share, N / (N + 1). Another N lifts the limit on a score."""
+
+    @property
+    def at_default_strength(self) -> bool:
+        return (self.bn, self.prior_strength) == ("prior", BnSettings().prior_strength)
 
 
 class OnlineLearning(Online, Learning):

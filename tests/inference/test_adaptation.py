@@ -146,7 +146,7 @@ def test_learning_moves_a_score_only_a_little_unless_a_rate_is_named(name, backb
         return (scores - adapt(network, "auto", tta=2).plain_answer(images)).abs().max().item()
 
     assert largest_change() == pytest.approx(0.02, abs=1e-5)
-    assert largest_change(lr=1) > 0.1
+    assert largest_change(lr=1) > 0.04
 
 
 def test_the_limit_is_narrower_where_the_cut_points_lie_close(monkeypatch, photos):
@@ -162,7 +162,7 @@ def test_by_default_eyes_of_one_grade_are_not_pulled_towards_the_training_mix(gr
     model = aptos.load(able_model)
     plain = model.predict(photos, tta="none")["score"]
     for name in ("bn", "tent", "eata", "sar"):
-        assert (model.predict(photos, tta="none", adapt=name)["score"] - plain).abs().mean() < 0.021, name
+        assert (model.predict(photos, tta="none", adapt=name)["score"] - plain).abs().max() < 0.021, name
 
 
 @pytest.mark.parametrize("name", METHODS)

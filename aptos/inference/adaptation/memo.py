@@ -30,12 +30,12 @@ class Memo(OneByOne[MemoSettings]):
             raise AptosError("apoz prunes the input of the last linear layer, and this network has none. Turn it off.")
 
     def answer_one(self, image: Tensor, draw: DrawViews) -> Tensor:
-        unlearnt = self._predict(image, draw) if self.settings.steps and is_limited(self.info, self.settings) else None
+        control = self._predict(image, draw) if self.settings.steps and is_limited(self.info, self.settings) else None
         try:
             for _ in range(self.settings.steps):
                 self.updater.step(self.updater.gradients(self.loss(draw())))
             answer = self._predict(image, draw)
-            return answer if unlearnt is None else limited(answer, unlearnt, self.info)
+            return answer if control is None else limited(answer, control, self.info)
         finally:
             if self.settings.steps:
                 self.updater.reset()

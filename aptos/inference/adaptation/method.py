@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aptos.base.adaptation import Adaptation, Learning, Norms, Tempered
+from aptos.base.adaptation import Adaptation, BnSettings, Learning, Norms, Tempered
 from aptos.base.grades import DEFAULT_SCALE
 from aptos.inference.adaptation.logits import head_adapter_for
 from aptos.inference.adaptation.norms import batch_norms, set_statistics
@@ -22,7 +22,7 @@ Settings = TypeVar("Settings", bound=Adaptation)
 # `draw(number, batch_size, folder=None)` gives batches of random crops, of the photographs to grade or of a folder.
 DrawCrops = Callable[..., Iterable[Tensor]]
 ToImages = Callable[[Tensor], Tensor]  # from such a batch to the network's input
-LARGEST_CHANGE = 0.02  # that learning may make to a score by default, as a share of the narrowest grade
+LARGEST_CHANGE = 0.02  # that a method may make to a score by default, as a share of the narrowest grade
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Method(ABC, Generic[Settings]):
     @property
     def notes(self) -> list[str]:
         """What the user should know of how the method ran."""
-        if isinstance(self.settings, Norms) and self.settings.bn != "running" and not batch_norms(self.model):
+        if isinstance(self.settings, Norms) and self.settings.bn != "running" and not batch_norms(self.info.model):
             return [f"This network has no batch norm, so bn={self.settings.bn} changes nothing."]
         return []
 
@@ -95,18 +95,18 @@ class Method(ABC, Generic[Settings]):
         return self.head.answer(torch.stack(self.turned(images)).mean(dim=0))
 
 
-def is_limited(info: ModelInfo, settings: Learning) -> bool:
-    """Learning may move a grader's scores only a little, unless the user has chosen the rate.
+def is_limited(info: ModelInfo, settings: Learning | BnSettings) -> bool:
+    """A method may move a grader's scores only a little, unless the user has chosen its strength.
 
-    Entropy also falls when all scores drift to one grade, and no rate is small enough to prevent that in every network
-    and every length of stream.
+    Entropy also falls when all scores drift to one grade, and batch statistics pull any set towards the training mix.
+    No default strength is small enough to prevent that in every network and every length of stream.
     """
-    return info.head is not None and settings.lr is None
+    return info.head is not None and settings.at_default_strength
 
 
-def limited(scores: Tensor, unlearnt: Tensor, info: ModelInfo) -> Tensor:
+def limited(scores: Tensor, control: Tensor, info: ModelInfo) -> Tensor:
     limit = LARGEST_CHANGE * float(np.diff(info.cut_points).min(initial=1))
-    return scores.clamp(unlearnt - limit, unlearnt + limit)
+    return scores.clamp(control - limit, control + limit)
 
 
 class ParameterUpdater:

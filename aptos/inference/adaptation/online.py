@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from aptos.base.adaptation import Filtering, Online, OnlineLearning
+from aptos.base.adaptation import BnSettings, Filtering, Norms, OnlineLearning
 from aptos.inference.adaptation.losses import entropy
 from aptos.inference.adaptation.method import Method, ModelInfo, ParameterUpdater, is_limited, limited
 from aptos.inference.adaptation.norms import scaled_norms, scales_and_shifts
@@ -16,14 +16,23 @@ from aptos.inference.adaptation.norms import scaled_norms, scales_and_shifts
 L = TypeVar("L", bound=OnlineLearning)
 
 
-class NormStatistics(Method[Online]):
-    """The model with the statistics that `bn` chooses, and nothing more.
-
-    That is prediction-time batch norm (Nado et al., 2020; Schneider et al., 2020), and the control of the others.
-    """
+class Control(Method[Norms]):
+    """The model with the statistics that `bn` chooses, and nothing more."""
 
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
         return self.plain_answer(images)
+
+
+class NormStatistics(Method[BnSettings]):
+    """Prediction-time batch norm (Nado et al., 2020; Schneider et al., 2020): the baseline for the others."""
+
+    def __init__(self, info: ModelInfo, settings: BnSettings) -> None:
+        super().__init__(info, settings)
+        self.control = Control(info, Norms(method="bn", bn="running")) if is_limited(info, settings) else None
+
+    def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
+        answer = self.plain_answer(images)
+        return limited(answer, self.control(images), self.info) if self.control else answer
 
 
 class OnlineMethod(Method[L]):
@@ -33,7 +42,7 @@ class OnlineMethod(Method[L]):
         super().__init__(info, settings)
         self.norms = scaled_norms(self.model)
         self._updater: ParameterUpdater | None = None
-        self.unlearnt = NormStatistics(info, settings) if is_limited(info, settings) else None
+        self.control = Control(info, settings) if is_limited(info, settings) else None
 
     def layers_to_adapt(self, images: Tensor) -> list[nn.Module]:
         return self.norms
@@ -46,7 +55,7 @@ class OnlineMethod(Method[L]):
 
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
         answer = self.head.answer(self.outputs(images))
-        return limited(answer, self.unlearnt(images), self.info) if self.unlearnt else answer
+        return limited(answer, self.control(images), self.info) if self.control else answer
 
     def outputs(self, images: Tensor) -> Tensor:
         """Raw outputs, averaged over the test-time views. Only the first view is learnt from."""
