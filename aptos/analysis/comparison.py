@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 BASELINE = "rot90"
 USUAL_METHODS = (
-    *("none", "rot90", "dihedral", "vote", "memo", "memo+come", "bn", "bn,bn=batch"),
+    *("none", "rot90", "dihedral", "vote", "vote,views=fundus", "memo", "memo+come", "bn", "bn,bn=batch"),
     *("tent", "tent+come", "eata", "eata+come", "sar", "sar+come", "auto"),
 )
 

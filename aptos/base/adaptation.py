@@ -75,10 +75,16 @@ class Online(Norms):
 
 class VoteSettings(Viewing):
     method: Literal["vote"] = "vote"
+    views: ViewSetName | None = None  # type: ignore[assignment]
+    """The view set. By default `fundus`, and no score moves by over 0.02. Naming a set lifts that limit."""
     weighted: bool = False
     """Weigh each view by one over its entropy."""
     pool: PoolName = "prob"
     """Average the probabilities, or the raw outputs."""
+
+    @property
+    def at_default_strength(self) -> bool:
+        return self.views is None and self.bn == "running"
 
 
 class MemoSettings(Learning, Viewing):
@@ -173,7 +179,10 @@ METHOD_SETTINGS: dict[str, type[Adaptation]] = {
 SWITCHES: dict[str, tuple[str, tuple[object, ...]]] = {
     "bn_layers": ("bn", ("batch", "prior")),
     "prior_strength": ("bn", ("prior",)),
-    "random_views": ("views", tuple(name for name in get_args(ViewSetName) if name not in ("rot90", "dihedral"))),
+    "random_views": (
+        "views",
+        tuple(name for name in (*get_args(ViewSetName), None) if name not in ("rot90", "dihedral")),
+    ),
     "momentum": ("optimizer", ("sgd",)),
     "cut": ("loss", ("cut",)),
     "pool": ("prediction", ("marginal", "marginal_weighted")),

@@ -56,7 +56,7 @@ def adaptation_options(command: Command) -> Command:
             default="none",
             show_default=True,
             help="Adapt to these photographs, without labels. auto filters them if the camera calls for it. The others "
-            "change little until --adapt-set names an lr or bn=batch.",
+            "change little until --adapt-set names their views, their lr or bn=batch.",
         ),
     ):
         option(gathered)

@@ -21,7 +21,7 @@ from aptos.utils.errors import AptosError
 # Strong enough to move a random network, and with filters that let its photographs through.
 OPEN = {"lr": 0.05, "bn": "batch", "batch_size": 8, "entropy_margin": 2}
 STRONG = {
-    "vote": {"random_views": 3},
+    "vote": {"views": "fundus", "random_views": 3},
     "bn": {"bn": "batch", "batch_size": 8},
     "memo": {"random_views": 3, "lr": 0.05, "momentum": 0.9, "steps": 2, "bn": "prior"},
     "tent": {"lr": 0.05, "bn": "batch", "batch_size": 8},
@@ -161,7 +161,7 @@ def test_by_default_eyes_of_one_grade_are_not_pulled_towards_the_training_mix(gr
     photos = [save_image(f"one/{number}.png", eye(grade, 1000 + number)) for number in range(24)]
     model = aptos.load(able_model)
     plain = model.predict(photos, tta="none")["score"]
-    for name in ("bn", "tent", "eata", "sar"):
+    for name in ("bn", "tent", "eata", "sar", {"method": "vote", "random_views": 1}):
         assert (model.predict(photos, tta="none", adapt=name)["score"] - plain).abs().max() < 0.021, name
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from aptos.base.adaptation import Adaptation, BnSettings, Learning, Norms, Tempered
+from aptos.base.adaptation import Adaptation, BnSettings, Learning, Norms, Tempered, VoteSettings
 from aptos.base.grades import DEFAULT_SCALE
 from aptos.inference.adaptation.logits import head_adapter_for
 from aptos.inference.adaptation.norms import batch_norms, set_statistics
@@ -47,6 +47,8 @@ def with_autograd() -> Iterator[None]:
 class Method(ABC, Generic[Settings]):
     """Called on (B, 3, H, W) images, it gives a grader's (B,) scores or a classifier's (B, K) probabilities."""
 
+    control: "Control | None" = None  # if it has one, its scores stay near that one's
+
     @with_autograd()
     def __init__(self, info: ModelInfo, settings: Settings) -> None:
         self.info, self.settings = info, settings
@@ -61,7 +63,8 @@ class Method(ABC, Generic[Settings]):
     @with_autograd()
     def __call__(self, images: Tensor, ids: Sequence[str] | None = None) -> Tensor:
         """`ids` seed the random views of each image. Without them its pixels do."""
-        return self.answer(images.clone() if images.is_inference() else images.detach(), ids).detach()
+        answer = self.answer(images.clone() if images.is_inference() else images.detach(), ids).detach()
+        return limited(answer, self.control(images), self.info) if self.control else answer
 
     @classmethod
     def needs_weights(cls, settings: Settings) -> bool:
@@ -95,7 +98,14 @@ class Method(ABC, Generic[Settings]):
         return self.head.answer(torch.stack(self.turned(images)).mean(dim=0))
 
 
-def is_limited(info: ModelInfo, settings: Learning | BnSettings) -> bool:
+class Control(Method[Norms]):
+    """The model with the statistics that `bn` chooses, and nothing more."""
+
+    def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
+        return self.plain_answer(images)
+
+
+def is_limited(info: ModelInfo, settings: Learning | BnSettings | VoteSettings) -> bool:
     """A method may move a grader's scores only a little, unless the user has chosen its strength.
 
     Entropy also falls when all scores drift to one grade, and batch statistics pull any set towards the training mix.

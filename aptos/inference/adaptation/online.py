@@ -10,17 +10,10 @@ from torch import Tensor, nn
 
 from aptos.base.adaptation import BnSettings, Filtering, Norms, OnlineLearning
 from aptos.inference.adaptation.losses import entropy
-from aptos.inference.adaptation.method import Method, ModelInfo, ParameterUpdater, is_limited, limited
+from aptos.inference.adaptation.method import Control, Method, ModelInfo, ParameterUpdater, is_limited
 from aptos.inference.adaptation.norms import scaled_norms, scales_and_shifts
 
 L = TypeVar("L", bound=OnlineLearning)
-
-
-class Control(Method[Norms]):
-    """The model with the statistics that `bn` chooses, and nothing more."""
-
-    def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
-        return self.plain_answer(images)
 
 
 class NormStatistics(Method[BnSettings]):
@@ -31,8 +24,7 @@ class NormStatistics(Method[BnSettings]):
         self.control = Control(info, Norms(method="bn", bn="running")) if is_limited(info, settings) else None
 
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
-        answer = self.plain_answer(images)
-        return limited(answer, self.control(images), self.info) if self.control else answer
+        return self.plain_answer(images)
 
 
 class OnlineMethod(Method[L]):
@@ -54,8 +46,7 @@ class OnlineMethod(Method[L]):
         return self._updater
 
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
-        answer = self.head.answer(self.outputs(images))
-        return limited(answer, self.control(images), self.info) if self.control else answer
+        return self.head.answer(self.outputs(images))
 
     def outputs(self, images: Tensor) -> Tensor:
         """Raw outputs, averaged over the test-time views. Only the first view is learnt from."""

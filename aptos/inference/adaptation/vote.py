@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from aptos.base.adaptation import Viewing, VoteSettings
-from aptos.inference.adaptation.method import Method
+from aptos.inference.adaptation.method import Control, Method, ModelInfo, is_limited
 from aptos.inference.adaptation.pooling import pool_views
 from aptos.inference.adaptation.view_sets import draw_views
 
@@ -23,11 +23,11 @@ class OneByOne(Method[V]):
     """A method that takes each image alone, with views of its own, so that order and company change nothing."""
 
     def answer(self, images: Tensor, ids: Sequence[str] | None) -> Tensor:
-        settings, answers = self.settings, []
+        settings, views, answers = self.settings, self.settings.views or "fundus", []
         for index, image in enumerate(images):
             name = image.cpu().float().numpy().tobytes() if ids is None else ids[index].encode()
             rng = np.random.default_rng([settings.seed, *hashlib.sha256(name).digest()])
-            draw = partial(draw_views, image, settings.views, settings.random_views, rng, self.info.background)
+            draw = partial(draw_views, image, views, settings.random_views, rng, self.info.background)
             answers.append(self.answer_one(image, draw))
         return torch.cat(answers)
 
@@ -37,6 +37,10 @@ class OneByOne(Method[V]):
 
 
 class Vote(OneByOne[VoteSettings]):
+    def __init__(self, info: ModelInfo, settings: VoteSettings) -> None:
+        super().__init__(info, settings)
+        self.control = Control(info, settings) if is_limited(info, settings) else None
+
     @classmethod
     def needs_weights(cls, settings: VoteSettings) -> bool:
         return settings.bn != "running"
