@@ -12,6 +12,7 @@ from aptos.base.outputs import PLOT_FILE, check_outputs, check_tables, table_kin
 from aptos.images.shifts import read_shifts
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images
+from aptos.main.prediction import loaded
 from aptos.reporting.comparison import comparison_plot, comparison_text
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def compare(
-    model: Predictor,
+    model: Predictor | PathLike,
     images: Images,
     labels: PathLike,
     out: PathLike | None = None,
@@ -46,6 +47,7 @@ def compare(
         raise AptosError(f"The plot would replace {plot}, which no comparison wrote. Give -o another name.")
     check_outputs([plot], [labels], PLOT_FILE)
     chosen_shifts = dict.fromkeys(shift for text in shifts or ["none"] for shift in read_shifts(text))
+    model = loaded(model)
     specs = read_methods(model, methods, seed)
     truth = unseen_labels(model, images, labels, columns or Columns(), limit, seed)
 
