@@ -116,9 +116,10 @@ def unseen_labels(
 
 def method_scores(model: Scorer, stream: CropStream, spec: MethodSpec) -> tuple[np.ndarray, MemberAdapter | None]:
     """The adapter, if the method has one, can say what it did."""
-    adapter = spec.adaptation and MemberAdapter(spec.adaptation, stream, spec.views, model.cut_points)
-    members = list(map(adapter.adapt, model.members)) if adapter else model.members
-    return Scorer(members).scores(stream, spec.views), adapter
+    if spec.adaptation is None:
+        return Scorer(model.members).scores(stream, spec.views), None
+    adapter = MemberAdapter(spec.adaptation, stream, spec.views, model.cut_points)
+    return Scorer(list(map(adapter.adapt, model.members))).scores(stream, spec.views), adapter
 
 
 def _notes(stream: CropStream, summary: dict[str, Any] | None) -> str:
