@@ -20,8 +20,8 @@ __all__ = ["AptosError", "__version__", "evaluate", "load", "train"]
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `aptos --help` does not wait for torch.
-    if name == "main":
-        return import_module("aptos.main")
+    if name in ("main", "plugins"):
+        return import_module(f"aptos.{name}")
     if name in __all__:
         return getattr(import_module("aptos.main"), name)
     raise AttributeError(f"module 'aptos' has no attribute {name!r}")

@@ -1,9 +1,11 @@
-"""The outline of training: epochs, the best one, early stopping, and saving in time. Subclasses do the arithmetic."""
+"""The outline of training: epochs, the best one, callbacks, and saving in time. Subclasses do the arithmetic."""
 
 import logging
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from aptos.base.callback import Callback
 from aptos.base.config import Training
 from aptos.base.run import FoldFolder
 from aptos.utils.distributed import ProcessGroup
@@ -22,7 +25,7 @@ from aptos.utils.tensor_files import read_torch, write_torch
 
 logger = logging.getLogger(__name__)
 
-CHECKPOINT_VERSION = 2  # version 1 has no fingerprint
+CHECKPOINT_VERSION = 3  # version 2 has no callbacks, and version 1 no fingerprint either
 Figures = dict[str, float]
 
 
@@ -38,13 +41,22 @@ def best_epoch(history: list[Figures], monitor: str) -> int:
 
 
 class BaseTrainer(ABC):
-    """Its own state is the step and the history. The best epoch and the early-stopping count follow from them."""
+    """Its own state is the step and the history. The best epoch follows from them."""
 
     def __init__(
-        self, settings: Training, folder: FoldFolder, epoch_steps: int, monitor: str, process_group: ProcessGroup
+        self,
+        settings: Training,
+        folder: FoldFolder,
+        epoch_steps: int,
+        monitor: str,
+        process_group: ProcessGroup,
+        callbacks: Sequence[Callback],
     ) -> None:
         self.settings, self.folder, self.epoch_steps = settings, folder, epoch_steps
         self.monitor, self.process_group = monitor, process_group
+        self.callbacks = dict(enumerate(callbacks))  # by their place in the list, and only those of this process
+        if not process_group.is_rank_zero:
+            self.callbacks = {place: one for place, one in self.callbacks.items() if one.every_process}
         self.step = 0
         self.history: list[Figures] = []
         self._seconds = 0.0  # spent on this epoch before the last save
@@ -68,11 +80,13 @@ class BaseTrainer(ABC):
     @abstractmethod
     def write_model(self, path: Path) -> None: ...
 
-    @property
-    def finished(self) -> bool:
-        epochs, patience = len(self.history), self.settings.early_stop
-        stale = epochs - best_epoch(self.history, self.monitor) if epochs else 0
-        return epochs >= self.settings.epochs or (patience is not None and stale > patience)
+    def _is_finished(self) -> bool:
+        if len(self.history) >= self.settings.epochs:
+            return True
+        # There is always a first epoch, and one that was interrupted is completed.
+        between_epochs = bool(self.history) and self.step == len(self.history) * self.epoch_steps
+        stopping = between_epochs and any(callback.should_stop(self) for callback in self.callbacks.values())
+        return bool(self.process_group.all_reduce(torch.tensor(int(stopping))))
 
     def fit(self) -> None:
         """Train to the end, from `self.step`."""
@@ -81,20 +95,24 @@ class BaseTrainer(ABC):
         with (
             stop_requests() as stop,
             progress(None, self.folder.path.name, total, "step", initial=self.step) as bar,
+            ExitStack() as endings,
         ):
-            while not self.finished:
+            for callback in self.callbacks.values():
+                callback.on_start(self)
+                endings.callback(callback.on_end, self)
+            while not self._is_finished():
                 while self.step < (len(self.history) + 1) * self.epoch_steps:
                     self.train_step()
                     self.step += 1
                     bar.update()
+                    for callback in self.callbacks.values():
+                        callback.on_step(self)
                     self._save_if_due(stop)
                 figures = self.end_epoch()
                 with bar.external_write_mode():
                     self._record(figures)
             if self.process_group.all_reduce(torch.tensor(int(stop.is_set()))):
                 raise Interrupted
-        if len(self.history) < self.settings.epochs:
-            logger.info(f"Stopped early: {self.monitor} was best in epoch {best_epoch(self.history, self.monitor)}.")
 
     def _save_if_due(self, stop: Event) -> None:
         overdue = time.monotonic() - self._saved_at >= 60 * self.settings.save_minutes
@@ -123,6 +141,8 @@ class BaseTrainer(ABC):
             if self.settings.save_period and epoch % self.settings.save_period == 0:
                 self.write_model(self.folder.epoch(epoch))
             write_text(self.folder.history, pd.DataFrame(self.history).to_csv(index=False))
+        for callback in self.callbacks.values():
+            callback.on_epoch(self, dict(self.history[-1]))
         self.save()
 
     def save(self) -> None:
@@ -133,6 +153,7 @@ class BaseTrainer(ABC):
             "step": self.step,
             "history": self.history,
             "seconds": self._seconds,
+            "callbacks": {place: callback.state_dict() for place, callback in self.callbacks.items()},
             "fingerprint": self.folder.record.fingerprint,
         }
         state = own | self.state_dict()
@@ -150,4 +171,6 @@ class BaseTrainer(ABC):
             raise AptosError(
                 f"{self.folder.last}: does not belong to this run. Delete it to train the fold anew."
             ) from error
+        for place, callback in self.callbacks.items():
+            callback.load_state_dict(state.get("callbacks", {}).get(place, {}))
         logger.info(f"Continuing from step {self.step} of {self.settings.epochs * self.epoch_steps}.")

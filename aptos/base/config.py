@@ -171,6 +171,8 @@ class Augmentation(StrictModel):
     """Chance that lesions of grade 1, 2 or 3 are painted on a healthier eye, which then has that grade. Likewise."""
     outlines: UserPath | None = None
     """A folder of photographs with outlined lesions. `lesions` then pastes these real ones instead of drawing them."""
+    extra: list[Component] = []
+    """Registered augmentations, which run in this order after all of the above."""
 
     @property
     def paints(self) -> bool:
@@ -212,7 +214,7 @@ class ArchArgs(StrictModel):
 
 class Arch(StrictModel):
     type: str = "tf_efficientnet_b2"
-    """Any timm model, or `efficientnet-b0` to `efficientnet-b7` for the efficientnet-pytorch back end."""
+    """Any timm model, your own backbone, or `efficientnet-b0` to `-b7` for the efficientnet-pytorch back end."""
     args: ArchArgs = ArchArgs()
     """The network's settings."""
 
@@ -257,14 +259,15 @@ class Training(StrictModel):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto`: bf16 on a CUDA card that has it, fp16 on an older one, fp32 elsewhere."""
     compile: bool | Literal["auto"] = "auto"
-    """`true` uses `torch.compile`, which takes minutes to start. `auto` does so on CUDA for 10,000 batches or more,
-    and replays the steps of a shorter run as a CUDA graph, which changes no result. `false` does neither."""
+    """`true` uses `torch.compile`, which takes minutes to start. `auto` does so on CUDA from 10,000 batches."""
     save_period: Count | None = None
     """Also keep a model file of every so-many-th epoch."""
     save_minutes: NonNegative = 5
     """Within an epoch, save what `--continue` needs this often."""
     tensorboard: bool = True
     """Write TensorBoard curves."""
+    callbacks: list[Component] = []
+    """Registered callbacks, which are told of each step and epoch."""
 
 
 class Testing(StrictModel):
@@ -313,19 +316,6 @@ class Config(StrictModel):
         if self.sampler.alpha is not None and self.training.batch_size < (size := self.data.scale.size):
             raise ValueError(f"sampler.alpha needs a training.batch_size of at least {size}, to hold every grade")
         return self
-
-    @model_validator(mode="after")
-    def _can_be_painted(self) -> Self:
-        """The presets paint, and another crop or scale can still be set on top of one."""
-        if self.augmentation.paints and self.data.crop not in ("flat", "even"):
-            off, why = ["artefacts", "dirt", "lesions"], "painting needs data.crop flat or even"
-            off = [name for name in off if getattr(self.augmentation, name)]
-        elif self.augmentation.lesions and self.data.scale.size != 5:
-            off, why = ["lesions"], "painted lesions need the five-grade scale"
-        else:
-            return self
-        logger.warning(f"Warning: {why}, so augmentation.{' and augmentation.'.join(off)} will be 0.")
-        return self.model_copy(update={"augmentation": self.augmentation.model_copy(update=dict.fromkeys(off, 0.0))})
 
     @model_validator(mode="after")
     def _fits_in_memory(self) -> Self:

@@ -83,8 +83,11 @@ def input_paths(config: Config) -> dict[str, Path]:
         for number, source in enumerate(config.data.train)
         for key in ("labels", "images")
     }
-    pretrained = config.arch.args.pretrained
-    return paths | ({"arch.args.pretrained": pretrained} if isinstance(pretrained, Path) else {})
+    others = {
+        "arch.args.pretrained": config.arch.args.pretrained,
+        "augmentation.outlines": config.augmentation.outlines,
+    }
+    return paths | {key: path for key, path in others.items() if isinstance(path, Path)}
 
 
 def describe_source(source: ConfigLike) -> str:

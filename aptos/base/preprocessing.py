@@ -2,20 +2,20 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from aptos.base.schema import Positive, StrictModel
 
 DICOM_SUFFIXES = (".dcm", ".dicom")
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", *DICOM_SUFFIXES, ".npy")
-CropName = Literal["none", "ben", "circle", "tight", "ben_tight", "flat", "even"]
+CropName = Annotated[str, AfterValidator(str.lower)]
 ViewsName = Literal["none", "rot90", "dihedral"]
 ImageSize = Annotated[int, Field(ge=32, le=2048)]
 
 
 class CropSpec(StrictModel):
     crop: CropName = "circle"
-    """How the retina is cut out of the photograph."""
+    """How the retina is cut out of the photograph: a [crop](photographs.md#crops), or [your own](extending.md)."""
     img_size: ImageSize = 256
     """Side of the network's input, in pixels."""
     fit: Literal["pad", "stretch"] = "pad"
@@ -41,6 +41,4 @@ NORMALIZATION_2019: dict[CropName, Normalization] = {
     "circle": IMAGENET,
     "tight": _TIGHT_2019,
     "ben_tight": _TIGHT_2019,
-    "flat": IMAGENET,
-    "even": IMAGENET,
 }

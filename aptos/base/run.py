@@ -56,6 +56,8 @@ class RunRecord(StrictModel):
     """By fold, the digest of the file of starting weights, if there is one."""
     fingerprint: str = ""
     """Of the settings and the data. Runs that share it can be gathered into one, wherever they were trained."""
+    plugins: dict[str, str] = {}
+    """By path, the hash of each file of the user's code that the config needs. They are never imported from here."""
     replacing: bool = False
     """It is trained beside an earlier run, whose place it takes when it has finished."""
 
@@ -159,7 +161,8 @@ class Run:
 
     @property
     def continue_command(self) -> str:
-        return f"aptos train --continue {shlex.quote(str(self))}"
+        plugins = [word for file in (self.record.plugins if self.exists else ()) for word in ("--plugin", file)]
+        return shlex.join(["aptos", "train", "--continue", str(self), *plugins])
 
     @property
     def record(self) -> RunRecord:

@@ -1,10 +1,18 @@
 """Typed settings, and messages that name a wrong key or value by its dotted path."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import pydantic
-from pydantic import AfterValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from aptos.utils.errors import AptosError, ProblemsError, suggest
@@ -63,6 +71,11 @@ class Component(StrictModel):
 
     type: str
     args: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, value: Any) -> Any:
+        return {"type": value} if isinstance(value, str) else value
 
     @field_validator("args", mode="before")
     @classmethod
@@ -129,11 +142,3 @@ def validate(schema: type[S], value: Any, where: object, prefix: Sequence[str] =
         if len(problems) == 1:
             raise AptosError(f"{where}: {problems[0]}") from None
         raise ProblemsError(f"{where} has {len(problems)} mistakes:", problems) from None
-
-
-def resolve(registry: Mapping[str, type[S]], component: Component, key: str, where: object = "config") -> S:
-    """The checked settings of the part that `component` names. `key` is its place in the config."""
-    names = {name.lower(): name for name in registry}
-    if component.type.lower() not in names:
-        raise AptosError(f"{where}: {key}.type cannot be {component.type!r}. {suggest(component.type, registry)}")
-    return validate(registry[names[component.type.lower()]], component.args, where, (key, "args"))

@@ -1,12 +1,15 @@
 """The command line. It parses and prints; each command imports its work only when it runs, so `--help` is quick."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from aptos import __version__
+from aptos.base.plugin_files import load_plugins, raised_in_plugin
 from aptos.cli import adaptation, audit, calibrate, data, kaggle, prediction, reports, scoring, sweep, training
+from aptos.cli.options import PATH, device_name
 from aptos.utils.allocator import collect_garbage_seldom, explain_lack_of_memory, keep_freed_memory
 from aptos.utils.errors import AptosError
 from aptos.utils.logs import configure_logging
@@ -34,6 +37,27 @@ TASKS: dict[str, list[click.Command]] = {
 }
 COMMANDS = tuple(command for commands in TASKS.values() for command in commands)
 _RUN_NO_NETWORK = ("init", "audit", "prepare", "preview", "runs", "evaluate", "download", "upload")
+_NEED_NO_PARTS = ("demo", "init", "audit", "runs", "evaluate", "download")
+
+
+def _take_plugins(command: click.Command) -> None:
+    """Give a command `--plugin`. The files are imported when it starts, so that `-d` can still choose the GPUs."""
+    work = command.callback
+    assert work is not None
+
+    def with_plugins(plugins: tuple[Path, ...], **options: Any) -> Any:
+        device_name(options.get("device"))
+        load_plugins(plugins)
+        return work(**options)
+
+    text = "A Python file that registers your own crop, network, loss or other part. You can repeat the option."
+    command.params.append(click.Option(["--plugin", "plugins"], type=PATH, multiple=True, metavar="FILE", help=text))
+    command.callback = with_plugins
+
+
+for _command in COMMANDS:
+    if _command.name not in _NEED_NO_PARTS:
+        _take_plugins(_command)
 
 
 class _Group(click.Group):
@@ -55,7 +79,7 @@ class _Group(click.Group):
         except AptosError as error:
             raise click.ClickException(str(error)) from error
         except OSError as error:  # even asking whether a path exists fails inside a folder that is not ours
-            if error.filename is None:
+            if error.filename is None or raised_in_plugin(error):
                 raise
             fix = "Check the path, its permissions and the free space."
             raise click.ClickException(f"{error.filename}: {error.strerror}. {fix}") from error

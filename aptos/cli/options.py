@@ -89,9 +89,8 @@ referable_option = click.option(
 
 
 def legacy_model_options(command: Command) -> Command:
-    crops = choice("none", "ben", "circle", "tight", "ben_tight", "flat", "even")
     size = click.option("--img-size", type=click.IntRange(32, 2048), help="Use this image size, not the model's own.")
-    return click.option("--crop", type=crops, help="The crop that a 2019 checkpoint was trained on.")(size(command))
+    return click.option("--crop", metavar="NAME", help="The crop that a 2019 checkpoint was trained on.")(size(command))
 
 
 def device_name(device: str | None) -> str | None:

@@ -4,12 +4,15 @@ Images are (B, 3, S, S) float RGB in 0..1. The numbers are drawn on the host, fr
 passed in, so a batch looks the same on every device.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from aptos.base.config import Augmentation
+from aptos.data_loader.transforms import Transform
 from aptos.utils.devices import send
 
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -95,12 +98,24 @@ def _erase(images: Tensor, settings: Augmentation, fill: Tensor, rng: np.random.
 
 
 def augment(
-    images: Tensor, settings: Augmentation, rng: np.random.Generator, background: float, fill: Tensor
+    images: Tensor,
+    settings: Augmentation,
+    rng: np.random.Generator,
+    background: float,
+    fill: Tensor,
+    extra: Sequence[Transform] = (),
 ) -> Tensor:
-    """`background` is the crop's, in 0..1. Erased pixels become `fill`, the (1, 3, 1, 1) mean of the normalisation."""
+    """`background` is the crop's, in 0..1. Erased pixels become `fill`, the (1, 3, 1, 1) mean of the normalisation.
+
+    `extra` are the parts that `settings.extra` names.
+    """
     images = _recolour(images - background, settings, rng)
     for change, amount in ((_frame, settings.field), (_add_grain, settings.noise), (_refocus, settings.sharpness)):
         if amount:
             images = change(images, amount, rng)
     images = (_warp(images, settings, rng) + background).clamp_(0, 1)
-    return _erase(images, settings, fill, rng) if settings.erase else images
+    if settings.erase:
+        images = _erase(images, settings, fill, rng)
+    for transform in extra:
+        images = transform.batch(images, rng)
+    return images

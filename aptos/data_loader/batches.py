@@ -1,11 +1,17 @@
 """Batches of cached crops: drawn at random for training, and in order for scoring."""
 
 import logging
+import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
-from typing import NamedTuple
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,12 +21,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from aptos.base.config import Augmentation, Config, Data, Sampler
+from aptos.base.plugin_files import file_of, load_plugins
+from aptos.base.registry import is_own
 from aptos.data_loader.cache import Cache
 from aptos.data_loader.lesions import read_lesions
 from aptos.data_loader.mixup import Mixup
 from aptos.data_loader.painting import paint
 from aptos.data_loader.sampler import BatchSampler, camera_weights, clinic_weights
-from aptos.images.crops import crop_retina, is_cropped
+from aptos.images.crops import CROPS, crop_retina, is_cropped
 from aptos.images.degrading import degrade
 from aptos.utils.distributed import ProcessGroup
 from aptos.utils.errors import AptosError
@@ -38,10 +46,30 @@ class Draw(NamedTuple):
     position: tuple[int, ...] = ()  # in the run, which seeds the degrading and the painting
 
 
-class Batch(NamedTuple):
+@dataclass(frozen=True)
+class Batch:
     crops: Tensor  # (B, S, S, 3) uint8 RGB; 2B with mixup
     targets: Tensor  # (B,) float; likewise
     weights: Tensor | None  # (B,) with mixup
+
+    @classmethod
+    def of(cls, crops: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> "Batch":
+        return cls(
+            torch.from_numpy(crops),
+            torch.from_numpy(targets),
+            None if weights is None else torch.tensor(weights).float(),
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker sends arrays. Tensors would go through /dev/shm, and wait for ever where that is too small."""
+        return Batch.of, (
+            self.crops.numpy(),
+            self.targets.numpy(),
+            None if self.weights is None else self.weights.numpy(),
+        )
+
+    def pin_memory(self) -> "Batch":
+        return replace(self, crops=self.crops.pin_memory())
 
 
 class CropDataset(Dataset[Batch | AptosError]):
@@ -73,11 +101,7 @@ class CropDataset(Dataset[Batch | AptosError]):
         if self.painting:
             rng = generator(Stream.PAINT, *draw.position)
             crops, targets = paint(crops, targets, self.painting, rng, self.lesions)
-        return Batch(
-            torch.from_numpy(crops),
-            torch.from_numpy(targets),
-            None if draw.weights is None else torch.tensor(draw.weights).float(),
-        )
+        return Batch.of(crops, targets, draw.weights)
 
     def __getitem__(self, draw: Draw) -> Batch | AptosError:
         try:
@@ -90,14 +114,25 @@ class CropDataset(Dataset[Batch | AptosError]):
         return in_threads(self.load, (Draw(rows[start : start + batch_size]) for start in rows[::batch_size]))
 
 
-def _outlast_signals(worker: int) -> None:
+def _start_worker(plugin: Path | None, worker: int) -> None:
     """The trainer needs its workers until it has saved, and then stops them itself.
 
-    Ctrl-C goes to the process group. A job scheduler sends SIGTERM to every process.
+    Ctrl-C goes to all of them, and so does a job scheduler's SIGTERM.
     """
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     if os.name == "posix":
         os.setpgrp()
         signal.signal(signal.SIGTERM, lambda *_: signal.alarm(GRACE_SECONDS))
+    load_plugins([plugin] if plugin else [])
+
+
+def _started(loader: DataLoader[Any]) -> Iterator[Any]:
+    """A spawned worker runs the user's script again, unless it is not told of one. These need nothing from it."""
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        return iter(loader)
+    finally:
+        sys.modules["__main__"] = script
 
 
 def _row_weights(rows: pd.DataFrame, sampler: Sampler) -> np.ndarray | None:
@@ -125,7 +160,7 @@ class TrainingBatches:
             grades, training.batch_size, config.sampler.alpha, config.sampler.epoch_batches, self.seed, weights
         )
         self.grades, self.scale = grades, config.data.scale
-        self._grade_weights = weights if config.sampler.clinic_balance else None  # cameras leave the mix as it is
+        self._grade_weights = weights if config.sampler.clinic_balance or rows["weight"].nunique() > 1 else None
         self.mixup = Mixup(grades, self.scale.size, training.mixup) if training.mixup else None
 
         # Processes and accumulation take several batches a step. The epoch is rounded up to whole steps.
@@ -158,16 +193,21 @@ class TrainingBatches:
     def stream(self, first_step: int, device: torch.device) -> Generator[Batch, None, None]:
         """Endless; close it to stop the workers."""
         automatic = 0 if device.type == "cpu" else min(8, cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1)
+        workers, plugin = max(0, automatic) if self.workers is None else self.workers, None
+        cut = CROPS[self.crops.cache.crop_spec.crop].cut
+        if workers and is_own(cut) and multiprocessing.get_start_method() != "fork" and not (plugin := file_of(cut)):
+            logger.info(f"Loading without workers, which could not import the crop {cut.__name__} from a notebook.")
+            workers = 0
         loader = DataLoader(
             self.crops,
             batch_size=None,
             sampler=self.draws(first_step),
-            num_workers=max(0, automatic) if self.workers is None else self.workers,
+            num_workers=workers,
             pin_memory=device.type == "cuda",
-            worker_init_fn=_outlast_signals,
+            worker_init_fn=partial(_start_worker, plugin),
             generator=torch.Generator(),  # or starting it would draw from the stream that dropout uses
         )
-        for batch in loader:
+        for batch in _started(loader):
             if isinstance(batch, AptosError):
                 raise batch
             yield batch

@@ -2,15 +2,11 @@
 
 A file's path, size and times lead to its *facts*, among them the digest of its content. The digest and the crop
 settings lead to the crop. A changed photograph or setting therefore has another key: nothing is ever stale.
-`tidy` removes the entries that no key leads to any more.
+Nothing is ever removed either, since another run may be using it. The whole folder can be deleted.
 """
 
 import hashlib
-import os
-import re
-import time
 import zlib
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,8 +14,10 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from aptos.base.plugin_files import code_hash
 from aptos.base.preprocessing import CropSpec
-from aptos.images.crops import CROPS, CROPS_VERSION, crop_photograph
+from aptos.base.registry import is_own
+from aptos.images.crops import CROPS, CROPS_VERSION, crop_photograph, crop_signature
 from aptos.images.degrading import retina_to_degrade
 from aptos.images.duplicates import FINGERPRINT_VERSION, exported_pairs, find_duplicates, fingerprint
 from aptos.images.photographs import Photograph, PhotographError
@@ -27,13 +25,6 @@ from aptos.utils.errors import AptosError
 from aptos.utils.files import atomic_file
 
 Entry = dict[str, np.ndarray]
-# The names that aptos gives, or once gave. Nothing else in the cache's folder is ever removed.
-_FACTS_FOLDER = re.compile(r"facts-v(\d+)\.(\d+)")
-_CROPS_FOLDER = re.compile(rf"(?:{'|'.join(CROPS)})-\d+-(?:pad|stretch)-v(\d+)")
-_SHARD = re.compile(r"[0-9a-f]{2}")
-_ENTRY = re.compile(r"(duplicates-)?[0-9a-f]{32}(-resized|-retina)?\.entry")
-_UNFINISHED = re.compile(rf"\.{_ENTRY.pattern}\.[0-9a-f]{{8}}\.partial")
-_ABANDONED = 3600  # seconds after which an unfinished entry has no writer
 
 
 class Facts(NamedTuple):
@@ -77,44 +68,13 @@ def _unchanged(path: Path, digest: str) -> Photograph:
     return photograph
 
 
-def _children(folder: Path) -> list[os.DirEntry[str]]:
-    """Links are left out, since they lead to what is not the cache's."""
-    with suppress(OSError), os.scandir(folder) as children:
-        return [child for child in children if not child.is_symlink()]
-    return []
-
-
-def _own_files(folder: Path) -> Iterator[Path]:
-    """The entries in one of the cache's folders, and those that a killed writer left unfinished."""
-    for child in _children(folder):
-        with suppress(OSError):  # another process may just have renamed it
-            if _SHARD.fullmatch(child.name):
-                yield from _own_files(Path(child))
-            elif _ENTRY.fullmatch(child.name) or (
-                _UNFINISHED.fullmatch(child.name) and child.stat().st_mtime < time.time() - _ABANDONED
-            ):
-                yield Path(child)
-
-
-def _remove(paths: Iterable[Path]) -> None:
-    """A cache that cannot be changed is still of use, so nothing here is an error."""
-    for path in paths:
-        with suppress(OSError):
-            path.unlink()
-
-
-def _remove_folder(folder: Path) -> None:
-    _remove(_own_files(folder))
-    for empty in (*(Path(child) for child in _children(folder) if _SHARD.fullmatch(child.name)), folder):
-        with suppress(OSError):  # it holds something of the user's
-            empty.rmdir()
-
-
 class Cache:
     def __init__(self, folder: Path, crop_spec: CropSpec) -> None:
         self.crop_spec = crop_spec
         self._facts = folder / f"facts-v{CROPS_VERSION}.{FINGERPRINT_VERSION}"
-        self._crops = folder / f"{crop_spec.crop}-{crop_spec.img_size}-{crop_spec.fit}-v{CROPS_VERSION}"
+        cut = CROPS[crop_spec.crop].cut
+        own_code = f"-{_hash(code_hash(cut), crop_signature(crop_spec.crop))}" if is_own(cut) else ""
+        self._crops = folder / f"{crop_spec.crop}-{crop_spec.img_size}-{crop_spec.fit}-v{CROPS_VERSION}{own_code}"
 
     def _facts_path(self, path: Path) -> Path:
         try:
@@ -130,8 +90,7 @@ class Cache:
 
     def _write_facts(self, entry: Path, photograph: Photograph) -> Entry:
         facts = {"digest": np.frombuffer(bytes.fromhex(photograph.digest), np.uint8), "size": np.array(photograph.size)}
-        source = np.frombuffer(os.fsencode(photograph.path.resolve()), np.uint8)
-        return _write(entry, {**facts, "source": source, "fingerprint": fingerprint(photograph)})
+        return _write(entry, {**facts, "fingerprint": fingerprint(photograph)})
 
     def _write_crop(self, photograph: Photograph, cropped: bool) -> Entry:
         image = crop_photograph(photograph, self.crop_spec, cropped=cropped)
@@ -173,48 +132,6 @@ class Cache:
         found = _read(entry)
         if found is None:
             pairs = [(match.first, match.second) for match in find_duplicates(len(paths), load)]
-            searched = np.frombuffer(bytes.fromhex("".join(digests)), np.uint8).reshape(len(digests), -1)
-            found = _write(entry, {"pairs": np.array(pairs, dtype=int).reshape(-1, 2), "digests": searched})
+            found = _write(entry, {"pairs": np.array(pairs, dtype=int).reshape(-1, 2)})
         by_name = np.array(exported_pairs(path.name for path in paths), dtype=int).reshape(-1, 2)
         return np.vstack([found["pairs"], by_name])
-
-    def _live_digest(self, entry: Path) -> str | None:
-        """The digest in these facts, if their photograph is still where and as it was."""
-        with suppress(PhotographError):
-            facts = _read(entry)
-            if facts and self._facts_path(Path(os.fsdecode(facts["source"].tobytes()))) == entry:
-                return facts["digest"].tobytes().hex()
-        return None
-
-    def tidy(self, paths: Iterable[Path], digests: Iterable[str]) -> None:
-        """Remove what nothing will read again: earlier releases' entries, and those of changed or deleted photographs.
-
-        `paths` and `digests` are of the photographs just prepared, whose entries need not be read. The crops of
-        other data sets and settings stay, since runs share a cache.
-        """
-        crops: list[Path] = []  # listed before the facts, because another process writes its facts first
-        for folder in map(Path, _children(self._facts.parent)):
-            if found := _FACTS_FOLDER.fullmatch(folder.name) or _CROPS_FOLDER.fullmatch(folder.name):
-                version = tuple(map(int, found.groups()))
-                current = (CROPS_VERSION, FINGERPRINT_VERSION)[: len(version)]
-                if version < current:
-                    _remove_folder(folder)
-                elif version == (CROPS_VERSION,):
-                    crops += _own_files(folder)
-
-        live, in_use, searches = set(digests), set(), []
-        for path in paths:
-            with suppress(PhotographError):
-                in_use.add(self._facts_path(path))
-        for entry in set(_own_files(self._facts)) - in_use:
-            if entry.name.startswith("duplicates-"):
-                searches.append(entry)
-            elif digest := self._live_digest(entry):
-                live.add(digest)
-            else:
-                _remove([entry])
-        _remove(crop for crop in crops if crop.name[:32] not in live)
-        for entry in searches:
-            search = _read(entry)
-            if not search or any(digest.tobytes().hex() not in live for digest in search["digests"]):
-                _remove([entry])

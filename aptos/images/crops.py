@@ -11,12 +11,25 @@ import cv2
 import numpy as np
 
 from aptos.base.preprocessing import CropSpec
+from aptos.base.registry import Registry, is_own, register
 from aptos.images.photographs import Photograph
 from aptos.images.retina import locate, retina_mask
+from aptos.utils.errors import AptosError
 
 # Part of the cache key: raise it whenever a crop gives other pixels than before.
 CROPS_VERSION = 4
 BLACK, GREY = 0, 128
+
+
+@dataclass(frozen=True)
+class Crop:
+    cut: Callable[[np.ndarray, int], np.ndarray]  # from the retina and the network's size to an image of any size
+    background: int = BLACK  # fills what padding and rotation uncover
+    whole_frame: bool = False  # `cut` gets the photograph, not the retina's box
+    local_contrast: bool = False  # it shows local contrast on grey, to which paint can simply be added
+
+
+CROPS = Registry("crop", Crop)
 
 
 def _resize(image: np.ndarray, width: int, height: int) -> np.ndarray:
@@ -52,18 +65,27 @@ def _square(image: np.ndarray, share: float) -> np.ndarray:
     return image[top : top + side, left : left + side]
 
 
+@register("crop", "none", whole_frame=True)
+def _whole(photograph: np.ndarray, size: int) -> np.ndarray:
+    return scale_to(photograph, size)
+
+
+@register("crop", "ben", background=GREY)
 def _ben(retina: np.ndarray, size: int) -> np.ndarray:
     return _disc(_sharpen(scale_to(retina, size), sigma=size * 8 / 512), 0.90, GREY)
 
 
+@register("crop", "circle")
 def _circle(retina: np.ndarray, size: int) -> np.ndarray:
     return _disc(scale_to(retina, size), 0.95, BLACK)
 
 
+@register("crop", "tight")
 def _tight(retina: np.ndarray, size: int) -> np.ndarray:
     return _resize(_square(retina, 0.87), size, size)
 
 
+@register("crop", "ben_tight", background=GREY)
 def _ben_tight(retina: np.ndarray, size: int) -> np.ndarray:
     width = size * 3 // 2  # enough that the square is not enlarged afterwards
     disc = _disc(_sharpen(scale_to(retina, width), sigma=width / 60), 0.92, GREY)
@@ -76,6 +98,7 @@ def _inside_rim(image: np.ndarray, size: int) -> np.ndarray:
     return cv2.erode(_disc(retina_mask(image), 1, 0), rim, borderValue=(0,)).astype(np.float32)
 
 
+@register("crop", "flat", background=GREY, local_contrast=True)
 def _flat(retina: np.ndarray, size: int) -> np.ndarray:
     """Local contrast on grey. The camera's colour and lighting vanish, and the lesions stay."""
     image = scale_to(retina, round(size / 0.9))
@@ -98,6 +121,7 @@ def _detail(contrast: np.ndarray) -> float:
     return float(np.abs(_square(band, 0.64)).mean())
 
 
+@register("crop", "even", background=GREY, local_contrast=True)
 def _even(retina: np.ndarray, size: int) -> np.ndarray:
     """As `_flat`, but a hazy photograph and a clear one get the same contrast."""
     image = scale_to(retina, round(size / 0.9))
@@ -114,24 +138,6 @@ def _even(retina: np.ndarray, size: int) -> np.ndarray:
     contrast = contrast[top : top + size, left : left + size]
     gain = 5 / (_detail(contrast) + 0.5)  # at most 10, so that a blank photograph's grain stays faint
     return (GREY + gain * contrast).round().clip(0, 255).astype(np.uint8)
-
-
-@dataclass(frozen=True)
-class Crop:
-    cut: Callable[[np.ndarray, int], np.ndarray]  # gives an image whose longer side is the size
-    background: int = BLACK  # fills what padding and rotation uncover
-    whole_frame: bool = False  # `cut` gets the photograph, not the retina's box
-
-
-CROPS = {
-    "none": Crop(scale_to, whole_frame=True),
-    "ben": Crop(_ben, GREY),
-    "circle": Crop(_circle),
-    "tight": Crop(_tight),
-    "ben_tight": Crop(_ben_tight, GREY),
-    "flat": Crop(_flat, GREY),
-    "even": Crop(_even, GREY),
-}
 
 
 def is_cropped(path: Path, stated: bool | None) -> bool:
@@ -164,7 +170,28 @@ def uncropped(photograph: Photograph, crop_spec: CropSpec, decode: int = 0) -> n
 
 def crop_retina(retina: np.ndarray, crop_spec: CropSpec) -> np.ndarray:
     """The crop of what `uncropped` gave."""
-    return _squared(CROPS[crop_spec.crop].cut(retina, crop_spec.img_size), crop_spec)
+    # A copy, since a user's crop may work in place, and other crops are cut from the same pixels.
+    image = CROPS[crop_spec.crop].cut(
+        retina.copy() if is_own(CROPS[crop_spec.crop].cut) else retina, crop_spec.img_size
+    )
+    if not (isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,) and image.size):
+        found = f"{image.shape} {image.dtype}" if isinstance(image, np.ndarray) else type(image).__name__
+        raise AptosError(f"The crop {crop_spec.crop!r} must return an (H, W, 3) uint8 array, but gave {found}.")
+    fits = max(image.shape[:2]) == crop_spec.img_size
+    return _squared(image if fits else scale_to(np.ascontiguousarray(image), crop_spec.img_size), crop_spec)
+
+
+def crop_signature(crop: str) -> tuple[float, ...]:
+    """How a crop changes a fixed picture: the mean and the detail of each colour in each of nine parts.
+
+    A model file keeps it for a user's crop. Unlike a hash, it bears the rounding of another OpenCV.
+    """
+    y, x = np.mgrid[-1:1:200j, -1:1:200j]
+    waves = [np.sin(a * x + y) * np.cos(b * y * (x + 2)) for a, b in ((5, 3), (40, 11), (17, 29))]
+    picture = ((140, 80, 40) + 35 * np.dstack(waves)) * (x**2 + y**2 < 1)[..., None]
+    parts = crop_retina(picture.astype(np.uint8), CropSpec(crop=crop, img_size=96)).reshape(3, 32, 3, 32, 3).astype(int)
+    figures = parts.mean(axis=(1, 3)), np.abs(np.diff(parts, axis=3)).mean(axis=(1, 3))
+    return tuple(np.round(figures, 2).ravel().tolist())
 
 
 def crop_photograph(

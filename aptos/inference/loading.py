@@ -12,6 +12,7 @@ import numpy as np
 from aptos.base.grades import common_scale
 from aptos.base.preprocessing import CropName
 from aptos.base.run import FoldFolder, Run
+from aptos.images.crops import CROPS, crop_signature
 from aptos.inference.ensemble_folder import is_ensemble, read_ensemble
 from aptos.inference.exported.member import exported_scorer
 from aptos.inference.member import Member
@@ -22,6 +23,8 @@ from aptos.model.onnx_file import is_exported, read_export
 from aptos.utils.errors import AptosError
 
 logger = logging.getLogger(__name__)
+
+CROP_TOLERANCE = 0.5  # of 255 levels
 
 
 def model_files(path: Path) -> list[Path]:
@@ -101,7 +104,20 @@ def _load_networks(path: Path, options: LoadOptions) -> Scorer:
 MODEL_KINDS = {is_exported: _load_exported, is_ensemble: _load_ensemble}
 
 
+def _check_crop(member: Member) -> None:
+    """A network given other pixels than it was trained on would still answer, but wrongly."""
+    name, then = member.crop_spec.crop, member.description.crop_signature
+    CROPS.named(name, f"{member.origin}: its crop")
+    if then and not np.allclose(crop_signature(name), then, rtol=0, atol=CROP_TOLERANCE):
+        raise AptosError(
+            f"{member.origin}: the crop {name!r} no longer gives the pixels that this model was trained on. Name the "
+            "earlier version of its file with --plugin, and give the changed crop a new name."
+        )
+
+
 def open_model(path: Path, options: LoadOptions) -> Scorer:
-    return next((opener for recognises, opener in MODEL_KINDS.items() if recognises(path)), _load_networks)(
-        path, options
-    )
+    opener = next((opener for recognises, opener in MODEL_KINDS.items() if recognises(path)), _load_networks)
+    model = opener(path, options)
+    for member in model.members:
+        _check_crop(member)
+    return model

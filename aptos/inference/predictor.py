@@ -14,6 +14,7 @@ import pandas as pd
 
 from aptos.base.adaptation import AdaptationLike, Online, read_adaptation
 from aptos.base.preprocessing import CropName
+from aptos.images.crops import CROPS
 from aptos.inference.exported.member import OnnxMember
 from aptos.inference.exported.traced import traced
 from aptos.inference.loading import LoadOptions, open_model
@@ -183,6 +184,8 @@ def load(
     path, options = Path(model), LoadOptions(device, precision, crop, img_size, runtime)
     if runtime not in RUNTIMES:
         raise AptosError(f"runtime cannot be {runtime!r}. {suggest(runtime, RUNTIMES)}")
+    if crop:
+        CROPS.named(crop, "--crop")
     if runtime == "onnx":
         if not options.suit_onnx:
             raise AptosError("--runtime onnx runs on the CPU in fp32. Leave out --device and --precision.")

@@ -15,13 +15,14 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
 _IMPORTS = (ast.Import, ast.ImportFrom)
+_NEVER_TRUE = ("TYPE_CHECKING", "__name__ == '__main__'")  # in a module that is imported
 _TORCH_CALLS = ("forward", "train")  # methods that are called although our code may never name them
 # A name stands for a definition, (module, name); or for something of a library's, ("", its import statement).
 Target = tuple[str, str]
 
 
 class BundlingError(Exception):
-    """The source has a form that cannot be joined. It is a bug for the package's tests to find."""
+    """The source has a form that cannot be joined. In the package's own source, that is a bug."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ def _is_optional_method(node: ast.stmt) -> bool:
 
 
 class _Bundler:
-    def __init__(self, package: Path, libraries: Collection[str], pruning: Pruning) -> None:
+    def __init__(self, package: Path, libraries: Collection[str], pruning: Pruning, others: Mapping[str, Path]) -> None:
+        self.others = others
         self.package, self.libraries, self.pruning = package, {*libraries, *sys.stdlib_module_names}, pruning
         self.modules: dict[str, _Module] = {}
         self.targets: dict[Target, str] = {}  # all that is used, with its name
@@ -92,7 +94,7 @@ class _Bundler:
 
     def _is_ours(self, node: ast.Import | ast.ImportFrom) -> bool:
         libraries = [name.partition(".")[0] for name in _imported_modules(node)]
-        return self.package.name in libraries or getattr(node, "level", 0) > 0
+        return bool({self.package.name, *self.others} & set(libraries)) or getattr(node, "level", 0) > 0
 
     def _bindings(self, module: _Module, node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, Target]]:
         for alias in node.names:
@@ -101,14 +103,14 @@ class _Bundler:
                 start = "import" if isinstance(node, ast.Import) else f"from {node.module} import"
                 yield name, ("", f"{start} {ast.unparse(alias)}")
             elif isinstance(node, ast.Import) or node.level or name != alias.name:
-                raise module.refuse(node, f"this import. Write `from {self.package.name}.module import name`")
+                raise module.refuse(node, "this import. Write it as `from module import name`")
             else:
                 yield name, (str(node.module), name)
 
     def module(self, name: str) -> _Module:
         if name not in self.modules:
             path = self.package.parent.joinpath(*name.split("."))
-            path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+            path = self.others.get(name) or (path / "__init__.py" if path.is_dir() else path.with_suffix(".py"))
             tree = ast.parse(source := path.read_text("utf-8"))
             module = self.modules[name] = _Module(name, path, source.split("\n"), ast.get_docstring(tree) or "")
             for statement in tree.body[bool(module.docstring) :]:
@@ -116,7 +118,7 @@ class _Bundler:
                     for bound, target in self._bindings(module, statement):
                         module.imported.setdefault(bound, []).append(target)
                     module.needs += _imported_modules(statement) if self._is_ours(statement) else []
-                elif not (isinstance(statement, ast.If) and ast.unparse(statement.test) == "TYPE_CHECKING"):
+                elif not (isinstance(statement, ast.If) and ast.unparse(statement.test) in _NEVER_TRUE):
                     module.statements.append(statement)
                     for bound in _defined_names(statement):
                         module.definitions.setdefault(bound, []).append(statement)
@@ -144,7 +146,7 @@ class _Bundler:
         names, value = _defined_names(statement), getattr(statement, "value", None)
         self.targets.update({(module.name, name): name for name in names})
         parts: list[ast.AST] = [statement]
-        if self.pruning.methods and isinstance(statement, ast.ClassDef):
+        if self.pruning.methods and isinstance(statement, ast.ClassDef) and module.name not in self.others:
             unused = [one for one in statement.body[1:] if _is_optional_method(one)]
             unused = [one for one in unused if _defined_names(one)[0] not in self.attributes]
             for method in unused:
@@ -184,6 +186,8 @@ class _Bundler:
                 self.want(target, bound)
             module.edits[module.span(node)] = f"{indent}pass  # {name} is part of this script"
         elif (library := name.partition(".")[0]) not in self.libraries:
+            if module.name in self.others:  # a user's part is there because it will run
+                raise module.refuse(node, f"this import, since Kaggle has no {library}")
             module.edits[module.span(node)] = f'{indent}raise ImportError("Kaggle has no {library}")'
 
     def _meaning(self, target: Target) -> object:
@@ -231,7 +235,8 @@ class _Bundler:
             start = span.start - (lines[span.start - 1] == "")
             lines[start : span.stop] = [None] * (span.stop - start)
 
-        path = module.path.relative_to(self.package.parent).as_posix()
+        own = module.name not in self.others
+        path = module.path.relative_to(self.package.parent).as_posix() if own else module.path.name
         text = "".join(f"# {line}".rstrip() + "\n" for line in [f"==== {path} ====", *module.docstring.splitlines()])
         spaced = False
         for statement in filter(module.kept.__contains__, module.statements):
@@ -251,13 +256,15 @@ def bundle(
     reserved: Collection[str] = (),
     pruning: Pruning | None = None,
     package: Path = PACKAGE,
+    others: Mapping[str, Path] | None = None,
 ) -> Bundle:
     """The source of the `wanted` definitions, such as `aptos.inference.predictor.load`, and of all that they use.
 
     No two may have one name, or a `reserved` one. Only the standard library and `libraries` are imported: inside a
-    function, the import of another becomes an error that is raised if it is ever reached.
+    function, the import of another becomes an error that is raised if it is ever reached. `others` are the
+    files, by module, that lie outside the package and are joined in too.
     """
-    bundler = _Bundler(package, libraries, pruning or Pruning())
+    bundler = _Bundler(package, libraries, pruning or Pruning(), others or {})
     roots = [(name.rpartition(".")[0], name.rpartition(".")[2]) for name in wanted]
     for root in roots:
         bundler.want(root, root[1])

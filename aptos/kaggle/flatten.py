@@ -15,7 +15,6 @@ from aptos.inference.ensemble_folder import write_ensemble
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor, load
 from aptos.inference.torch_member import TorchMember
-from aptos.kaggle.environment import warn_of_kaggle_timm
 from aptos.kaggle.folder import CONTENTS, JOURNAL, SCRIPT, Contents, KernelFolder
 from aptos.kaggle.kernel.budget import GRACE
 from aptos.kaggle.kernel.settings import KernelSettings
@@ -135,7 +134,6 @@ def flatten(
     owner = known_owner(owner) or NO_OWNER
     predictor = load(model, device=device, crop=crop, img_size=img_size)
     predictor.check_grade(settings.fallback_grade, "--fallback-grade")
-    warn_of_kaggle_timm(member.description.backbone for member in predictor.members)
     _warn_of_idle_members(predictor, settings)
 
     lock = only_process(target.path, "upload or submission") if target.exists else nullcontext()

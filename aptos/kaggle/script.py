@@ -3,13 +3,18 @@
 import sys
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from pathlib import Path
 from pprint import pformat
 from textwrap import fill
 
-from aptos.kaggle.bundler import Pruning, bundle
+from aptos.base.plugin_files import file_of, with_neighbours
+from aptos.base.registry import is_own
+from aptos.images.crops import CROPS
+from aptos.kaggle.bundler import BundlingError, Pruning, bundle
 from aptos.kaggle.kernel.adapting_run import AdaptingRun
 from aptos.kaggle.kernel.run import run_kernel
 from aptos.kaggle.kernel.settings import KernelSettings
+from aptos.model.backbones import backbone_definition
 from aptos.model.description import ModelDescription
 from aptos.utils.errors import AptosError
 from aptos.utils.version import __version__
@@ -70,7 +75,6 @@ def _literal(settings: KernelSettings) -> str:
 def _pruning(settings: KernelSettings, members: Sequence[ModelDescription]) -> Pruning:
     methods = [settings.adapt["method"]] if settings.adapt else []
     tables: dict[str, Sequence[str]] = {
-        "CROPS": [member.crop_spec.crop for member in members],
         "HEADS": ["regression", *(member.head for member in members)],  # an adapted member's is the first
         "POOLINGS": [member.pooling for member in members],
         "METHODS": methods,
@@ -79,10 +83,37 @@ def _pruning(settings: KernelSettings, members: Sequence[ModelDescription]) -> P
     return Pruning(tables, NOT_ON_KAGGLE, methods=True)
 
 
+def _registered_parts(members: Sequence[ModelDescription]) -> list[Callable[..., object]]:
+    """Those that the script needs. Nothing calls them by name, so the bundler would not find them."""
+    backbones = (backbone_definition(member.backbone) for member in members)
+    return list(dict.fromkeys([*(CROPS[member.crop_spec.crop].cut for member in members), *filter(is_own, backbones)]))
+
+
+def _own_files(parts: Sequence[Callable[..., object]]) -> dict[str, Path]:
+    """By module, the files of the user's parts, and those beside them that they import."""
+    files = {}
+    for part in filter(is_own, parts):
+        if (file := file_of(part)) is None:
+            raise AptosError(
+                f"{part.__name__} is defined in a notebook or in the running script, so its source cannot be put into "
+                "the Kaggle script. Move it into a file of its own, and import that."
+            )
+        files |= {path.stem: path for path in with_neighbours(file)[1:] if path.parent == file.parent}
+        files[part.__module__] = file
+    return files
+
+
 def script_text(settings: KernelSettings, members: Sequence[ModelDescription]) -> str:
     entries: list[Callable[..., object]] = [run_kernel, *([AdaptingRun] if settings.adapt else [])]
-    wanted = [f"{entry.__module__}.{entry.__name__}" for entry in reversed(entries)]
-    source = bundle(wanted, KAGGLE_LIBRARIES, ["SETTINGS"], _pruning(settings, members))
+    parts = _registered_parts(members)
+    others = _own_files(parts)
+    wanted = [f"{entry.__module__}.{entry.__name__}" for entry in (*reversed(entries), *parts)]
+    try:
+        source = bundle(wanted, KAGGLE_LIBRARIES, ["SETTINGS"], _pruning(settings, members), others=others)
+    except BundlingError as error:
+        if not others:
+            raise
+        raise AptosError(f"Your code cannot be joined into the Kaggle script. {error}") from None
     text = _TEMPLATE.format(
         version=__version__,
         imports=_import_block(source.imports),

@@ -9,6 +9,7 @@ from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides
 from aptos.base.outputs import PLOT_FILE, check_outputs
 from aptos.data_loader.augmentation import augment
+from aptos.data_loader.lesions import read_lesions
 from aptos.data_loader.mixup import Mixup, blend
 from aptos.data_loader.painting import paint
 from aptos.data_loader.sources import refuse_data, scan_sources
@@ -18,6 +19,7 @@ from aptos.images.photographs import ImageFolder, Photograph
 from aptos.reporting.contact_sheet import contact_sheet, save_figure
 from aptos.trainer.config_loading import load_config
 from aptos.trainer.fine_tuning import chosen_normalization
+from aptos.trainer.recipe import Recipe
 from aptos.utils.files import PathLike
 
 AUGMENTED_ROWS = 3
@@ -63,6 +65,8 @@ def preview(
     }
     background = CROPS[settings.data.crop].background / 255
     fill = torch.tensor(chosen_normalization(settings).mean).view(1, 3, 1, 1)
+    outlines = settings.augmentation.lesions and settings.augmentation.outlines
+    lesions = read_lesions(outlines, settings.data.crop_spec) if outlines else None
     mixup = (
         Mixup(rows["diagnosis"].to_numpy(), settings.data.scale.size, settings.training.mixup)
         if settings.training.mixup
@@ -72,9 +76,11 @@ def preview(
         partners, weights = mixup.draw(chosen, rng) if mixup else ([], None)
         crops = np.stack([crop(row, settings.augmentation.degrade) for row in chosen + partners])
         if settings.augmentation.paints:
-            crops, _ = paint(crops, rows["diagnosis"].to_numpy()[chosen + partners], settings.augmentation, rng)
+            crops, _ = paint(
+                crops, rows["diagnosis"].to_numpy()[chosen + partners], settings.augmentation, rng, lesions
+            )
         batch = torch.from_numpy(crops).permute(0, 3, 1, 2) / 255
-        batch = augment(batch, settings.augmentation, rng, background, fill)
+        batch = augment(batch, settings.augmentation, rng, background, fill, Recipe.of(settings).transforms)
         if weights is not None:
             batch = blend(batch, torch.tensor(weights).float())
         sheet[f"augmented {line}"] = list(batch.permute(0, 2, 3, 1).clamp(0, 1).numpy())

@@ -1,7 +1,9 @@
-"""Backbones from timm and from efficientnet-pytorch behind one interface."""
+"""Backbones from timm, from efficientnet-pytorch and from users, behind one interface."""
 
+import inspect
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import timm
@@ -9,10 +11,15 @@ from timm.models import group_parameters
 from torch import Tensor, nn
 
 from aptos.base.preprocessing import IMAGENET, Normalization
+from aptos.base.registry import ASK_FOR_PLUGIN, Registry
 from aptos.utils.errors import AptosError, first_line, suggest
 from aptos.utils.tensor_files import Weights
 
 EFFICIENTNET_PYTORCH = [f"efficientnet-b{number}" for number in range(8)]
+# Users' own. timm has a registry for the others.
+BACKBONES: Registry[Callable[..., nn.Module]] = Registry(
+    "backbone", lambda build: build, lambda name: timm.is_model(timm_name(name))
+)
 
 
 def timm_name(name: str) -> str:
@@ -24,12 +31,23 @@ def same_network(first: str, second: str) -> bool:
     return timm_name(first).partition(".")[0] == timm_name(second).partition(".")[0]
 
 
+def is_backbone(name: str) -> bool:
+    return name in BACKBONES or timm.is_model(timm_name(name))
+
+
+def backbone_definition(name: str) -> Callable[..., nn.Module]:
+    """The function or class that builds it."""
+    return BACKBONES.get(name) or timm.models.model_entrypoint(timm_name(name).partition(".")[0])
+
+
 def check_backbone(name: str, where: object) -> None:
-    """Refuse a name that timm does not list. That includes its `hf-hub:` and `local-dir:` forms."""
+    """Refuse a name that is not registered. That includes timm's `hf-hub:` and `local-dir:` forms."""
     base, _, tag = timm_name(name).partition(".")
-    if not timm.is_model(base):
-        hint = suggest(name, [*timm.list_models(), *EFFICIENTNET_PYTORCH])
-        raise AptosError(f"{where}: arch.type cannot be {name!r}. {hint} `timm.list_models()` gives all names.")
+    if not is_backbone(name):
+        hint = suggest(name, [*timm.list_models(), *EFFICIENTNET_PYTORCH, *BACKBONES])
+        raise AptosError(
+            f"{where}: arch.type cannot be {name!r}. {hint} `timm.list_models()` gives timm's names. {ASK_FOR_PLUGIN}"
+        )
     tagged = timm.list_pretrained(f"{base}.*")
     if tag and timm_name(name) not in tagged:
         raise AptosError(f"{where}: arch.type {name!r} names weights that timm does not have. {suggest(name, tagged)}")
@@ -116,7 +134,30 @@ class ReferenceBackbone(nn.Module):
         return features
 
 
-Backbone = TimmBackbone | ReferenceBackbone
+class OwnBackbone(nn.Module):
+    """A user's module, which gives a (B, C, H, W) feature map or a (B, C) vector."""
+
+    def __init__(self, name: str, pretrained: bool = False) -> None:
+        super().__init__()
+        build = BACKBONES[name]
+        self.net: Any = build(pretrained=pretrained) if "pretrained" in inspect.signature(build).parameters else build()
+        if not isinstance(self.net, nn.Module):
+            raise AptosError(f"The backbone {name!r} must return a torch module, but gave {type(self.net).__name__}.")
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.net(images)
+        if not isinstance(features, Tensor) or features.ndim not in (2, 4):
+            raise AptosError("A backbone must give one tensor: a (B, C, H, W) feature map, or a (B, C) vector.")
+        return features if features.ndim == 4 else features[..., None, None]
+
+    def pool(self, features: Tensor) -> Tensor:
+        return features.mean(dim=(2, 3))
+
+    def as_map(self, features: Tensor) -> Tensor:
+        return features
+
+
+Backbone = TimmBackbone | ReferenceBackbone | OwnBackbone
 
 
 def stage_weights(backbone: Backbone) -> list[list[str]]:
@@ -174,6 +215,10 @@ def rename_for(name: str, weights: Weights) -> Weights:
 
 def build_backbone(name: str, img_size: int, drop_path: float = 0) -> Backbone:
     """With random weights. Nothing is downloaded."""
+    if name in BACKBONES:
+        if drop_path:
+            raise AptosError(f"arch.args.drop_path does not reach inside your backbone {name!r}. Set it to 0.")
+        return OwnBackbone(name)
     try:
         if name in EFFICIENTNET_PYTORCH:
             return ReferenceBackbone(name, drop_path)

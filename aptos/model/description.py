@@ -12,7 +12,7 @@ from aptos.base.preprocessing import CropSpec, Normalization
 from aptos.base.schema import Decay, Packed, StrictModel
 from aptos.metrics.calibration import Calibration
 
-MODEL_VERSION = 2  # version 1 has no `scale`, and means the default one
+MODEL_VERSION = 3  # version 2 names only built-in parts; version 1 has no `scale`, and means the default one
 
 
 def _whole_hashes(packed: str) -> str:
@@ -52,6 +52,8 @@ class ModelDescription(StrictModel):
     dropout: Decay = 0
     drop_path: Decay = 0
     crop_spec: CropSpec = Field(alias="framing")
+    crop_signature: tuple[float, ...] | None = Field(None, repr=False)
+    """For a user's crop, what `crop_signature` gave for it in training."""
     normalization: Normalization
     """The network applies it to RGB in 0..1."""
     scale: GradeScale = DEFAULT_SCALE

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from aptos.base.registry import register, subclasses
 from aptos.base.schema import Decay, NonNegative, Positive, StrictModel
 
 
@@ -53,6 +54,8 @@ class Criterion(nn.Module):
 
 
 class Loss(StrictModel):
+    """A loss. Its fields are its `args`, and `head` names the head whose outputs it takes."""
+
     head: ClassVar[str] = "regression"
 
     reduction: Literal["mean", "sum"] = "mean"
@@ -66,6 +69,10 @@ class Loss(StrictModel):
         return Criterion(self.each, self.reduction)
 
 
+LOSSES = subclasses("loss", Loss)
+
+
+@register("loss", "mse")
 class MSE(Loss):
     """Squared error."""
 
@@ -73,6 +80,7 @@ class MSE(Loss):
         return (outputs[:, 0] - targets) ** 2
 
 
+@register("loss", "l1")
 class L1(Loss):
     """Absolute error."""
 
@@ -80,6 +88,7 @@ class L1(Loss):
         return (outputs[:, 0] - targets).abs()
 
 
+@register("loss", "smooth_l1")
 class SmoothL1(Loss):
     """Squared for small errors, absolute for large ones."""
 
@@ -90,6 +99,7 @@ class SmoothL1(Loss):
         return F.smooth_l1_loss(outputs[:, 0], targets, beta=self.beta, reduction="none")
 
 
+@register("loss", "robust")
 class Robust(Loss):
     """Barron's general robust loss."""
 
@@ -127,6 +137,7 @@ class AdaptiveBarron(nn.Module):
         return barron(targets - outputs[:, 0], alpha, scale) + scale.log() + barron_log_partition(alpha)
 
 
+@register("loss", "robust_adaptive")
 class RobustAdaptive(Loss):
     """Barron's loss, with its shape and scale learned."""
 
@@ -134,6 +145,7 @@ class RobustAdaptive(Loss):
         return Criterion(AdaptiveBarron(), self.reduction)
 
 
+@register("loss", "cross_entropy")
 class CrossEntropy(Loss):
     """Cross-entropy of a logit for each grade."""
 
@@ -147,6 +159,7 @@ class CrossEntropy(Loss):
         )
 
 
+@register("loss", "wasserstein")
 class Wasserstein(Loss):
     """The earth mover's distance between the predicted and the true distribution of grades."""
 
@@ -159,6 +172,7 @@ class Wasserstein(Loss):
         return (gaps**2 if self.quadratic else gaps.abs()).sum(dim=1)
 
 
+@register("loss", "ordinal")
 class Ordinal(Loss):
     """Binary cross-entropy of "above grade k", summed over k."""
 
@@ -169,6 +183,7 @@ class Ordinal(Loss):
         return F.binary_cross_entropy_with_logits(outputs, above, reduction="none").sum(dim=1)
 
 
+@register("loss", "mixed")
 class Mixed(Loss):
     """A weighted sum of a regression and a classification loss, each with its default settings."""
 
@@ -186,16 +201,3 @@ class Mixed(Loss):
         regression = LOSSES[self.regression]().each(outputs[:, :1], targets)
         classification = LOSSES[self.classification]().each(outputs[:, 1:], targets)
         return self.regression_weight * regression + self.classification_weight * classification
-
-
-LOSSES: dict[str, type[Loss]] = {
-    "mse": MSE,
-    "l1": L1,
-    "smooth_l1": SmoothL1,
-    "robust": Robust,
-    "robust_adaptive": RobustAdaptive,
-    "cross_entropy": CrossEntropy,
-    "wasserstein": Wasserstein,
-    "ordinal": Ordinal,
-    "mixed": Mixed,
-}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from aptos.base.base_model import BaseModel
-from aptos.model.backbones import TimmBackbone, build_backbone
+from aptos.model.backbones import BACKBONES, TimmBackbone, build_backbone
 from aptos.model.description import ModelDescription
 from aptos.model.fuse_bn import fuse_batch_norms
 from aptos.model.heads import HEADS
@@ -54,7 +54,8 @@ class Grader(BaseModel):
         try:
             width = self._pool_input(self.backbone.eval()(torch.zeros(1, 3, size, size))).shape[1]
         except (RuntimeError, AssertionError) as error:
-            name = self.description.backbone
+            if (name := self.description.backbone) in BACKBONES:
+                raise
             raise AptosError(f"{name} cannot take {size} px ({first_line(error)}). Change data.img_size.") from error
         self.backbone.train()
         return width

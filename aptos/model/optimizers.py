@@ -7,11 +7,14 @@ from typing import Annotated, ClassVar, Self
 import torch
 from pydantic import Field, model_validator
 
+from aptos.base.registry import register, subclasses
 from aptos.base.schema import Count, Decay, LearningRate, NonNegative, Positive, Share, StrictModel
 from aptos.model import ranger
 
 
 class Optimizer(StrictModel):
+    """An optimiser. `make` is its torch class, which gets the fields as arguments."""
+
     make: ClassVar[Callable[..., torch.optim.Optimizer]]
 
     lr: LearningRate = 1e-3
@@ -20,7 +23,11 @@ class Optimizer(StrictModel):
     """Applied to every parameter."""
 
     def build(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
+        """Override it to make groups of parameters. The schedule scales each group's own rate."""
         return type(self).make(parameters, **self.model_dump())
+
+
+OPTIMIZERS = subclasses("optimizer", Optimizer)
 
 
 class _Moments(Optimizer):
@@ -30,6 +37,7 @@ class _Moments(Optimizer):
     """Added to the denominator."""
 
 
+@register("optimizer", "adam")
 class Adam(_Moments):
     """torch's Adam, whose weight decay is an L2 penalty."""
 
@@ -38,6 +46,7 @@ class Adam(_Moments):
     """Use the largest second moment so far."""
 
 
+@register("optimizer", "adamw")
 class AdamW(Adam):
     """torch's AdamW."""
 
@@ -48,12 +57,14 @@ class AdamW(Adam):
     """Applied to every parameter."""
 
 
+@register("optimizer", "radam")
 class RAdam(_Moments):
     """torch's RAdam, with decoupled weight decay."""
 
     make = partial(torch.optim.RAdam, decoupled_weight_decay=True)
 
 
+@register("optimizer", "ranger")
 class Ranger(Optimizer):
     """RAdam inside Lookahead, as in the 2019 project."""
 
@@ -70,6 +81,7 @@ class Ranger(Optimizer):
     """Length of the moving average beyond which the second moment is used."""
 
 
+@register("optimizer", "sgd")
 class SGD(Optimizer):
     """torch's SGD."""
 
@@ -88,6 +100,7 @@ class SGD(Optimizer):
         return self
 
 
+@register("optimizer", "rmsprop")
 class RMSprop(Optimizer):
     """torch's RMSprop."""
 
@@ -102,13 +115,3 @@ class RMSprop(Optimizer):
     """Momentum."""
     centered: bool = False
     """Divide by the gradient's variance instead."""
-
-
-OPTIMIZERS: dict[str, type[Optimizer]] = {
-    "ranger": Ranger,
-    "adam": Adam,
-    "adamw": AdamW,
-    "radam": RAdam,
-    "sgd": SGD,
-    "rmsprop": RMSprop,
-}

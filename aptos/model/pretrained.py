@@ -7,7 +7,16 @@ from unittest.mock import patch
 import timm
 import torch
 
-from aptos.model.backbones import TimmBackbone, has_fixed_size, rename_for, same_network, timm_name, timm_settings
+from aptos.model.backbones import (
+    BACKBONES,
+    OwnBackbone,
+    TimmBackbone,
+    has_fixed_size,
+    rename_for,
+    same_network,
+    timm_name,
+    timm_settings,
+)
 from aptos.model.description import ModelDescription
 from aptos.model.model_file import METADATA_KEY, build_model, require_finite
 from aptos.model.network import Grader
@@ -35,6 +44,8 @@ def _read_foreign(path: Path) -> Weights:
 
 def _match(name: str, img_size: int, tensors: Weights) -> WeightMatch:
     """How `tensors`, named as by either back end or by the architecture's authors, fit timm's network."""
+    if name in BACKBONES:
+        return best_match(tensors, OwnBackbone(name).net.state_dict(), lambda weights: weights)
     # Each family hands timm's loader a converter, which adapts names and resamples position embeddings. Only that is
     # taken: the loader itself does not tell which tensors it found, and succeeds even with none.
     with patch("timm.models._builder.load_pretrained") as loader:
@@ -77,6 +88,8 @@ def _from_file(name: str, img_size: int, path: Path) -> tuple[Weights, str]:
 
 
 def _from_hub(name: str, img_size: int) -> tuple[Weights, str]:
+    if name in BACKBONES:
+        return OwnBackbone(name, pretrained=True).net.state_dict(), f"Starting from the weights that {name} comes with."
     settings = timm_settings(name)
     if not (settings and settings.has_weights):
         base = name.partition(".")[0]

@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
+from aptos.base.registry import register, subclasses
 from aptos.base.schema import Count, Decay, NonNegative, Positive, Share, StrictModel
 
 Whole = Annotated[int, Field(ge=0)]
@@ -27,9 +28,14 @@ class Position(NamedTuple):
 
 
 class Schedule(StrictModel):
+    """A learning-rate schedule. Its fields are its `args`."""
+
     def rate(self, lr: float, at: Position) -> float:
         """The learning rate at a step, given the optimiser's `lr`."""
         raise NotImplementedError
+
+
+SCHEDULES = subclasses("schedule", Schedule)
 
 
 def _fall(done: float, start: float, final: float) -> float:
@@ -41,6 +47,7 @@ def _logistic_fall(u: float) -> float:
     return 1 / (1 + math.exp(u))
 
 
+@register("schedule", "constant")
 class Constant(Schedule):
     """The optimiser's rate throughout."""
 
@@ -48,6 +55,7 @@ class Constant(Schedule):
         return lr
 
 
+@register("schedule", "flat_cosine")
 class FlatCosine(Schedule):
     """A short warm-up, a flat stretch, then a cosine fall."""
 
@@ -63,6 +71,7 @@ class FlatCosine(Schedule):
         return lr * min(1, (at.step + 1) / warmup) * _fall(at.done, self.flat, self.final)
 
 
+@register("schedule", "slow_start")
 class SlowStart(Schedule):
     """A long linear rise, then a cosine fall."""
 
@@ -79,6 +88,7 @@ class SlowStart(Schedule):
         return lr * _fall(at.done, self.peak, self.final)
 
 
+@register("schedule", "cyclical_decay")
 class CyclicalDecay(Schedule):
     """Waves that shrink. The run starts on a crest and ends in a trough."""
 
@@ -94,6 +104,7 @@ class CyclicalDecay(Schedule):
         return lr * (self.floor + (1 - self.floor) * self.decay**waves * (1 + math.cos(2 * math.pi * waves)) / 2)
 
 
+@register("schedule", "StepLR")
 class StepLR(Schedule):
     """As torch's, stepped once an epoch."""
 
@@ -106,6 +117,7 @@ class StepLR(Schedule):
         return lr * self.gamma ** (at.epoch // self.step_size)
 
 
+@register("schedule", "MultiStepLR")
 class MultiStepLR(Schedule):
     """As torch's, stepped once an epoch."""
 
@@ -118,6 +130,7 @@ class MultiStepLR(Schedule):
         return lr * self.gamma ** sum(milestone <= at.epoch for milestone in self.milestones)
 
 
+@register("schedule", "ExponentialLR")
 class ExponentialLR(Schedule):
     """As torch's, stepped once an epoch."""
 
@@ -132,6 +145,7 @@ class RateTable(Schedule):
     """A schedule of 2019: an absolute rate for each epoch, whatever the optimiser's. The last one is held."""
 
 
+@register("schedule", "CosineAnnealingScheduler")
 class CosineAnnealingTable(RateTable):
     """The 2019 table: flat, then a fall that is logistic despite the name. Ignores `lr`."""
 
@@ -149,6 +163,7 @@ class CosineAnnealingTable(RateTable):
         return self.start_lr * _logistic_fall((epoch - self.start_anneal - 0.3 * span) / (0.15 * span))
 
 
+@register("schedule", "WarmupRolloffScheduler")
 class WarmupRolloffTable(RateTable):
     """The 2019 table: a linear rise, then a logistic fall. Ignores `lr`."""
 
@@ -171,6 +186,7 @@ class WarmupRolloffTable(RateTable):
         return self.final_lr + (self.peak_lr - self.final_lr) * fall
 
 
+@register("schedule", "CyclicalDecayScheduler")
 class CyclicalDecayTable(RateTable):
     """The 2019 table: a sine wave that shrinks. Ignores `lr`."""
 
@@ -189,17 +205,3 @@ class CyclicalDecayTable(RateTable):
         epoch = min(at.epoch, self.n_epochs - 1)
         wave = 1 + math.sin(2 * math.pi * self.n_periods * epoch / (self.n_epochs - 1))
         return self.offset + self.amplitude / 2 * self.gamma**epoch * wave
-
-
-SCHEDULES: dict[str, type[Schedule]] = {
-    "flat_cosine": FlatCosine,
-    "slow_start": SlowStart,
-    "cyclical_decay": CyclicalDecay,
-    "constant": Constant,
-    "StepLR": StepLR,
-    "MultiStepLR": MultiStepLR,
-    "ExponentialLR": ExponentialLR,
-    "CosineAnnealingScheduler": CosineAnnealingTable,
-    "WarmupRolloffScheduler": WarmupRolloffTable,
-    "CyclicalDecayScheduler": CyclicalDecayTable,
-}

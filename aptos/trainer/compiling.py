@@ -26,19 +26,17 @@ def wants_compiling(settings: Training, device_config: DeviceConfig, batches: in
 class CompiledForward:
     """A network's forward pass, compiled for one case only: training all layers at the final size.
 
-    The network itself is not wrapped, so its saved names do not change. `replay` also records the kernels as a CUDA
-    graph, which spares the host their launches but overwrites the gradients of the batch before.
+    The network itself is not wrapped, so its saved names do not change.
     """
 
-    def __init__(self, network: Grader, replay: bool) -> None:
+    def __init__(self, network: Grader) -> None:
         self.network, self.failed = network, False
-        self._compiled = torch.compile(network.forward, dynamic=False, mode="reduce-overhead" if replay else None)
+        self._compiled = torch.compile(network.forward, dynamic=False)
 
     def __call__(self, images: Tensor) -> Tensor:
         network = self.network
         if not (self.failed or network.frozen) and images.shape[-1] == network.description.crop_spec.img_size:
             try:
-                torch.compiler.cudagraph_mark_step_begin()
                 # The backward pass is compiled now too. Left for later, its failure could not be caught here.
                 with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
                     return self._compiled(images)

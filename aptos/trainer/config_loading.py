@@ -1,17 +1,19 @@
 """Loading a config, today's or of 2019, with every check."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, assign, describe_source, parse_overrides
 from aptos.base.schema import validate
+from aptos.images.crops import CROPS
 from aptos.legacy.config import is_legacy, is_legacy_key, translate
-from aptos.trainer.recipe import Recipe
+from aptos.trainer.recipe import SINGLE_PARTS, Recipe
 from aptos.utils.yaml_files import read_yaml
 
-_COMPONENTS = ("loss", "optimizer", "lr_scheduler", "loss_optimizer", "loss_lr_scheduler")
+logger = logging.getLogger(__name__)
 
 
 def _spell_out(tree: dict[str, Any]) -> None:
@@ -20,10 +22,24 @@ def _spell_out(tree: dict[str, Any]) -> None:
         default = Config.model_fields[key].default if key in Config.model_fields else None
         if value is None and key in Config.model_fields:
             del tree[key]
-        elif key in (*_COMPONENTS, "arch") and isinstance(value, str):
+        elif key in (*SINGLE_PARTS, "arch") and isinstance(value, str):
             tree[key] = {"type": value}
-        elif key in _COMPONENTS and isinstance(value, dict) and default is not None:
+        elif key in SINGLE_PARTS and isinstance(value, dict) and default is not None:
             value.setdefault("type", default.type)
+
+
+def _without_unfit_paint(config: Config, where: object) -> Config:
+    """The presets paint, and another crop or scale can still be set on top of one."""
+    settings, crop = config.augmentation, CROPS.named(config.data.crop, f"{where}: data.crop")
+    if settings.paints and not crop.local_contrast:
+        off = [name for name in ("artefacts", "dirt", "lesions") if getattr(settings, name)]
+        why = f"painting needs data.crop {' or '.join(name for name in CROPS if CROPS[name].local_contrast)}"
+    elif settings.lesions and config.data.scale.size != 5:
+        off, why = ["lesions"], "painted lesions need the five-grade scale"
+    else:
+        return config
+    logger.warning(f"Warning: {why}, so augmentation.{' and augmentation.'.join(off)} will be 0.")
+    return config.model_copy(update={"augmentation": settings.model_copy(update=dict.fromkeys(off, 0.0))})
 
 
 def read_config(source: ConfigLike, overrides: Overrides = (), where: object = None) -> Config:
@@ -43,7 +59,8 @@ def read_config(source: ConfigLike, overrides: Overrides = (), where: object = N
     for key, value in pairs:
         assign(tree, key, value)
         _spell_out(tree)
-    return validate(Config, tree, f"{where} with --set" if overrides else where)
+    where = f"{where} with --set" if overrides else where
+    return _without_unfit_paint(validate(Config, tree, where), where)
 
 
 def load_config(source: ConfigLike, overrides: Overrides = ()) -> Config:

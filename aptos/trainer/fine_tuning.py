@@ -9,8 +9,10 @@ import pandas as pd
 
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike
-from aptos.base.preprocessing import NORMALIZATION_2019, Normalization
+from aptos.base.preprocessing import IMAGENET, NORMALIZATION_2019, Normalization
+from aptos.base.registry import is_own
 from aptos.base.run import Run
+from aptos.images.crops import CROPS, crop_signature
 from aptos.images.photographs import without_suffix
 from aptos.inference.checkpoints import load_model
 from aptos.inference.ensemble_folder import is_ensemble
@@ -105,7 +107,7 @@ def chosen_normalization(config: Config, earlier: ModelDescription | None = None
     if isinstance(chosen, Normalization):
         return chosen
     if chosen == "2019":
-        return NORMALIZATION_2019[config.data.crop]
+        return NORMALIZATION_2019.get(config.data.crop, IMAGENET)
     return earlier.normalization if earlier else default_normalization(config.arch.type)
 
 
@@ -138,6 +140,7 @@ def load_initial_weights(config: Config, fold: int, start: Path | None) -> Initi
         backbone=config.arch.type,
         **args.model_dump(exclude={"pretrained"}),
         crop_spec=config.data.crop_spec,
+        crop_signature=crop_signature(config.data.crop) if is_own(CROPS[config.data.crop].cut) else None,
         normalization=chosen_normalization(config, before),
         scale=config.data.scale,
         name=config.name,

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import torch
 
 from aptos.base.base_trainer import DivergedError
 from aptos.base.config import Config
+from aptos.base.plugin_files import load_plugins
 from aptos.base.run import Run, RunRecord
 from aptos.data_loader.batches import TrainingBatches
 from aptos.data_loader.folds import FoldRows, fold_rows
@@ -20,6 +22,7 @@ from aptos.model.network import Grader
 from aptos.model.schedules import RateTable
 from aptos.trainer.fine_tuning import InitialWeights, load_initial_weights, seen_before
 from aptos.trainer.fold_scoring import finish_fold
+from aptos.trainer.own_code import check_same_plugins, files_to_import
 from aptos.trainer.recipe import Recipe
 from aptos.trainer.results import finish_run
 from aptos.trainer.run_setup import (
@@ -57,9 +60,9 @@ def _doubtful_settings(parts: FoldRows, config: Config) -> Iterator[str]:
             f"training.batch_size is {training.batch_size:,}, but there are only {len(parts.training):,} photographs "
             "to train on, so a batch repeats them. Lower it."
         )
-    if training.freeze_epochs > training.epochs:
+    if training.freeze_epochs >= training.epochs:
         yield (
-            f"training.freeze_epochs is {training.freeze_epochs:,}, more than training.epochs ({training.epochs:,}), "
+            f"training.freeze_epochs is {training.freeze_epochs:,}, no fewer than training.epochs ({training.epochs:,}), "
             "so only the head is trained and the backbone never is."
         )
     if config.sampler.clinic_balance and not data.clinics:
@@ -144,8 +147,10 @@ class Job:
                 self.run.fold(fold).update_record(diverged=str(error).strip())
             raise
 
-    def train_apart(self, fold: int, alone: bool) -> None:
-        """In a new process, which has yet to set its device up."""
+    def train_apart(self, fold: int, alone: bool, plugins: list[Path]) -> None:
+        """In a new process, which has yet to import the user's code and to set its device up."""
+        load_plugins(plugins)
+        check_same_plugins(self.run, self.config)
         device_config = DeviceConfig.pick(self.config.device, self.config.training.precision)
         replace(
             self, device_config=device_config, advice=_MEMORY_ADVICE if alone else _SHARED_MEMORY_ADVICE
@@ -155,7 +160,11 @@ class Job:
         # The threads do not depend on how many folds are left, so that a continued run does the same arithmetic.
         if (jobs := min(self.jobs, len(self.record.folds))) > 1:
             self.starts.clear()
-            calls = {self.run.fold(fold).path.name: partial(self.train_apart, fold, len(folds) == 1) for fold in folds}
+            plugins = files_to_import(self.config, "--jobs")
+            calls = {
+                self.run.fold(fold).path.name: partial(self.train_apart, fold, len(folds) == 1, plugins)
+                for fold in folds
+            }
             run_in_processes(calls, jobs, threads=max(1, torch.get_num_threads() // jobs))
         else:
             for fold in folds:

@@ -19,7 +19,7 @@ ALPHA = 0.1  # the shares come from Beta(ALPHA, ALPHA), so most are near 0 or 1
 
 
 def mix_styles(features: Tensor, chance: float) -> Tensor:
-    """(B, C, H, W) features. All is drawn on their device, without a branch, so that a CUDA graph can hold it."""
+    """(B, C, H, W) features. All is drawn on their device, without a branch."""
     number = len(features)
     mean, spread = channel_statistics(features.detach())[..., None, None].unbind(1)
     alpha, partners = mean.new_full((number, 1, 1, 1), ALPHA), torch.rand(number, device=mean.device).argsort()
@@ -34,7 +34,8 @@ def mixed_stages(network: Grader) -> list[nn.Module]:
     """One pass shows whether they give maps with the channels first."""
     backbone, training, outputs = network.backbone, network.backbone.training, []
     stages = [stage for stage in getattr(backbone.net, "feature_info", []) if stage["reduction"] in STRIDES]
-    modules = [backbone.net.get_submodule(stage["module"]) for stage in stages]
+    named = dict(backbone.net.named_modules())  # HRNet lists a stage that it does not have
+    modules = [named[stage["module"]] for stage in stages if stage["module"] in named]
     with ExitStack() as stack:
         for module in modules:
             stack.enter_context(module.register_forward_hook(lambda _, __, output: outputs.append(output)))

@@ -19,7 +19,7 @@ def _likely_place(path: Path, run: Run) -> Path | None:
 
 def check_data_in_place(run: Run, config: Config, command: str) -> None:
     """Refuse data that is not where the config says, and spell out how `command` can name its new place."""
-    lost = {key: path for key, path in input_paths(config).items() if key.startswith("data.") and not path.exists()}
+    lost = {key: path for key, path in input_paths(config).items() if not key.startswith("arch.") and not path.exists()}
     if lost:
         sets = [
             "--set " + shlex.quote(f"{key}={_likely_place(path, run) or 'NEW_PLACE'}") for key, path in lost.items()

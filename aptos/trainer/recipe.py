@@ -1,15 +1,28 @@
 """The parts that a config names, looked up and checked before any work starts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+from aptos.base.callback import CALLBACKS, Callback
 from aptos.base.config import Config
-from aptos.base.schema import Component, resolve
-from aptos.model.backbones import check_backbone, has_fixed_size
+from aptos.base.registry import is_own, resolve
+from aptos.base.schema import Component, StrictModel
+from aptos.data_loader.transforms import TRANSFORMS, Transform
+from aptos.images.crops import CROPS
+from aptos.model.backbones import backbone_definition, check_backbone, has_fixed_size
 from aptos.model.heads import HEADS
 from aptos.model.losses import LOSSES, Loss
 from aptos.model.optimizers import OPTIMIZERS, Optimizer
 from aptos.model.schedules import SCHEDULES, Schedule
+from aptos.trainer.callbacks import implied_callbacks
 from aptos.utils.errors import AptosError
+
+SINGLE_PARTS = ("loss", "optimizer", "lr_scheduler", "loss_optimizer", "loss_lr_scheduler")
+
+
+def _filled(component: Component, part: StrictModel) -> Component:
+    return Component(type=component.type, args=part.model_dump(mode="json"))
 
 
 def _loss_component(config: Config) -> Component:
@@ -23,6 +36,8 @@ class Recipe:
     lr_scheduler: Schedule
     loss_optimizer: Optimizer
     loss_lr_scheduler: Schedule
+    transforms: list[Transform]
+    callbacks: list[Callback]  # those that the config lists, and then those that its other settings imply
 
     @classmethod
     def of(cls, config: Config, where: object = "config") -> "Recipe":
@@ -36,20 +51,29 @@ class Recipe:
                 f"{where}: loss.type {_loss_component(config).type!r} needs arch.args.head: {loss.head}, "
                 f"but the head is {head}. Change the head, or choose from: {fitting}."
             )
+        callbacks = config.training.callbacks + implied_callbacks(config.training)
         return cls(
             loss,
             resolve(OPTIMIZERS, config.optimizer, "optimizer", where),
             resolve(SCHEDULES, config.lr_scheduler, "lr_scheduler", where),
             resolve(OPTIMIZERS, config.loss_optimizer or config.optimizer, "loss_optimizer", where),
             resolve(SCHEDULES, config.loss_lr_scheduler or config.lr_scheduler, "loss_lr_scheduler", where),
+            [
+                resolve(TRANSFORMS, one, f"augmentation.extra.{n}", where)
+                for n, one in enumerate(config.augmentation.extra)
+            ],
+            [resolve(CALLBACKS, one, f"training.callbacks.{n}", where) for n, one in enumerate(callbacks)],
         )
 
     def spelled_out(self, config: Config) -> Config:
         """The config with the defaults of its parts filled in, so that a saved run does not depend on them."""
-        named = {key: getattr(config, key) for key in vars(self)} | {"loss": _loss_component(config)}
-        filled = {
-            key: Component(type=part.type, args=getattr(self, key).model_dump(mode="json"))
-            for key, part in named.items()
-            if part is not None
-        }
+        named = {key: getattr(config, key) for key in SINGLE_PARTS} | {"loss": _loss_component(config)}
+        filled = {key: _filled(one, getattr(self, key)) for key, one in named.items() if one is not None}
         return config.model_copy(update=filled)
+
+
+def own_parts(config: Config) -> list[Callable[..., Any]]:
+    """The functions and classes of the user's that the config names."""
+    recipe = Recipe.of(config)
+    parts = [*(getattr(recipe, key) for key in SINGLE_PARTS), *recipe.transforms, *recipe.callbacks]
+    return list(filter(is_own, [CROPS[config.data.crop].cut, backbone_definition(config.arch.type), *map(type, parts)]))

@@ -15,6 +15,7 @@ from aptos.base.config_files import absolute_paths, config_text, differences, in
 from aptos.base.output_folders import RUN_FOLDER, check_folder, holds_earlier, lies_inside, real_path
 from aptos.base.run import RECORD, Run, RunRecord
 from aptos.trainer.config_loading import load_config
+from aptos.trainer.own_code import plugin_hashes
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError, ProblemsError
 from aptos.utils.files import (
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 # Settings that cannot change the weights. The data may move, because it is compared by content.
 _FREE_KEYS = re.compile(
     r"(device|save_dir|data\.(workers|cache_dir|train\.\d+\.(labels|images))"
-    r"|training\.(save_minutes|tensorboard)|testing\.\w+) "
+    r"|training\.(save_minutes|tensorboard|compile)|testing\.\w+) "
 )
 _WHAT_CHANGED = {"digest": "its photograph", "target": "its grade"}
 _SUCCESSOR = ".new"
@@ -78,7 +79,8 @@ def run_fingerprint(config: Config, rows: pd.DataFrame, start: Path | None) -> s
     plainest = Config.model_validate({"data": {"train": [{"labels": "", "images": ""}]}})
     settings = config_changes(plainest, config.model_copy(update={"name": plainest.name}), data_too=False)
     photographs = rows[["id_code", "digest", "target", "fold"]].to_csv(index=False, lineterminator="\n")
-    return hashlib.sha256(json.dumps([sorted(settings), photographs, start is None]).encode()).hexdigest()[:32]
+    code = sorted(plugin_hashes(config).values())
+    return hashlib.sha256(json.dumps([sorted(settings), photographs, start is None, *code]).encode()).hexdigest()[:32]
 
 
 def write_setup(run: Run, config: Config, record: RunRecord, rows: pd.DataFrame) -> None:
@@ -133,6 +135,7 @@ def config_changes(before: Config, now: Config, data_too: bool = True) -> list[s
     for tree in trees:
         if isinstance(tree["arch"]["args"]["pretrained"], str):
             tree["arch"]["args"]["pretrained"] = "a file"
+        tree["augmentation"]["outlines"] = tree["augmentation"]["outlines"] and "a folder"
     return [line for line in differences(trees[0], trees[1]) if not _FREE_KEYS.match(line)]
 
 

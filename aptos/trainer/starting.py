@@ -17,6 +17,7 @@ from aptos.trainer.config_loading import load_config
 from aptos.trainer.fine_tuning import load_initial_weights, start_digest
 from aptos.trainer.job import Job
 from aptos.trainer.moved_runs import check_data_in_place, follow_move, with_moved_paths
+from aptos.trainer.own_code import check_same_plugins, files_to_import, plugin_hashes
 from aptos.trainer.run_setup import (
     check_destination,
     check_same_config,
@@ -46,11 +47,13 @@ def chosen_folds(fold: Folds, config: Config) -> list[int]:
     return sorted(set(map(int, chosen)))
 
 
-def _check_jobs(jobs: int, process_group: ProcessGroup) -> None:
+def _check_jobs(jobs: int, process_group: ProcessGroup, config: Config) -> None:
     if not isinstance(jobs, int) or jobs < 1:
         raise AptosError(f"--jobs cannot be {jobs!r}. Give a whole number, 1 or more.")
     if jobs > 1 and process_group.size > 1:
         raise AptosError("--jobs gives each fold one process, and torchrun gives it several. Use one or the other.")
+    if jobs > 1:
+        files_to_import(config, "--jobs")
 
 
 def _check_fold(parts: FoldRows, config: Config) -> None:
@@ -69,13 +72,14 @@ def new_job(config: Config, out: PathLike | None, fold: Folds, start: Path | Non
     folds, saved = chosen_folds(fold, config), absolute_paths(config)
     device_config = DeviceConfig.pick(config.device, config.training.precision)
     process_group = init_process_group(device_config.device)
-    _check_jobs(jobs, process_group)
+    _check_jobs(jobs, process_group, config)
     process_group.on_rank_zero(lambda: check_destination(out, config, start, overwrite))
     record = RunRecord(
         folds=folds,
         config=saved.model_dump(mode="json"),
         processes=process_group.size,
         start=start,
+        plugins=plugin_hashes(config),
         start_digests={number: start_digest(config, start, number) for number in folds},
     )
 
@@ -96,14 +100,20 @@ def continued_job(run: Run, fold: Folds | None, config: ConfigLike | None, overr
     check_folds(run)
     if (newer := successor(run)).exists and newer.record.replacing:
         logger.warning(f"Warning: this is the earlier run. To go on with its replacement: {newer.continue_command}")
-    before = load_config(record.config)
+    try:
+        before = load_config(record.config)
+    except AptosError as error:
+        raise AptosError(
+            f"{error}\nThe run's own command is: {run.continue_command}" if record.plugins else error
+        ) from None
     settings = absolute_paths(load_config(run.config_file if config is None else config, overrides))
     check_same_config(run, settings)
+    check_same_plugins(run, settings)
     settings = with_moved_paths(before, settings)
     start = record.start and follow_move(record.start, before, settings)
     device_config = DeviceConfig.pick(settings.device, settings.training.precision)
     process_group = init_process_group(device_config.device)
-    _check_jobs(jobs, process_group)
+    _check_jobs(jobs, process_group, settings)
     folds = sorted({*record.folds, *([] if fold is None else chosen_folds(fold, settings))})
     more = "" if fold is None else f" --fold {','.join(map(str, folds))}"
     check_data_in_place(run, settings, run.continue_command + more)
@@ -122,5 +132,5 @@ def continued_job(run: Run, fold: Folds | None, config: ConfigLike | None, overr
     rows = process_group.on_rank_zero(lambda: prepare_rows(settings.data))
     rows = with_stored_folds(run, rows)
     changes = {"folds": folds, "start": start, "start_digests": digests, "config": settings.model_dump(mode="json")}
-    record = record.model_copy(update=changes)
+    record = record.model_copy(update=changes | {"plugins": plugin_hashes(settings)})
     return Job(run, settings, record, rows, device_config, process_group, jobs)

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.tensorboard import SummaryWriter
 
 from aptos.base.base_trainer import BaseTrainer, DivergedError, Figures
 from aptos.base.config import Config
@@ -32,7 +30,6 @@ from aptos.trainer.early_stages import EarlyStages
 from aptos.trainer.ema import MovingAverage
 from aptos.trainer.mixstyle import use_mixstyle
 from aptos.trainer.recipe import Recipe
-from aptos.trainer.replay import ReplayedPasses
 from aptos.trainer.running_metrics import RunningMetrics
 from aptos.utils.devices import DeviceConfig, Readback, send, training_kernels
 from aptos.utils.errors import AptosError
@@ -82,7 +79,9 @@ class Trainer(BaseTrainer):
     ) -> None:
         settings, process_group = config.training, batches.process_group
         monitor = settings.monitor or ("val_qwk" if len(validation) else "loss")
-        super().__init__(settings, folder, batches.epoch_steps, monitor, process_group)
+        recipe = Recipe.of(config)
+        super().__init__(settings, folder, batches.epoch_steps, monitor, process_group, recipe.callbacks)
+        self.fold, self.transforms = network.description.fold, recipe.transforms
         self.config, self.device_config, self.batches = config, device_config, batches
         # With folds by clinic, each training clinic is validated apart, and counts equally.
         parts = [rows for _, rows in validation.groupby("clinic")] if config.data.fold_by == "clinic" else [validation]
@@ -91,7 +90,6 @@ class Trainer(BaseTrainer):
             CropDataset(rows.iloc[process_group.rank :: process_group.size], config.data) for rows in parts if len(rows)
         ]
 
-        recipe = Recipe.of(config)
         self.network, self.criterion = device_config.place(network), recipe.loss.build().to(device_config.device)
         if device_config.is_cpu and device_config.dtype != torch.float16:
             tune_layers(self.network)
@@ -99,17 +97,11 @@ class Trainer(BaseTrainer):
             use_mixstyle(self.network, settings.mixstyle)
         self.early = EarlyStages(self.network, settings.freeze_stages) if settings.freeze_stages else None
         faster: Callable[[Tensor], Tensor] | None = self.early
-        replay = device_config.device.type == "cuda" and batches.per_step == 1
-        if compiled := wants_compiling(
-            settings, device_config, settings.epochs * self.epoch_steps * settings.accumulate
-        ):
-            faster = CompiledForward(self.network, replay)
+        if wants_compiling(settings, device_config, settings.epochs * self.epoch_steps * settings.accumulate):
+            faster = CompiledForward(self.network)
         self.objective: nn.Module = Objective(self.network, self.criterion, device_config, faster)
-        self.replayed: ReplayedPasses | None = None
-        if replay and settings.compile and not compiled:
-            self.replayed = ReplayedPasses(self.objective, device_config.device)
         self.optimizers = [
-            (optimizer.build(parameters), optimizer.lr, schedule)
+            (built := optimizer.build(parameters), [group["lr"] for group in built.param_groups], schedule)
             for module, optimizer, schedule in (
                 (self.network, recipe.optimizer, recipe.lr_scheduler),
                 (self.criterion, recipe.loss_optimizer, recipe.loss_lr_scheduler),
@@ -120,7 +112,7 @@ class Trainer(BaseTrainer):
         self.ema = MovingAverage(self.network, settings.ema) if settings.ema else None
         self.metrics = RunningMetrics(config.data.scale, device_config.device)
         self._earlier_totals = Readback(self.metrics.totals)
-        self.curves: SummaryWriter | None = None
+        self.inputs, self.loss = torch.empty(0), torch.empty(0)  # of the last batch, for callbacks
         self.stream: Iterator[Batch] = iter(())
 
     @property
@@ -141,18 +133,15 @@ class Trainer(BaseTrainer):
                 self.device_config.device.type == "cuda"
             ):  # or pinning memory and compiling would open the first card too
                 stack.enter_context(torch.cuda.device(self.device_config.device))
-                gc.collect()  # an earlier fold's CUDA objects must not be freed in a loader worker, or while recording
+                gc.collect()  # an earlier fold's CUDA objects must not be freed in a loader worker
             self.stream = stack.enter_context(closing(self.batches.stream(self.step, self.device_config.device)))
-            if self.settings.tensorboard and self.process_group.is_rank_zero:
-                writer = SummaryWriter(str(self.folder.path / "tensorboard"), purge_step=len(self.history) + 1)
-                self.curves = stack.enter_context(writer)
             try:
                 yield
             except RuntimeError as error:  # torch raises this from a signal handler, wherever the loop is
                 if "DataLoader worker" not in str(error):
                     raise
                 raise AptosError(
-                    "A loader worker died, most often for lack of memory or of space in /dev/shm. "
+                    "A loader worker died, most often for lack of memory. "
                     f"Go on with `aptos train --continue {self.folder.path.parent} --set data.workers=0`."
                 ) from error
 
@@ -174,7 +163,6 @@ class Trainer(BaseTrainer):
         self._set_modes(at)
         rng = generator(Stream.STEP, *self.batches.seed, self.step, self.process_group.rank)
         seed_torch(rng)
-        passes = partial(self.replayed, self._passes) if self.replayed else self._passes
 
         for remaining in reversed(range(self.settings.accumulate)):
             images, targets = self._inputs(next(self.stream), at, rng)
@@ -184,8 +172,10 @@ class Trainer(BaseTrainer):
                 if remaining and isinstance(self.objective, DistributedDataParallel)
                 else nullcontext()
             ):
-                loss, scores = passes(images, targets + send(noise, targets.device))
-            self.metrics.update(self.criterion.total(loss, len(targets)), scores, targets)
+                loss, scores = self.objective(images, targets + send(noise, targets.device))
+                self.scaler.scale(loss / self.settings.accumulate).backward()
+            self.inputs, self.loss = images, loss.detach()
+            self.metrics.update(self.criterion.total(self.loss, len(targets)), scores, targets)
         self._update(at)
         if self.device_config.is_cpu:
             self._check_finite(self.process_group.all_reduce(self.metrics.totals))
@@ -193,31 +183,23 @@ class Trainer(BaseTrainer):
             self._check_finite(self.process_group.all_reduce(self._earlier_totals.value()))
             self._earlier_totals = Readback(self.metrics.totals)
 
-    def _passes(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Forward and backward. Returns the loss and the scores."""
-        loss, scores = self.objective(images, targets)
-        self.scaler.scale(loss / self.settings.accumulate).backward()
-        return loss.detach(), scores
-
     def _inputs(self, batch: Batch, at: Position, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         images, targets = self.device_config.images(batch.crops), send(batch.targets, self.device_config.device)
         if (size := image_size(self.config, at.epoch)) != images.shape[-1]:
             images = F.interpolate(images, size, mode="bilinear", antialias=self.device_config.device.type != "mps")
         background = CROPS[self.config.data.crop].background / 255
-        images = augment(images, self.config.augmentation, rng, background, self.network.mean)
+        images = augment(images, self.config.augmentation, rng, background, self.network.mean, self.transforms)
         if batch.weights is not None:
             weights = send(batch.weights, self.device_config.device)
             images, targets = blend(images, weights), blend(targets, weights)
-        if self.curves and self.step == 0:
-            self.curves.add_images("train/input", images[:16], 1)
         return images, targets
 
     def _update(self, at: Position) -> None:
         if self.settings.clip_norm:
             self.scaler.unscale_(self.optimizers[0][0])
             nn.utils.clip_grad_norm_(self.network.parameters(), self.settings.clip_norm)
-        for optimizer, lr, schedule in self.optimizers:
-            for group in optimizer.param_groups:
+        for optimizer, rates, schedule in self.optimizers:
+            for group, lr in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = schedule.rate(lr, at)
             self.scaler.step(optimizer)
             optimizer.zero_grad()
@@ -241,11 +223,6 @@ class Trainer(BaseTrainer):
         if self.validation:
             parts = pd.DataFrame([self.metrics.figures(self._validate(crops), "val_") for crops in self.validation])
             results |= {str(key): float(part.sum() if key == "val_n" else part.mean()) for key, part in parts.items()}
-        if self.curves:
-            for key, value in results.items():
-                tag = f"valid/{key.removeprefix('val_')}" if key.startswith("val_") else f"train/{key}"
-                self.curves.add_scalar(tag, value, len(self.history) + 1)
-            self.curves.flush()
         return results
 
     @torch.no_grad()

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from aptos.trainer.replay import ReplayedPasses
 from helpers import same_weights, tiny_config, tiny_model_file
 from kaggle_mounts import APTOS, ensemble, make_test_set, mount_weights, run_script  # noqa: F401
 from safetensors.torch import load_file
@@ -14,7 +15,6 @@ from safetensors.torch import load_file
 import aptos
 from aptos import main
 from aptos.base.run import Run
-from aptos.trainer.replay import ReplayedPasses
 from aptos.trainer.trainer import Trainer
 
 pytestmark = pytest.mark.gpu

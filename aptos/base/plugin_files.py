@@ -1,0 +1,70 @@
+"""Users' own files of code: importing them, and telling whether one has changed.
+
+Only `--plugin FILE` names a file to import. Configs and stored files hold names and hashes, and never cause an import.
+"""
+
+import ast
+import hashlib
+import sys
+import traceback
+import uuid
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib.util import find_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from aptos.utils.errors import AptosError
+from aptos.utils.files import PathLike
+
+LOADED: list[Path] = []  # by `load_plugins`, so that other processes can do the same
+_PREFIX = "aptos_plugin_"
+
+
+def load_plugins(files: Iterable[PathLike]) -> None:
+    """Run each file as a module. As for a script, the files beside it can be imported."""
+    for path in (Path(file).resolve() for file in files):
+        if path.suffix != ".py" or not path.is_file():
+            raise AptosError(f"--plugin {path}: no such Python file. Name the .py file that registers your parts.")
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        # Under its own name, unless that is a library's, so that another of the user's files can import it.
+        spec = find_spec(path.stem) if path.stem.isidentifier() and path.stem != "__main__" else None
+        name = path.stem if spec and spec.origin == str(path) else _PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:8]
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__, module.__spec__ = str(path), spec_from_file_location(name, path)
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # from the source: a .pyc may miss a quick edit
+        if path not in LOADED:
+            LOADED.append(path)
+
+
+def file_of(definition: Callable[..., Any]) -> Path | None:
+    """None for a part of a notebook or of the running script, which no other process can import."""
+    file = getattr(sys.modules.get(definition.__module__), "__file__", None)
+    return Path(file).resolve() if file and definition.__module__ != "__main__" else None
+
+
+def with_neighbours(file: Path) -> list[Path]:
+    """A file, and the files beside it that it imports, directly or not."""
+    found = [file]
+    for path in found:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [one.name for one in node.names]
+                for name in {module.partition(".")[0] for module in modules} - {"aptos", ""}:
+                    near = [*file.parent.glob(f"{name}.py"), *sorted(file.parent.glob(f"{name}/**/*.py"))]
+                    found += [one for one in near if one not in found]
+    return found
+
+
+@cache
+def code_hash(definition: Callable[..., Any]) -> str:
+    """Of the code behind a user's part, as it is when the part is first used. Without a file, it is new for each definition."""
+    if (file := file_of(definition)) is None:
+        return uuid.uuid4().hex
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(with_neighbours(file)))).hexdigest()
+
+
+def raised_in_plugin(error: BaseException) -> bool:
+    return any(Path(frame.filename) in LOADED for frame in traceback.extract_tb(error.__traceback__))
