@@ -11,10 +11,10 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from aptos.analysis.ensembles import Group
 from aptos.base.adaptation import METHOD_SETTINGS
 from aptos.base.config import Config, Source
 from aptos.base.schema import Component, StrictModel
-from aptos.main.ensembles import Group
 from aptos.model.losses import LOSSES
 from aptos.model.optimizers import OPTIMIZERS
 from aptos.model.schedules import SCHEDULES

@@ -24,7 +24,7 @@ from aptos.inference.stream import CropStream, Images
 from aptos.inference.views import VIEW_COUNTS, view_count
 from aptos.labels.label_files import read_labels
 from aptos.metrics.figures import or_none, paired_difference, qwk
-from aptos.model.provenance import was_trained_on
+from aptos.base.provenance import was_trained_on
 from aptos.utils.errors import AptosError, pluralize, suggest
 from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads

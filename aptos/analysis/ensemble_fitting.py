@@ -10,19 +10,24 @@ from aptos.base.grades import GradeScale
 from aptos.base.run import Run
 from aptos.metrics.cut_points import PARTS, CutChoice, choose_cut_points, cross_parts, cut_each_fold
 from aptos.metrics.ensemble_weights import fit_weights
+from aptos.metrics.thresholds import cross_thresholds, threshold_for_all
 
 
 class EnsembleFit(NamedTuple):
     scores: np.ndarray  # of the photographs, each by weights that never saw it
     weights: np.ndarray  # for new photographs
     cuts: CutChoice
+    thresholds: np.ndarray  # for each photograph, a referral threshold that never saw it
     notes: list[str]
 
 
 def fit_across_parts(
     rows: pd.DataFrame, scores: np.ndarray, scale: GradeScale, clinics: np.ndarray | None = None
 ) -> EnsembleFit:
-    """`scores` is (photographs, runs), and `rows` has `target` and `group`. With `clinics`, each counts equally."""
+    """`scores` is (photographs, runs), and `rows` has `target`, `group` and `clinic`.
+
+    With `clinics`, each counts equally.
+    """
     truth, groups = rows["target"].to_numpy(), rows["group"].to_numpy()
 
     def weights_of(seen: np.ndarray) -> np.ndarray:
@@ -39,7 +44,8 @@ def fit_across_parts(
     for seen, unseen in cross_parts(groups):
         held_out[unseen] = rescore(seen)[unseen]
     cuts = choose_cut_points(held_out, truth, groups, scale, rescore=rescore, clinics=clinics)
-    return EnsembleFit(held_out, weights_of(np.arange(len(rows))), cuts, [])
+    thresholds = cross_thresholds(rows.assign(score=held_out), scale, cuts.cut_points)
+    return EnsembleFit(held_out, weights_of(np.arange(len(rows))), cuts, thresholds, [])
 
 
 def _common_slice(runs: Sequence[Run], clinic: str) -> tuple[pd.DataFrame, np.ndarray]:
@@ -59,7 +65,7 @@ def fit_by_clinic(runs: Sequence[Run], rows: pd.DataFrame, scores: np.ndarray, s
     New photographs get the mean of the clinics' weights.
     """
     held_out, folds = np.empty(len(rows)), rows["fold"].to_numpy()
-    weights, per_fold, notes = [], {}, []
+    weights, per_fold, notes, thresholds = [], {}, [], np.empty(len(rows))
     for fold in sorted(set(folds.tolist())):
         clinic = rows.loc[folds == fold, "clinic"].iloc[0]
         part, part_scores = _common_slice(runs, clinic)
@@ -70,8 +76,11 @@ def fit_by_clinic(runs: Sequence[Run], rows: pd.DataFrame, scores: np.ndarray, s
                 "are equal. Train them with the same data.fold_seed and a larger data.validation_share."
             )
         else:
-            _, own, per_fold[fold], _ = fit_across_parts(part, part_scores, scale, part["clinic"].to_numpy(str))
+            _, own, per_fold[fold], *_ = fit_across_parts(part, part_scores, scale, part["clinic"].to_numpy(str))
         held_out[folds == fold] = scores[folds == fold] @ own
+        thresholds[folds == fold] = threshold_for_all(
+            part.assign(score=part_scores @ own), scale, per_fold[fold].cut_points
+        )
         weights.append(own)
     cuts = cut_each_fold(per_fold, held_out, rows["target"].to_numpy(), folds, scale)
-    return EnsembleFit(held_out, np.mean(weights, axis=0), cuts, notes)
+    return EnsembleFit(held_out, np.mean(weights, axis=0), cuts, thresholds, notes)

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from aptos.base.provenance import was_trained_on
 from aptos.base.run import Run
 from aptos.images.photographs import ImageFolder, Photograph, PhotographError
 from aptos.inference.ensemble_folder import is_ensemble
 from aptos.inference.heat_maps import HeatMap, explain_stream
 from aptos.inference.predictor import Predictor, load
-from aptos.model.provenance import was_trained_on
 from aptos.utils.devices import DeviceConfig
 from aptos.utils.errors import AptosError, bullets, pluralize
 from aptos.utils.files import PathLike

@@ -14,11 +14,12 @@ import pandas as pd
 import torch
 
 from aptos.base.callback import Callback
+from aptos.base.checked_files import write_checked
 from aptos.base.config import Training
 from aptos.base.run import FoldFolder
 from aptos.utils.distributed import ProcessGroup
 from aptos.utils.errors import AptosError
-from aptos.utils.files import check_version, write_text
+from aptos.utils.files import check_version
 from aptos.utils.progress import progress
 from aptos.utils.signals import Interrupted, stop_requests
 from aptos.utils.tensor_files import read_torch, write_torch
@@ -140,7 +141,7 @@ class BaseTrainer(ABC):
                 self.write_model(self.folder.best)
             if self.settings.save_period and epoch % self.settings.save_period == 0:
                 self.write_model(self.folder.epoch(epoch))
-            write_text(self.folder.history, pd.DataFrame(self.history).to_csv(index=False))
+            write_checked(self.folder.history, pd.DataFrame(self.history))
         for callback in self.callbacks.values():
             callback.on_epoch(self, dict(self.history[-1]))
         self.save()

@@ -5,10 +5,12 @@ Only `--plugin FILE` names a file to import. Configs and stored files hold names
 
 import ast
 import hashlib
+import importlib
 import sys
 import traceback
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec, spec_from_file_location
 from pathlib import Path
@@ -19,7 +21,20 @@ from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
 
 LOADED: list[Path] = []  # by `load_plugins`, so that other processes can do the same
-_PREFIX = "aptos_plugin_"
+
+
+def _module_name(path: Path) -> str:
+    """The name by which the user's other files can import it, unless that is a library's. Its folder joins the path."""
+    root, name = path.parent, path.stem
+    while (root / "__init__.py").is_file():
+        root, name = root.parent, f"{root.name}.{name}"
+    if str(root) not in sys.path:
+        sys.path.append(str(root))
+    importlib.invalidate_caches()
+    with suppress(ModuleNotFoundError, ValueError):
+        if (spec := find_spec(name)) and spec.origin == str(path):
+            return name
+    return f"aptos_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
 
 
 def load_plugins(files: Iterable[PathLike]) -> None:
@@ -27,11 +42,7 @@ def load_plugins(files: Iterable[PathLike]) -> None:
     for path in (Path(file).resolve() for file in files):
         if path.suffix != ".py" or not path.is_file():
             raise AptosError(f"--plugin {path}: no such Python file. Name the .py file that registers your parts.")
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        # Under its own name, unless that is a library's, so that another of the user's files can import it.
-        spec = find_spec(path.stem) if path.stem.isidentifier() and path.stem != "__main__" else None
-        name = path.stem if spec and spec.origin == str(path) else _PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:8]
+        name = _module_name(path)
         module = sys.modules[name] = ModuleType(name)
         module.__file__, module.__spec__ = str(path), spec_from_file_location(name, path)
         exec(compile(path.read_bytes(), path, "exec"), vars(module))  # from the source: a .pyc may miss a quick edit
@@ -60,7 +71,7 @@ def with_neighbours(file: Path) -> list[Path]:
 
 @cache
 def code_hash(definition: Callable[..., Any]) -> str:
-    """Of the code behind a user's part, as it is when the part is first used. Without a file, it is new for each definition."""
+    """Of the code behind a user's part, when the part is first used. Without a file, each definition has a new one."""
     if (file := file_of(definition)) is None:
         return uuid.uuid4().hex
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(with_neighbours(file)))).hexdigest()

@@ -1,5 +1,6 @@
 """The run folder: where each of its files lives, and how each is read so that a damaged one is named."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterable
@@ -8,36 +9,26 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import pandas as pd
-from pydantic import Field, field_validator
+from pydantic import Field
 
-from aptos.base.grades import GradeScale
+from aptos.base.checked_files import HASHES, checked
 from aptos.base.schema import StrictModel, validate
-from aptos.base.stored_metrics import read_metrics
-from aptos.utils.csv_files import damaged_table, read_frame
-from aptos.utils.errors import AptosError, pluralize
+from aptos.utils.csv_files import read_frame
+from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, read_json, write_json
 
-RUN_VERSION = 2  # version 1 has no fingerprint, no fold.json, and no `clinic` in photographs.csv
+# Version 2 has no plug-ins and no hashes. Version 1 also lacks the fingerprint, fold.json and `clinic`.
+RUN_VERSION = 3
+METRICS_VERSION = 3  # in version 2, `referable` goes by the grade, and oof.csv has no `decision`
 RECORD = "run.json"
 # Everything that a run folder can hold. In these patterns, `#` stands for a number.
 RUN_FILES = (
-    *(RECORD, "config.yml", "folds.csv", "photographs.csv", "oof.csv", "metrics.json", "train.log", ".lock"),
+    *(RECORD, "config.yml", "folds.csv", "photographs.csv", "oof.csv", "metrics.json", "train.log", ".lock", HASHES),
     *(f"fold-#/{name}" for name in ("model.safetensors", "best.safetensors", "epoch-#.safetensors", "last.pt")),
-    *(f"fold-#/{name}" for name in ("fold.json", "history.csv", "scores.csv", "validation.csv")),
+    *(f"fold-#/{name}" for name in ("fold.json", "history.csv", "scores.csv", "validation.csv", HASHES)),
     "fold-#/tensorboard/events.out.tfevents.*",
 )
 _FOLD_NAME = re.compile(r"fold-(0|[1-9][0-9]*)")
-_FOLDS_COLUMNS = {"id_code": str, "diagnosis": int, "group": str, "fold": int}
-_PHOTOGRAPHS_COLUMNS = {"id_code": str, "target": float, "use": str, "camera": str, "digest": str, "path": str}
-_OOF_COLUMNS = {
-    "id_code": str,
-    "score": float,
-    "diagnosis": int,
-    "target": int,
-    "fold": int,
-    "group": str,
-    "camera": str,
-}
 
 
 class RunRecord(StrictModel):
@@ -60,20 +51,6 @@ class RunRecord(StrictModel):
     """By path, the hash of each file of the user's code that the config needs. They are never imported from here."""
     replacing: bool = False
     """It is trained beside an earlier run, whose place it takes when it has finished."""
-
-    @field_validator("config")
-    @classmethod
-    def _has_its_sections(cls, config: dict[str, Any]) -> dict[str, Any]:
-        try:
-            arch, data = config["arch"], config["data"]
-            texts = [config["name"], arch["type"], arch["args"]["head"], data["crop"]]
-            texts += [source[key] for source in data["train"] for key in ("labels", "images")]
-            whole = all(isinstance(text, str) for text in texts) and isinstance(data["img_size"], int)
-        except (KeyError, TypeError):
-            whole = False
-        if not whole:
-            raise ValueError("is damaged. Restore the file from a copy")
-        return config
 
 
 class FoldRecord(StrictModel):
@@ -131,9 +108,8 @@ class FoldFolder:
         write_json(self.path / "fold.json", self.record.model_dump() | changes)
 
     def read_history(self) -> pd.DataFrame:
-        """A row for each epoch. An undefined QWK is an empty cell, so that column is only required to be there."""
-        columns = {"epoch": int, "loss": float, "qwk": str, "seconds": float}
-        return read_frame(self.history, columns, "delete it to do without the fold's learning curves")
+        """A row for each epoch."""
+        return read_frame(checked(self.history, "delete it to do without the fold's learning curves"))
 
 
 class Run:
@@ -198,88 +174,62 @@ class Run:
         begun = [folder for folder in map(self.fold, folds) if folder.history.is_file()]
         return float(sum(folder.read_history()["seconds"].sum() for folder in begun)) / 60
 
-    def _index(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """folds.csv and photographs.csv, which list the same ids and so vouch for each other."""
-        paths = self.path / "folds.csv", self.path / "photographs.csv"
-        folds, photographs = read_frame(paths[0], _FOLDS_COLUMNS), read_frame(paths[1], _PHOTOGRAPHS_COLUMNS)
-        if set(folds["id_code"]) != set(photographs["id_code"]):
-            suspect, other = paths if len(folds) < len(photographs) else paths[::-1]
-            raise damaged_table(suspect, f"it does not list the same photographs as {other.name}")
-        return folds, photographs if "clinic" in photographs else photographs.assign(clinic="")
-
     @property
     def folds(self) -> pd.DataFrame:
         """`id_code`, `diagnosis`, `group` and `fold` of every photograph; fold -1 is never held out."""
-        return self._index()[0]
+        return read_frame(checked(self.path / "folds.csv"))
 
     @property
     def photographs(self) -> pd.DataFrame:
         """`id_code`, `target`, `use`, `camera`, `digest`, `path` and `clinic` of every photograph."""
-        return self._index()[1]
+        rows = read_frame(checked(self.path / "photographs.csv"))
+        return rows if "clinic" in rows else rows.assign(clinic="")
 
-    def _scores_remedy(self, number: int) -> str:
-        return f"delete {self.fold(number).model} and run `{self.continue_command}` to score the fold again"
+    def _scores(self, number: int, path: Path) -> pd.DataFrame:
+        remedy = f"delete {self.fold(number).model} and run `{self.continue_command}` to score the fold again"
+        return read_frame(checked(path, remedy))
 
-    def _scores(self, number: int, path: Path, ids: Iterable[str], **more: type) -> pd.DataFrame:
-        table = read_frame(path, {"id_code": str, "score": float, **more}, self._scores_remedy(number))
-        if (wanted := set(ids)) != (found := set(table["id_code"])):
-            reason = (
-                f"it has {len(found & wanted):,} of fold {number}'s {pluralize(len(wanted), 'photograph')}, "
-                f"and {len(found - wanted):,} that do not belong there"
-            )
-            raise damaged_table(path, reason, self._scores_remedy(number))
-        return table
+    def held_out_scores(self, number: int) -> pd.DataFrame:
+        """`id_code`, `score` and `seen` of a finished fold."""
+        return self._scores(number, self.fold(number).scores)
 
-    def held_out_scores(self, number: int, ids: Iterable[str]) -> pd.DataFrame:
-        """`id_code`, `score` and `seen` of a finished fold, which must have scored exactly `ids`."""
-        return self._scores(number, self.fold(number).scores, ids, seen=bool)
-
-    def validation_scores(self, number: int, ids: Iterable[str]) -> pd.DataFrame:
+    def validation_scores(self, number: int) -> pd.DataFrame:
         """With folds by clinic, `id_code` and `score` of the fold's slice of the training clinics."""
-        if not (wanted := list(ids)):
-            return pd.DataFrame({"id_code": pd.Series(dtype=str), "score": pd.Series(dtype=float)})
-        return self._scores(number, self.fold(number).validation, wanted)
+        return self._scores(number, self.fold(number).validation)
 
     def validation(self, number: int) -> pd.DataFrame:
         """`id_code`, `score`, `target`, `group` and `clinic` of that slice, once the run has its results."""
-        folds, photographs = self._index()
-        rows = folds.rename(columns={"diagnosis": "target"}).merge(photographs[["id_code", "clinic"]])
-        if not (count := self.metrics.get("validated_on", {}).get(str(number))):
+        rows = self.folds.rename(columns={"diagnosis": "target"}).merge(self.photographs[["id_code", "clinic"]])
+        if not self.metrics.get("validated_on", {}).get(str(number)):
             return rows[:0].assign(score=0.0)
-        path, remedy = self.fold(number).validation, self._scores_remedy(number)
-        rows = rows[rows["fold"] != number].merge(read_frame(path, {"id_code": str, "score": float}, remedy))
-        if len(rows) != count:
-            raise damaged_table(path, f"it has {len(rows):,} of the fold's {pluralize(count, 'photograph')}", remedy)
-        return rows
+        return rows.merge(self.validation_scores(number))
 
     @property
-    def _results_remedy(self) -> str:
-        return f"run `{self.continue_command}` to write it again" if self.exists else "make the ensemble again"
+    def oof_file(self) -> Path:
+        """An ensemble's or a calibrated model's lies beside its folder, since people share that."""
+        inside = self.path / "oof.csv"
+        return inside if self.exists or inside.is_file() else oof_beside(self.path)
 
     @property
     def oof(self) -> pd.DataFrame:
         """The held-out photographs: `score`, the predicted `diagnosis` and the true grade, `target`."""
-        path, metrics = self._result("oof.csv"), self.metrics
-        columns = _OOF_COLUMNS | ({"clinic": str} if "per_clinic" in metrics else {})
-        oof, size = read_frame(path, columns, self._results_remedy), GradeScale(**metrics.get("scale", {})).size
-        if len(oof) != metrics["n"]:
-            reason = f"it has {pluralize(len(oof), 'row')}, and metrics.json counts {metrics['n']:,}"
-        elif not oof[["diagnosis", "target"]].isin(range(size)).all(axis=None):
-            reason = f"it holds a grade outside 0 to {size - 1}"
-        elif set(oof["fold"].map(str)) != set(metrics["per_fold"]):
-            reason = "its folds are not those of metrics.json"
-        else:
-            return oof
-        raise damaged_table(path, reason, self._results_remedy)
+        return read_frame(self._result(self.oof_file))
 
     @property
     def metrics(self) -> dict[str, Any]:
-        return read_metrics(self._result("metrics.json"), self.exists, self._results_remedy)
+        return read_json(self._result(self.path / "metrics.json"), METRICS_VERSION)
 
-    def _result(self, name: str) -> Path:
-        if not (self.path / name).is_file():
+    def _result(self, path: Path) -> Path:
+        if not (self.path / "metrics.json").is_file():
             asked = self.record.folds  # first, since it says so if this is no run
             held_out = self.folds["fold"].isin(asked).any()
             fix = f"Finish it with `{self.continue_command}`." if held_out else "It held nothing out."
-            raise AptosError(self.divergence or f"{self.path}: has no {name}. {fix}")
-        return self.path / name
+            raise AptosError(self.divergence or f"{self.path}: has no {path.name}. {fix}")
+        return checked(
+            path, f"run `{self.continue_command}` to write it again" if self.exists else "make the ensemble again"
+        )
+
+
+def oof_beside(folder: PathLike) -> Path:
+    """Where the rows about patients go that belong to a model's folder."""
+    return Path(f"{os.path.abspath(folder)}-oof.csv")  # noqa: PTH100 (a link's own name counts)

@@ -1,17 +1,15 @@
 """The command `aptos calibrate`."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import click
 
+from aptos.cli.adaptation import adaptation_options
 from aptos.cli.options import (
     PATH,
     column_options,
-    device_name,
-    device_option,
-    legacy_model_options,
+    opens_model,
     overwrite_option,
     per_option,
     tta_option,
@@ -28,26 +26,19 @@ from aptos.cli.prediction import on_error_option, quality_options
     "--sensitivity",
     type=float,
     metavar="SHARE",
-    help="Set the referral threshold so that it finds this share of referable cases, such as 0.9.",
+    help="The share of referable cases that the threshold must find. A sample too small to promise it is refused.  "
+    "[default: 0.9, without that promise]",
 )
 @per_option()
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
 @quality_options
 @tta_option
+@adaptation_options
 @on_error_option
 @overwrite_option
-@device_option
-@legacy_model_options
 @column_options
-def calibrate(
-    model: Path,
-    device: str | None,
-    crop: Any,
-    img_size: int | None,
-    columns: dict[str, str],
-    as_json: bool,
-    **options: Any,
-) -> None:
+@opens_model
+def calibrate(columns: dict[str, str], as_json: bool, **options: Any) -> None:
     """Fit a model to a new clinic with a few of its labelled photographs.
 
     IMAGES is the folder of the clinic's photographs, and LABELS has the true grades of some of them. The command fits
@@ -55,11 +46,9 @@ def calibrate(
     referred. It leaves the network's weights alone. DIR is then a MODEL for every command. The figures before and after
     come from patients that the fit did not see.
     """
-    device = device_name(device) or "auto"
     from aptos import main
     from aptos.base.columns import Columns
     from aptos.reporting.calibration import calibration_text
 
-    predictor = main.load(model, device=device, crop=crop, img_size=img_size)
-    report = main.calibrate(predictor, columns=Columns(**columns), **options)
+    report = main.calibrate(columns=Columns(**columns), **options)
     click.echo(json.dumps(report, allow_nan=False) if as_json else calibration_text(report))

@@ -47,7 +47,7 @@ def init(labels: Path | None, images: Path, preset: str, out: Path, columns: dic
     """
     from aptos import main
     from aptos.base.columns import Columns
-    from aptos.main.configs import stage_files
+    from aptos.trainer.presets import stage_files
 
     number = main.init(labels or images, images, out, preset=preset, columns=Columns(**columns), **options)
     files = [str(file) for file in stage_files(out, preset)]

@@ -5,9 +5,12 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from aptos.inference.predictor import Predictor
 
 Command = Callable[..., Any]
 PATH = click.Path(path_type=Path)
@@ -67,6 +70,12 @@ tta_option = click.option(
     "also takes their mirror images.",
 )
 
+fellow_eye_option = click.option(
+    "--fellow-eye",
+    is_flag=True,
+    help="Mix each eye's score with the same patient's other eye. No eye loses a referral by it.",
+)
+
 
 def _grades(context: click.Context, option: click.Parameter, text: str) -> int | list[str]:
     return int(text) if text.strip().isdecimal() else [name.strip() for name in text.split(",")]
@@ -91,6 +100,27 @@ referable_option = click.option(
 def legacy_model_options(command: Command) -> Command:
     size = click.option("--img-size", type=click.IntRange(32, 2048), help="Use this image size, not the model's own.")
     return click.option("--crop", metavar="NAME", help="The crop that a 2019 checkpoint was trained on.")(size(command))
+
+
+def opens_model(command: Command) -> Command:
+    """Adds the options of `aptos.load`, and gives the command its MODEL loaded."""
+
+    @functools.wraps(command)
+    def with_model(model: Path, **options: Any) -> Any:
+        return command(model=take_model(model, options), **options)
+
+    return device_option(legacy_model_options(with_model))
+
+
+def take_model(model: Path, options: dict[str, Any]) -> "Predictor":
+    """Load a model, with those of a command's `options` that are for that. They are taken out."""
+    device = device_name(options.pop("device")) or "auto"
+    from aptos import main
+
+    if options.get("quality_model") and device == "cpu":
+        options["quality_model"] = main.load(options["quality_model"], device=device)
+    own = {name: options.pop(name) for name in ("crop", "img_size", "precision", "runtime") if name in options}
+    return main.load(model, device=device, **own)
 
 
 def device_name(device: str | None) -> str | None:

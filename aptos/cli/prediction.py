@@ -11,13 +11,15 @@ from aptos.cli.options import (
     PATH,
     Command,
     choice,
-    device_name,
     device_option,
+    fellow_eye_option,
     id_options,
     legacy_model_options,
+    opens_model,
     overwrite_option,
     per_option,
     set_option,
+    take_model,
     tta_option,
     with_device,
 )
@@ -62,7 +64,6 @@ def _grading_options(command: Command) -> Command:
             default=None,
             help="Whether the files already hold the crop.  [default: .npy files do]",
         ),
-        device_option,
         click.option(
             "--precision",
             type=choice("fp32", "bf16", "fp16", "auto"),
@@ -77,7 +78,6 @@ def _grading_options(command: Command) -> Command:
             show_default=True,
             help="What runs the networks. On a CPU, auto gives a large job to ONNX Runtime, if that is installed.",
         ),
-        legacy_model_options,
         id_options,
     )
     for option in reversed(options):
@@ -89,12 +89,19 @@ def _grading_options(command: Command) -> Command:
 @click.argument("model", type=PATH, required=False)
 @click.argument("images", type=PATH, required=False)
 @click.option("-o", "--out", type=PATH, default="submission.csv", show_default=True, help="The submission to write.")
-@click.option("--scores", type=PATH, help="Also write each photograph's score and status to this CSV file.")
+@click.option(
+    "--scores",
+    type=PATH,
+    help="The CSV file for each score, status and decision.  "
+    "[default: beside the submission, if there is a decision or a doubt]",
+)
+@overwrite_option
 @per_option()
+@fellow_eye_option
 @click.option(
     "--probabilities",
     is_flag=True,
-    help="Add each grade's probability, p_referable and a decision (refer, routine or retake) to the scores file.",
+    help="Add each grade's probability, and p_referable, to the scores file.",
 )
 @quality_options
 @click.option(
@@ -105,6 +112,8 @@ def _grading_options(command: Command) -> Command:
     help="The grade that --on-error fallback gives to a photograph that cannot be graded.",
 )
 @_grading_options
+@device_option
+@legacy_model_options
 @click.option(
     "-c",
     "--config",
@@ -120,44 +129,38 @@ def predict(
     config: Path | None,
     model_checkpoint: Path | None,
     overrides: tuple[str, ...],
-    device: str | None,
-    precision: str,
-    runtime: str,
-    crop: Any,
-    img_size: int | None,
     columns: dict[str, str],
     **options: Any,
 ) -> None:
     """Grade photographs, and write a submission.
 
     MODEL is a model file, a run folder (its folds are averaged), an ensemble folder, an exported ONNX file or a
-    2019 checkpoint. IMAGES is a folder or one photograph.
+    2019 checkpoint. IMAGES is a folder or one photograph. A calibrated model has its own --per and --tta as defaults.
     """
-    as_in_2019 = config and model_checkpoint and not model
-    if not as_in_2019 and (not images or config or model_checkpoint or overrides):
-        raise click.UsageError("Give either MODEL and IMAGES, or, as in 2019, -c CONFIG and -m MODEL.")
-    if as_in_2019 and (precision, runtime) != ("fp32", "auto"):
-        raise click.UsageError("--precision and --runtime go with MODEL and IMAGES, not with -c.")
-    overrides = with_device(overrides, device)
     from aptos import main
     from aptos.base.columns import Columns
 
-    if (quality := options["quality_model"]) and device_name(device) == "cpu":
-        options["quality_model"] = main.load(quality, device="cpu")
-    if config and model_checkpoint:
-        from aptos.main.legacy import predict_test_set
-
-        stated = [f"{key}={value}" for key, value in (("data.crop", crop), ("testing.img_size", img_size)) if value]
-        if click.get_current_context().get_parameter_source("tta") is ParameterSource.DEFAULT:
-            del options["tta"]
-        predict_test_set(
-            config, model_checkpoint, overrides=[*overrides, *stated], columns=Columns(**columns), **options
-        )
-    else:
-        assert model is not None and images is not None
-        device = device_name(device) or "auto"
-        predictor = main.load(model, device=device, precision=precision, crop=crop, img_size=img_size, runtime=runtime)
+    for name in ("per", "tta"):  # the model or the config may have defaults of its own
+        if click.get_current_context().get_parameter_source(name) is ParameterSource.DEFAULT:
+            del options[name]
+    if model and images and not (config or model_checkpoint or overrides):
+        predictor = take_model(model, options)
         main.predict(predictor, images, columns=Columns(**columns), **options)
+    elif config and model_checkpoint and not model:
+        _predict_as_in_2019(config, model_checkpoint, overrides, columns=Columns(**columns), **options)
+    else:
+        raise click.UsageError("Give either MODEL and IMAGES, or, as in 2019, -c CONFIG and -m MODEL.")
+
+
+def _predict_as_in_2019(config: Path, model: Path, overrides: tuple[str, ...], **options: Any) -> None:
+    if (options.pop("precision"), options.pop("runtime")) != ("fp32", "auto"):
+        raise click.UsageError("--precision and --runtime go with MODEL and IMAGES, not with -c.")
+    overrides = with_device(overrides, options.pop("device"))
+    from aptos.main.legacy import predict_test_set
+
+    stated = {"data.crop": options.pop("crop"), "testing.img_size": options.pop("img_size")}
+    overrides += tuple(f"{key}={value}" for key, value in stated.items() if value)
+    predict_test_set(config, model, overrides=overrides, **options)
 
 
 @click.command("pseudo-label")
@@ -173,27 +176,13 @@ def predict(
 )
 @overwrite_option
 @_grading_options
-def pseudo_label(
-    model: Path,
-    images: Path,
-    device: str | None,
-    precision: str,
-    runtime: str,
-    crop: Any,
-    img_size: int | None,
-    columns: dict[str, str],
-    **options: Any,
-) -> None:
+@opens_model
+def pseudo_label(columns: dict[str, str], **options: Any) -> None:
     """Label photographs with a model's own grades, so that another model can train on them."""
-    device = device_name(device) or "auto"
     from aptos import main
     from aptos.base.columns import Columns
-    from aptos.base.outputs import check_tables
-    from aptos.main.prediction import PSEUDO_LABEL_FILE
 
-    check_tables([options["out"]], [], PSEUDO_LABEL_FILE)  # `--overwrite` is for earlier pseudo-labels alone
-    predictor = main.load(model, device=device, precision=precision, crop=crop, img_size=img_size, runtime=runtime)
-    main.pseudo_label(predictor, images, columns=Columns(**columns), **options)
+    main.pseudo_label(columns=Columns(**columns), **options)
 
 
 @click.command()
@@ -205,6 +194,7 @@ def pseudo_label(
     metavar="IMAGES",
     help="Store 8-bit numbers, fitted to these photographs. The file is smaller but seldom faster, and scores move.",
 )
+@overwrite_option
 @legacy_model_options
 def export(model: Path, out: Path, **options: Any) -> None:
     """Write a model, run or ensemble as one ONNX file.

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from aptos.cli.options import PATH, device_name, device_option, id_options, legacy_model_options
+from aptos.cli.options import PATH, device_name, device_option, id_options, opens_model
 
 
 @click.command()
@@ -43,27 +43,15 @@ def report(run: Path, out: Path, images: Path | None, mistakes: int, device: str
 @click.argument("images", type=PATH)
 @click.option("-o", "--out", type=PATH, metavar="DIR", required=True, help="The folder to write the pictures to.")
 @click.option("--ids", type=PATH, help="Draw only the photographs whose ids are in this CSV file.")
-@device_option
-@legacy_model_options
 @id_options
-def explain(
-    model: Path,
-    images: Path,
-    out: Path,
-    ids: Path | None,
-    device: str | None,
-    crop: Any,
-    img_size: int | None,
-    columns: dict[str, str],
-) -> None:
+@opens_model
+def explain(columns: dict[str, str], **options: Any) -> None:
     """Draw heat maps of the places that raise a photograph's score.
 
     The command writes DIR/ID.heat.png for each photograph. MODEL and IMAGES are as for `predict`, except that MODEL
     cannot be an ONNX file. A map shows what the network used, which need not be where the disease is.
     """
-    device = device_name(device) or "auto"
     from aptos import main
     from aptos.base.columns import Columns
 
-    predictor = main.load(model, device=device, crop=crop, img_size=img_size)
-    main.explain(predictor, images, out, ids=ids, columns=Columns(**columns))
+    main.explain(columns=Columns(**columns), **options)

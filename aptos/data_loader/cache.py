@@ -21,14 +21,17 @@ from aptos.images.crops import CROPS, CROPS_VERSION, crop_photograph, crop_signa
 from aptos.images.degrading import retina_to_degrade
 from aptos.images.duplicates import FINGERPRINT_VERSION, exported_pairs, find_duplicates, fingerprint
 from aptos.images.photographs import Photograph, PhotographError
+from aptos.images.retina import pixel_hash
 from aptos.utils.errors import AptosError
 from aptos.utils.files import atomic_file
 
+FACTS_VERSION = 2
 Entry = dict[str, np.ndarray]
 
 
 class Facts(NamedTuple):
     digest: str
+    pixels: str  # its `pixel_hash`
     camera: str  # "WIDTHxHEIGHT"
     decoded: bool  # now, rather than in an earlier run
 
@@ -71,7 +74,7 @@ def _unchanged(path: Path, digest: str) -> Photograph:
 class Cache:
     def __init__(self, folder: Path, crop_spec: CropSpec) -> None:
         self.crop_spec = crop_spec
-        self._facts = folder / f"facts-v{CROPS_VERSION}.{FINGERPRINT_VERSION}"
+        self._facts = folder / f"facts-v{CROPS_VERSION}.{FINGERPRINT_VERSION}.{FACTS_VERSION}"
         cut = CROPS[crop_spec.crop].cut
         own_code = f"-{_hash(code_hash(cut), crop_signature(crop_spec.crop))}" if is_own(cut) else ""
         self._crops = folder / f"{crop_spec.crop}-{crop_spec.img_size}-{crop_spec.fit}-v{CROPS_VERSION}{own_code}"
@@ -90,7 +93,14 @@ class Cache:
 
     def _write_facts(self, entry: Path, photograph: Photograph) -> Entry:
         facts = {"digest": np.frombuffer(bytes.fromhex(photograph.digest), np.uint8), "size": np.array(photograph.size)}
-        return _write(entry, {**facts, "fingerprint": fingerprint(photograph)})
+        return _write(
+            entry,
+            {
+                **facts,
+                "pixels": np.frombuffer(bytes.fromhex(pixel_hash(photograph)), np.uint8),
+                "fingerprint": fingerprint(photograph),
+            },
+        )
 
     def _write_crop(self, photograph: Photograph, cropped: bool) -> Entry:
         image = crop_photograph(photograph, self.crop_spec, cropped=cropped)
@@ -107,7 +117,7 @@ class Cache:
         if not self._crop_path(digest, cropped).exists():
             photograph = photograph or Photograph(path)
             self._write_crop(photograph, cropped)
-        return Facts(digest, "x".join(map(str, facts["size"])), photograph is not None)
+        return Facts(digest, facts["pixels"].tobytes().hex(), "x".join(map(str, facts["size"])), photograph is not None)
 
     def crop(self, path: Path, cropped: bool, digest: str) -> np.ndarray:
         """The (S, S, 3) uint8 RGB crop of a prepared photograph. A lost or damaged entry is made again."""

@@ -160,8 +160,7 @@ def prepare_rows(data: Data) -> pd.DataFrame:
 
     facts = pd.DataFrame([result for result in results if isinstance(result, Facts)])
     rows = rows.drop(index=list(unusable), columns="skip").reset_index(drop=True)
-    rows = rows.assign(digest=facts["digest"], camera=facts["camera"])
-    cache.tidy(rows["path"], rows["digest"])
+    rows = rows.assign(digest=facts["digest"], pixels=facts["pixels"], camera=facts["camera"])
     # Each origin numbers its own patients. One without an origin may belong to any of them.
     anywhere = set(rows.loc[rows["origin"] == "", "patient"])
     origins = rows["origin"].mask(rows["patient"].isin(anywhere), "")

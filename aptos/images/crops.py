@@ -162,9 +162,9 @@ def contrast_window(mask: np.ndarray, crop_spec: CropSpec) -> np.ndarray:
     return _squared(scaled[top : top + size, left : left + size], crop_spec.model_copy(update={"crop": "none"}))
 
 
-def uncropped(photograph: Photograph, crop_spec: CropSpec, decode: int = 0) -> np.ndarray:
+def uncropped(photograph: Photograph, crop_spec: CropSpec) -> np.ndarray:
     """The part of a photograph that its crop is made from."""
-    image, box = locate(photograph, max(crop_spec.img_size, decode))
+    image, box = locate(photograph, crop_spec.img_size)
     return image if CROPS[crop_spec.crop].whole_frame else image[box]
 
 
@@ -194,14 +194,8 @@ def crop_signature(crop: str) -> tuple[float, ...]:
     return tuple(np.round(figures, 2).ravel().tolist())
 
 
-def crop_photograph(
-    photograph: Photograph, crop_spec: CropSpec, *, cropped: bool | None = None, decode: int = 0
-) -> np.ndarray:
-    """The (size, size, 3) uint8 RGB input of a network.
-
-    A file that `is_cropped` is only resized.
-    Callers that want several sizes pass the largest as `decode`, and the photograph is decoded once.
-    """
+def crop_photograph(photograph: Photograph, crop_spec: CropSpec, *, cropped: bool | None = None) -> np.ndarray:
+    """The (size, size, 3) uint8 RGB input of a network. A file that `is_cropped` is only resized."""
     if is_cropped(photograph.path, cropped):
-        return _squared(scale_to(locate(photograph, max(crop_spec.img_size, decode))[0], crop_spec.img_size), crop_spec)
-    return crop_retina(uncropped(photograph, crop_spec, decode), crop_spec)
+        return _squared(scale_to(locate(photograph, crop_spec.img_size)[0], crop_spec.img_size), crop_spec)
+    return crop_retina(uncropped(photograph, crop_spec), crop_spec)

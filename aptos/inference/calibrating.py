@@ -9,54 +9,50 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from aptos.base.adaptation import read_adaptation
 from aptos.base.columns import Columns
 from aptos.base.grades import to_grades
-from aptos.base.output_folders import ENSEMBLE_FOLDER, check_folder
+from aptos.base.provenance import HASH_COLUMNS
 from aptos.base.statuses import OK
 from aptos.data_loader.folds import name_groups
 from aptos.images.photographs import ImageFolder, Photograph
-from aptos.inference.ensemble_folder import CALIBRATION_REPORT, write_ensemble
+from aptos.images.retina import pixel_hash
+from aptos.inference.ensemble_folder import CALIBRATION_REPORT
 from aptos.inference.referral import with_probabilities
 from aptos.inference.scorer import Scorer
+from aptos.inference.shared_folder import check_shared_folder, write_shared_folder
 from aptos.inference.stream import Images
+from aptos.inference.views import view_count
 from aptos.labels.id_matching import match_ids
 from aptos.labels.label_files import Labels, read_labels
 from aptos.labels.patients import identify, join_scores, join_truth
-from aptos.metrics.calibration_fitting import fit_clinic, referable_needed
+from aptos.metrics.calibration_fitting import fit_clinic
 from aptos.metrics.cut_points import PARTS, cross_parts
 from aptos.metrics.figures import expected_calibration_error, paired_difference, referral_figures, summarize
-from aptos.model.provenance import was_trained_on, with_training_rows
-from aptos.utils.csv_files import write_table
+from aptos.metrics.thresholds import SENSITIVITY, referable_needed
 from aptos.utils.errors import AptosError, pluralize
-from aptos.utils.files import PathLike, atomic_folder, write_json
+from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads
 
 logger = logging.getLogger(__name__)
 
 Predict = Callable[..., pd.DataFrame]
 REPORT_FORMAT = 1
-USUAL_SENSITIVITY = 0.9
 
 
 def _check_sample(
     rows: pd.DataFrame, model: Scorer, labels: PathLike, per: str, sensitivity: float | None
 ) -> list[str]:
     """Refuse a sample that is too small for what was asked. Returns notes on one that is barely enough."""
-    sick, notes = rows[rows["target"] >= model.scale.referable], []
-    needed = referable_needed(sensitivity or USUAL_SENSITIVITY)
-    if len(sick) < needed:
+    sick, notes = rows.loc[rows["target"] >= model.scale.referable, "patient"].nunique(), []
+    if sick < (needed := referable_needed(sensitivity or SENSITIVITY)):
         shortfall = (
-            f"{labels} has {pluralize(len(sick), f'referable {per}')}, and a threshold for a sensitivity of "
-            f"{sensitivity or USUAL_SENSITIVITY:g} needs at least {needed}. Label {needed - len(sick)} more"
+            f"{labels} has {pluralize(sick, 'referable patient')}, and a threshold that can promise a sensitivity of "
+            f"{sensitivity or SENSITIVITY:g} needs at least {needed}. Label {needed - sick} more"
         )
         if sensitivity:
             raise AptosError(f"{shortfall}, or leave out --sensitivity.")
         notes.append(f"{shortfall} before you rely on the referral figures.")
-    elif sensitivity and (patients := sick["patient"].nunique()) < needed:
-        notes.append(
-            f"The referable cases come from only {pluralize(patients, 'patient')}, so the sensitivity on others may "
-            f"fall short. Label {needed - patients} more referable patients."
-        )
     if (patients := rows["patient"].nunique()) < PARTS:
         raise AptosError(f"{labels} has {pluralize(patients, 'patient')}, and calibrating needs {PARTS}. Label more.")
     if missing := sorted(set(range(model.scale.size)) - set(rows["target"])):
@@ -66,7 +62,9 @@ def _check_sample(
 
 def fitted_to(model: Scorer, rows: pd.DataFrame, per: str, sensitivity: float | None) -> Scorer:
     """The same members, calibrated to rows of `score`, `target` and `patient`."""
-    cut_points, calibration = fit_clinic(rows, model.scale, model.cut_points, model.calibration, sensitivity)
+    cut_points, calibration = fit_clinic(
+        rows, model.scale, model.cut_points, model.calibration, sensitivity or SENSITIVITY
+    )
     return Scorer(model.members, cut_points, calibration.model_copy(update={"per": per}))
 
 
@@ -121,32 +119,37 @@ def _sample(labels: Labels, folder: ImageFolder, per: str) -> tuple[pd.DataFrame
     return photographs.dropna(subset="unit").reset_index(drop=True), truth
 
 
+def _hashes(folder: ImageFolder, id_code: str) -> tuple[str, str]:
+    photograph = Photograph(folder.find(id_code))
+    return photograph.digest, pixel_hash(photograph)
+
+
 def _scored_units(
     model: Scorer, predict: Predict, folder: ImageFolder, units: pd.DataFrame, truth: pd.DataFrame, per: str
 ) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
-    """The usable units with `score`, `target` and `patient`; the `digest` of each usable photograph; and notes."""
+    """The usable units with `score`, `target` and `patient`; the hashes of each usable photograph; and notes."""
     files = sorted({file for name in units["id_code"] for file in folder.matches(name)})  # the others need no label
     scores, notes = predict(files or folder.files, ids=units["id_code"].tolist()), []
+    if (seen := scores.get("seen", pd.Series(False, scores.index))).all():
+        raise AptosError(
+            "The model was trained or calibrated on all of these photographs, so they say nothing about new ones. "
+            "Calibrate on others, or start from a model that has not seen them."
+        )
+    scores["status"] = scores["status"].mask(seen, "seen")  # and so it is left out, as one that has no grade is
     usable = scores.loc[scores["status"] == OK, "id_code"]
-    digests = pd.Series(in_threads(lambda name: Photograph(folder.find(name)).digest, usable), usable.index, dtype=str)
-    for verb, fitted in (("trained", [one.description for one in model.members]), ("calibrated", [model.calibration])):
-        if seen := was_trained_on(fitted, digests.to_frame("digest")).sum():
-            notes.append(
-                f"Warning: the model was {verb} on {seen:,} of these photographs, so the figures flatter it. Start "
-                "from a model that has not seen them."
-            )
+    hashes = pd.DataFrame(in_threads(partial(_hashes, folder), usable), usable.index, HASH_COLUMNS, dtype=str)
     if (units["patient"] == "").any():
         notes.append("Where the patient is not known, each photograph counted as a patient of its own.")
     # Copies of one file count as one patient, so that none is scored by a fit on its twin.
     patients = units["unit"].map(truth.set_index("id_code")["patient"])
-    groups = name_groups(patients.tolist(), [patients, digests.reindex(units.index, fill_value="")])
+    groups = name_groups(patients.tolist(), [patients, hashes["pixels"].reindex(units.index, fill_value="")])
     rows = join_scores(scores, units, per, model.cut_points).merge(truth[["id_code", "target"]])
     rows["patient"] = rows["id_code"].map(dict(zip(units["unit"], groups, strict=True)))
     left_out = rows.loc[rows["status"] != OK, "status"]
     causes = "".join(f"; {number:,} {status}" for status, number in left_out.value_counts().items())
     share = f"{len(left_out):,} of {pluralize(len(rows), per)} ({len(left_out) / len(rows):.1%}{causes})"
-    notes.append(f"Not graded, and left out: {share}.")
-    return rows.drop(left_out.index).reset_index(drop=True), digests.to_frame("digest"), notes
+    notes.append(f"Left out: {share}.")
+    return rows.drop(left_out.index).reset_index(drop=True), hashes, notes
 
 
 def calibrate_model(
@@ -170,7 +173,7 @@ def calibrate_model(
     if out is not None:
         photographs = [images] if isinstance(images, str | os.PathLike) else images
         inputs = [labels, *photographs, *(member.origin for member in model.members)]
-        check_folder(out, ENSEMBLE_FOLDER._replace(what="a calibrated model"), inputs, overwrite)
+        check_shared_folder(out, "a calibrated model", inputs, overwrite)
     folder = ImageFolder(images)
     table = read_labels(labels, columns or Columns(), model.scale, images=folder.ids)
     if table.rows["pseudo"].any():
@@ -178,17 +181,22 @@ def calibrate_model(
     units, truth = _sample(table, folder, per)
     _check_sample(truth, model, labels, per, sensitivity)
 
-    rows, digests, notes = _scored_units(model, partial(predict, **options), folder, units, truth, per)
+    views, adaptation = (
+        view_count(options.pop("tta", "rot90")),
+        read_adaptation(options.pop("adapt", None), options.pop("come", False)),
+    )
+    rows, hashes, notes = _scored_units(
+        model, partial(predict, tta=views, adapt=adaptation, per="photograph", **options), folder, units, truth, per
+    )
     try:
         notes += _check_sample(rows, model, labels, per, sensitivity)
     except AptosError as error:
         raise AptosError(f"{notes[-1]} Without those, {error}") from error
-    if not sensitivity and model.calibration and model.calibration.referral_threshold is not None:
-        notes.append("The model's referral threshold is not kept. To choose a new one, add --sensitivity.")
     before, after = decided_by(model, rows), _cross_validate(model, rows, per, sensitivity)
     calibrated = fitted_to(model, rows, per, sensitivity)
     assert calibrated.calibration is not None
-    calibrated.calibration = with_training_rows(calibrated.calibration, digests)
+    kind = {"views": views, "adaptation": adaptation.model_dump_json() if adaptation else ""}
+    calibrated.calibration = calibrated.calibration.model_copy(update=kind).fitted_on(hashes)
     report = {
         "format_version": REPORT_FORMAT,
         "data": f"{pluralize(len(rows), per)} of {labels}, each graded by a calibration on the other patients",
@@ -204,10 +212,7 @@ def calibrate_model(
         "notes": notes,
     }
     if out is not None:
-        with atomic_folder(out, overwrite) as written:
-            write_ensemble(written, calibrated)
-            write_json(written / CALIBRATION_REPORT, report)
-            first = ["id_code", "score", "diagnosis", "status"]
-            held_out = after[[*first, *after.columns.drop([*first, "target", "patient"])]]
-            write_table(written / "oof.csv", held_out.assign(group=after["patient"]).round(6))
+        first = ["id_code", "score", "diagnosis", "status"]
+        held_out = after[[*first, *after.columns.drop([*first, "target", "patient"])]].assign(group=after["patient"])
+        write_shared_folder(out, calibrated, CALIBRATION_REPORT, report, held_out.round(6), overwrite)
     return calibrated, report

@@ -14,7 +14,7 @@ from aptos.metrics.calibration import Calibration
 from aptos.utils.errors import AptosError
 from aptos.utils.files import file_hash, read_json, write_json
 
-ENSEMBLE_VERSION = 2  # version 1 has no hashes and no calibration
+ENSEMBLE_VERSION = 3  # version 2 has a shorter calibration; version 1 has none, and no hashes
 MANIFEST, CALIBRATION_REPORT = "ensemble.json", "calibration.json"
 
 

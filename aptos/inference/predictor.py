@@ -15,16 +15,18 @@ import pandas as pd
 from aptos.base.adaptation import AdaptationLike, Online, read_adaptation
 from aptos.base.preprocessing import CropName
 from aptos.images.crops import CROPS
+from aptos.inference.both_eyes import fellow_weight, with_fellow_eye
 from aptos.inference.exported.member import OnnxMember
 from aptos.inference.exported.traced import traced
 from aptos.inference.loading import LoadOptions, open_model
-from aptos.inference.referral import decisions_text, quality_check, with_probabilities
+from aptos.inference.quality_model import quality_check
+from aptos.inference.referral import referral_table, threshold_for, with_seen
 from aptos.inference.score_table import score_table
 from aptos.inference.scorer import OnBatch, Scorer
 from aptos.inference.stream import CropStream, Images, PhotographStream
 from aptos.inference.views import view_count
 from aptos.labels.label_files import read_id_rows
-from aptos.labels.patients import identify, join_scores
+from aptos.labels.patients import identify
 from aptos.model.onnx_file import require_onnx
 from aptos.utils.errors import AptosError, bullets, pluralize, suggest
 from aptos.utils.files import PathLike
@@ -66,15 +68,16 @@ class Predictor(Scorer):
         images: Images,
         *,
         ids: Sequence[str] | None = None,
-        tta: str | int = "rot90",
+        tta: str | int | None = None,
         adapt: AdaptationLike = None,
         come: bool = False,
         on_error: Literal["fail", "fallback"] = "fail",
         fallback_grade: int = 0,
         batch_size: int | None = None,
         cropped: bool | None = None,
-        per: str = "photograph",
+        per: str | None = None,
         patients: pd.DataFrame | PathLike | None = None,
+        fellow_eye: bool = False,
         probabilities: bool = False,
         quality_model: "Predictor | PathLike | None" = None,
         poor_grade: int | None = None,
@@ -82,16 +85,19 @@ class Predictor(Scorer):
         """Grade a folder of photographs, one photograph, or a list of them.
 
         Returns `id_code`, `score`, `diagnosis` and `status`: one row per id, in the order of `ids`, else sorted.
-        A photograph that cannot be graded is an error. With `on_error="fallback"` it gets `fallback_grade`
-        instead, and its status says why. A grey-scale picture, or one that shows no retina, is graded and marked in
-        its status. `cropped` says whether the files already hold the model's crop.
+        A model with a referral threshold adds `decision`. If it was fitted on some of these, `seen` marks them.
+        A photograph that cannot be read is an error. With `on_error="fallback"` it gets `fallback_grade` instead, and
+        its status says why. One that is too poor to judge, or shows no retina, is graded and marked in its status.
+        `cropped` says whether the files already hold the model's crop. `tta` is `rot90` and `per` is `photograph`,
+        unless the model was calibrated with others.
 
         `adapt` names a method of test-time adaptation, or is a mapping such as `{"method": "memo", "lr": 0.001}`.
         Each member adapts by itself, on a copy. What that did is logged, and is in the result's `attrs["adaptation"]`.
 
         With `per="eye"` or `"patient"`, a row is an eye or a patient. They are told by the table `patients` (`id_code`,
-        `patient` and `eye`), by DICOM tags, or by the files' names. `probabilities` adds `p0`, `p1`, ..., `p_referable`
-        and `decision`. A `quality_model` has two grades, and marks the photographs that get its `poor_grade`.
+        `patient` and `eye`), by DICOM tags, or by the files' names. `fellow_eye` mixes each eye's score with the
+        other's. `probabilities` adds `p0`, `p1`, ... and `p_referable`. A `quality_model` has two grades, and marks the
+        photographs that get its `poor_grade`.
         """
         _check_options(ids, on_error, batch_size)
         self.check_grade(fallback_grade, "The fallback grade")
@@ -99,9 +105,16 @@ class Predictor(Scorer):
             patients = read_id_rows(patients)
         if patients is not None and "id_code" not in patients:
             raise AptosError("The table `patients` needs the columns id_code and patient, and may have eye.")
-        if probabilities:
-            self._check_calibration(per)
-        adaptation, views = read_adaptation(adapt, come), view_count(tta)
+        if probabilities and self.calibration is None:
+            raise AptosError(
+                f"{self.members[0].origin} has no probabilities, because it is from an earlier release or held no "
+                "photographs out. Fit them with `aptos calibrate MODEL IMAGES LABELS -o DIR`, and predict with DIR."
+            )
+        if fellow_eye:
+            fellow_weight(self)
+        own = self.calibration
+        per, views = per or (own.per if own else "photograph"), view_count(tta or (own and own.views) or "rot90")
+        adaptation = read_adaptation(adapt, come)
         if isinstance(adaptation, Online) and batch_size:
             adaptation = read_adaptation({**dict(adaptation), "batch_size": batch_size})
         if isinstance(quality_model, str | os.PathLike):
@@ -109,11 +122,10 @@ class Predictor(Scorer):
         quality = quality_check(quality_model, poor_grade)
         crop_specs = self.crop_specs + (quality.model.crop_specs if quality else [])
         stream = PhotographStream(images, ids, crop_specs, cropped, strict=on_error == "fail")
-        units = (
-            identify(stream.ids, per, table=patients, folder=stream.folder)
-            if probabilities or per != "photograph"
-            else None
-        )
+        if fellow_eye:
+            identify(stream.ids, "eye", table=patients, folder=stream.folder)  # refused now, and not after the work
+        units = identify(stream.ids, per, table=patients, folder=stream.folder) if per != "photograph" else None
+        threshold = threshold_for(self, per, views, adaptation, asked=probabilities)
 
         if ids is not None and (unlisted := stream.folder.unlisted(ids)):
             number = pluralize(len(unlisted), "photograph")
@@ -126,40 +138,28 @@ class Predictor(Scorer):
 
             scores, summary = adapted_scores(self, adaptation, stream, views, batch_size, on_batch)
         result = score_table(stream, scores, self.cut_points, fallback_grade)
-        if units is not None:
-            result = join_scores(
-                result, units, per, self.cut_points, self.referral_threshold if probabilities else None
-            )
-        if probabilities:
-            result = with_probabilities(result, self)
-            logger.info(decisions_text(result["decision"], per))
+        if fellow_eye:
+            result = with_fellow_eye(result, self, stream.folder, patients)
+        result = referral_table(result, units, per, self, threshold, probabilities)
+        result = with_seen(result, units, stream, self)
         if summary:
             result.attrs["adaptation"] = summary
         return result
 
-    def _check_calibration(self, per: str) -> None:
-        if self.calibration is None:
-            raise AptosError(
-                f"{self.members[0].origin} has no probabilities, because it is from an earlier release or held no "
-                "photographs out. Fit them with `aptos calibrate MODEL IMAGES LABELS -o DIR`, and predict with DIR."
-            )
-        if self.calibration.referral_threshold is not None and self.calibration.per != per:
-            logger.warning(
-                f"Warning: the referral threshold was chosen per {self.calibration.per}, so its sensitivity per {per} "
-                f"will differ. To choose it for that, calibrate the original model with --per {per}."
-            )
-
     def calibrate(self, images: Images, labels: PathLike, out: PathLike | None = None, **options: Any) -> "Predictor":
         """A model with the same weights, and cut points, probabilities and a referral threshold for one clinic.
 
-        `labels` is a table of true grades for some of the `images`. `sensitivity=0.9` chooses the threshold, `per` says
-        whether photographs, eyes or patients count, and `columns` describes an unusual table. Other options go to
-        `predict`. With `out`, the model is also written to that folder, which `overwrite=True` may replace.
+        `labels` is a table of true grades for some of the `images`. The threshold aims at a `sensitivity` of 0.9, or
+        promises the one that is given. `per` says whether photographs, eyes or patients count, and `columns` describes
+        an unusual table. Other options go to `predict`, and the threshold then holds for those alone. With `out`, the
+        model is also written to that folder, which `overwrite=True` may replace.
         The new model's `calibration_report` holds the figures before and after, cross-validated by patient.
         """
         from aptos.inference.calibrating import calibrate_model
 
-        fitted, report = calibrate_model(self, self.predict, images, labels, out, **options)
+        undecided = copy.copy(self)  # only its scores are wanted, which may be of another kind than its threshold's
+        undecided.calibration = self.calibration and self.calibration.model_copy(update={"referral_threshold": None})
+        fitted, report = calibrate_model(self, undecided.predict, images, labels, out, **options)
         calibrated = copy.copy(self)
         calibrated.cut_points, calibrated.calibration = fitted.cut_points, fitted.calibration
         calibrated.calibration_report = report
@@ -193,6 +193,13 @@ def load(
     stored = open_model(path, options)
     if crop and (own := {crop_spec.crop for crop_spec in stored.crop_specs} - {crop}):
         logger.warning(f"{path} records its own crop ({', '.join(sorted(own))}), which is used instead of {crop}.")
+    if (
+        img_size
+        and stored.calibration
+        and stored.calibration.referral_threshold is not None
+        and open_model(path, options._replace(img_size=None)).crop_specs != stored.crop_specs
+    ):
+        stored.calibration = stored.calibration.model_copy(update={"outdated": f"--img-size {img_size}"})
     members = traced(stored.members) if runtime == "onnx" else stored.members
     predictor = Predictor(members, stored.cut_points, stored.calibration)
     if any(not isinstance(member, OnnxMember) and member.device_config.is_cpu for member in members):

@@ -1,56 +1,43 @@
 """From each photograph's score to what a clinic acts on: eyes or patients, probabilities, and a decision."""
 
 import logging
-import re
 
 import numpy as np
 import pandas as pd
 
+from aptos.base.adaptation import Adaptation
+from aptos.base.provenance import HASH_COLUMNS, was_trained_on
 from aptos.base.statuses import GRADED
 from aptos.inference.scorer import Scorer
-from aptos.inference.stream import CropBatch
-from aptos.utils.errors import AptosError, pluralize
+from aptos.inference.stream import CropStream
+from aptos.labels.patients import join_scores
+from aptos.metrics.calibration import Calibration
+from aptos.utils.errors import pluralize
 
 logger = logging.getLogger(__name__)
 
-_POOR_NAME = re.compile(r"poor|bad|low|blur|reject|retake|un|in(adequate|sufficient)|not?\b|non", re.IGNORECASE)
-_GOOD_NAME = re.compile(
-    r"good|ok|high|sharp|clear|fine|excellent|grade?able|accept|usable|adequate|suffic", re.IGNORECASE
-)
+
+def _other_scores(own: Calibration, per: str, views: int, adaptation: Adaptation | None) -> str:
+    """How these scores differ in kind from those that the threshold was fitted on; empty if they do not."""
+    if own.adaptation != (adaptation.model_dump_json() if adaptation else ""):
+        return f"--adapt {adaptation.method if adaptation else 'none'}"
+    if own.is_local and own.per != per:
+        return f"--per {per}"
+    return "this --tta" if own.views not in (None, views) else own.outdated
 
 
-class QualityCheck:
-    """Flags the photographs to which a model of two grades gives its poor one."""
-
-    def __init__(self, model: Scorer, poor_grade: int | None = None) -> None:
-        self.model, origin = model, model.members[0].origin
-        if model.scale.size != 2:
-            raise AptosError(
-                f"{origin} has {model.scale.size} grades, but a quality model has two: poor and good. "
-                "Train one with `data.grades: [poor, good]`, as experiments/quality.yml does."
-            )
-        if poor_grade is None:
-            first, second = (bool(_POOR_NAME.match(name)) - bool(_GOOD_NAME.match(name)) for name in model.scale.names)
-            if first == second and not isinstance(model.scale.grades, int):
-                raise AptosError(f"{origin} has {model.scale.describe()}. Say which is the poor one with --poor-grade.")
-            poor_grade = int(second > first)
-            logger.info(f"Taking grade {poor_grade} of {origin} to mean poor quality. --poor-grade changes that.")
-        model.check_grade(poor_grade, "--poor-grade")
-        self.poor_grade = poor_grade
-
-    def flag(self, batch: CropBatch, views: int) -> None:
-        grades = self.model.score_batch(batch, views) >= self.model.referral_threshold
-        for id_code, grade in zip(batch.ids, grades, strict=True):
-            if grade == self.poor_grade:
-                batch.stream.flags.setdefault(id_code, "poor_quality")
-
-
-def quality_check(model: Scorer | None, poor_grade: int | None) -> QualityCheck | None:
-    if model is None:
-        if poor_grade is not None:
-            raise AptosError("--poor-grade describes a quality model. Name one with --quality-model.")
+def threshold_for(model: Scorer, per: str, views: int, adaptation: Adaptation | None, asked: bool) -> float | None:
+    """The threshold for these scores, or None for no decision. A model without one uses its cut point if `asked`."""
+    own = model.calibration
+    if own is None or own.referral_threshold is None:
+        return model.referral_threshold if asked else None
+    if change := _other_scores(own, per, views, adaptation):
+        logger.warning(
+            f"Warning: there is no column `decision`, because the referral threshold was not fitted on scores like "
+            f"those from {change}. To get one, run `aptos calibrate` with these same options."
+        )
         return None
-    return QualityCheck(model, poor_grade)
+    return own.referral_threshold
 
 
 def with_probabilities(table: pd.DataFrame, model: Scorer) -> pd.DataFrame:
@@ -59,12 +46,41 @@ def with_probabilities(table: pd.DataFrame, model: Scorer) -> pd.DataFrame:
     chances = model.calibration.probabilities(table["score"].where(table["status"].isin(GRADED)).to_numpy())
     columns: dict[str, np.ndarray] = {f"p{grade}": chance for grade, chance in enumerate(chances.T)}
     columns["p_referable"] = chances[:, model.scale.referable :].sum(axis=1).clip(0, 1)
-    return table.drop(columns="decision").assign(**columns, decision=table["decision"])
+    return table.drop(columns="decision", errors="ignore").assign(**columns).join(table.filter(["decision"]))
 
 
-def decisions_text(decisions: pd.Series, per: str) -> str:
+def _decisions_text(decisions: pd.Series, per: str) -> str:
     refer, routine, retake = ((decisions == name).sum() for name in ("refer", "routine", "retake"))
     return (
         f"Of {pluralize(len(decisions), per)}, {refer:,} should be referred, {routine:,} are routine, and {retake:,} "
         f"({retake / len(decisions):.1%}) could not be graded and need new photographs."
+    )
+
+
+def referral_table(
+    scores: pd.DataFrame,
+    units: pd.DataFrame | None,
+    per: str,
+    model: Scorer,
+    threshold: float | None,
+    probabilities: bool,
+) -> pd.DataFrame:
+    """From each photograph's score to the rows that `predict` gives. Without `units`, each photograph is its own."""
+    if units is None:
+        units = pd.DataFrame({"id_code": scores["id_code"], "patient": "", "eye": "", "unit": scores["id_code"]})
+    table = join_scores(scores, units, per, model.cut_points, threshold)
+    if threshold is not None:
+        logger.info(_decisions_text(table["decision"], per))
+    return with_probabilities(table, model) if probabilities else table
+
+
+def with_seen(table: pd.DataFrame, units: pd.DataFrame | None, stream: CropStream, model: Scorer) -> pd.DataFrame:
+    """Adds `seen` if the model was trained or calibrated on a photograph of any row. `evaluate` leaves those out."""
+    hashes = pd.DataFrame.from_dict(stream.hashes, orient="index", columns=HASH_COLUMNS)
+    seen = hashes.index[was_trained_on([model.calibration, *(one.description for one in model.members)], hashes)]
+    if seen.empty:
+        return table
+    logger.info(f"The model was fitted on {len(seen):,} of these photographs, which the scores mark as `seen`.")
+    return table.assign(
+        seen=table["id_code"].isin(seen if units is None else units["unit"][units["id_code"].isin(seen)])
     )

@@ -11,9 +11,11 @@ from aptos.base.adaptation import read_adaptation
 from aptos.base.output_folders import KERNEL_FOLDER, check_folder
 from aptos.base.preprocessing import CropName
 from aptos.base.schema import validate
+from aptos.inference.both_eyes import fellow_weight
 from aptos.inference.ensemble_folder import write_ensemble
 from aptos.inference.member import Member
 from aptos.inference.predictor import Predictor, load
+from aptos.inference.scorer import Scorer
 from aptos.inference.torch_member import TorchMember
 from aptos.kaggle.folder import CONTENTS, JOURNAL, SCRIPT, Contents, KernelFolder
 from aptos.kaggle.kernel.budget import GRACE
@@ -46,7 +48,7 @@ APTOS_HOURS = 9
 def _for_kaggle(member: Member, weight: float) -> Member:
     """On timm, since Kaggle has no efficientnet-pytorch; and without the hashes of the training photographs."""
     network = as_timm(member.network)
-    network.description = network.description.model_copy(update={"trained_on": None})
+    network.description = network.description.model_copy(update={"photographs": None})
     return TorchMember(network, DeviceConfig.pick("cpu"), member.description.name, weight)
 
 
@@ -92,7 +94,7 @@ def _write(
 ) -> KernelSettings:
     """Returns the settings as the script has them."""
     members = list(map(_for_kaggle, model.members, model.weights.tolist()))
-    write_ensemble(folder.dataset, Predictor(members, model.cut_points, model.calibration))
+    write_ensemble(folder.dataset, Scorer(members, model.cut_points, model.calibration))
     hashes = {path.name: file_hash(path) for path in sorted(folder.dataset.iterdir())}
     settings = settings.model_copy(update={"dataset": name + WEIGHTS_SUFFIX, "hashes": hashes})
     write_text(folder.script, script_text(settings, [member.description for member in members]))
@@ -134,6 +136,8 @@ def flatten(
     owner = known_owner(owner) or NO_OWNER
     predictor = load(model, device=device, crop=crop, img_size=img_size)
     predictor.check_grade(settings.fallback_grade, "--fallback-grade")
+    if settings.fellow_eye:
+        fellow_weight(predictor)
     _warn_of_idle_members(predictor, settings)
 
     lock = only_process(target.path, "upload or submission") if target.exists else nullcontext()

@@ -10,6 +10,7 @@ from textwrap import fill
 from aptos.base.plugin_files import file_of, with_neighbours
 from aptos.base.registry import is_own
 from aptos.images.crops import CROPS
+from aptos.inference.both_eyes import with_fellow_eye
 from aptos.kaggle.bundler import BundlingError, Pruning, bundle
 from aptos.kaggle.kernel.adapting_run import AdaptingRun
 from aptos.kaggle.kernel.run import run_kernel
@@ -80,7 +81,9 @@ def _pruning(settings: KernelSettings, members: Sequence[ModelDescription]) -> P
         "METHODS": methods,
         "METHOD_SETTINGS": methods,
     }
-    return Pruning(tables, NOT_ON_KAGGLE, methods=True)
+    return Pruning(
+        tables, [*NOT_ON_KAGGLE, *([] if settings.fellow_eye else [with_fellow_eye.__module__])], methods=True
+    )
 
 
 def _registered_parts(members: Sequence[ModelDescription]) -> list[Callable[..., object]]:

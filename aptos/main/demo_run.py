@@ -8,10 +8,10 @@ from aptos.base.output_folders import FolderKind, check_folder
 from aptos.base.run import RUN_FILES
 from aptos.images.synthetic import generate_photographs
 from aptos.inference.predictor import load
-from aptos.main.configs import render_preset
 from aptos.main.evaluation import evaluate
 from aptos.main.prediction import predict
 from aptos.main.training import train
+from aptos.trainer.presets import render_preset
 from aptos.utils.csv_files import write_table
 from aptos.utils.files import PathLike, reserve_folder, write_text
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 MARKER = ".aptos-demo"
 # Of an earlier demo, only the run is deleted. The generated data is written again, the same as before.
 _RUNS = tuple(f"{folder}/{name}" for folder in ("run", "run.new") for name in RUN_FILES)
-DEMO_FOLDER = FolderKind("a demo", (MARKER, "config.yml", "submission.csv", "data/**", *_RUNS))
+DEMO_FOLDER = FolderKind("a demo", (MARKER, "config.yml", "submission.csv", "submission-scores.csv", "data/**", *_RUNS))
 TRAIN_SIZE, TEST_SIZE = 750, 200
 
 
@@ -43,6 +43,6 @@ def demo(out: PathLike | None = None, *, overwrite: bool = False) -> dict[str, A
     )
 
     run = train(folder / "config.yml", folder / "run", overwrite=overwrite)
-    grades = predict(load(run), data / "test_images", folder / "submission.csv", ids=data / "test.csv")
+    grades = predict(load(run), data / "test_images", folder / "submission.csv", ids=data / "test.csv", overwrite=True)
     figures = evaluate(grades, data / "test_labels.csv")
     return figures | {"data": f"{TEST_SIZE} generated test photographs", "folder": str(folder)}

@@ -10,13 +10,13 @@ from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, input_paths
 from aptos.base.grades import to_grades
 from aptos.base.outputs import check_tables, table_kind
+from aptos.base.provenance import was_trained_on
 from aptos.images.photographs import ImageFolder, Photograph
 from aptos.inference.predictor import Predictor, load
 from aptos.inference.stream import CropBatch
 from aptos.labels.label_files import read_labels
 from aptos.main.prediction import predict
 from aptos.metrics.figures import summarize
-from aptos.model.provenance import was_trained_on
 from aptos.trainer.config_loading import load_config
 from aptos.utils.csv_files import write_table
 from aptos.utils.files import PathLike

@@ -4,24 +4,35 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
-from pydantic import Field
 
 from aptos.base.grades import CutPoints
-from aptos.base.schema import Packed, Positive, StrictModel
+from aptos.base.provenance import Fitted
+from aptos.base.schema import Count, Positive, Share
 
 
-class Calibration(StrictModel):
+class Calibration(Fitted):
     """How a score becomes probabilities and a referral."""
 
     slope: Positive
     midpoints: CutPoints
     """The chance of a grade above k is sigmoid(slope * (score - midpoints[k]))."""
     referral_threshold: float | None = None
-    """The lowest score that is referred. By default the cut point of the referable grade."""
+    """The lowest score that is referred. Where an earlier release wrote none, the referable grade's cut point is."""
     per: Literal["photograph", "eye", "patient"] = "photograph"
     """What it was fitted on."""
-    trained_on: Packed | None = Field(None, repr=False)
-    """Encoded hashes of a clinic's photographs that `calibrate` fitted it on."""
+    views: Count | None = None
+    """How many views made the scores that `calibrate` fitted it on."""
+    adaptation: str = ""
+    """The settings that those scores were adapted with, as JSON."""
+    outdated: str = ""
+    """What has changed the model's scores since the threshold was fitted, if anything has."""
+    fellow_weight: Share | None = None
+    """The share of the other eye in an eye's score, for `--fellow-eye`."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether `calibrate` fitted it to one clinic, unlike that which training fits."""
+        return self.views is not None or self.knows_its_photographs
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         """(N, grades), for (N,) scores."""
@@ -39,4 +50,15 @@ def mean_calibration(
     if len(set(known)) == 1:
         return known[0]
     slope, *midpoints = np.average([(one.slope, *one.midpoints) for one in known], axis=0, weights=weights).tolist()
-    return Calibration(slope=slope, midpoints=tuple(midpoints))
+    outdated = ("averaging calibrated models" if one.is_local else one.outdated for one in known)
+
+    def mean(values: list[float | None]) -> float | None:
+        return None if None in values else float(np.average(np.array(values), weights=weights))
+
+    return Calibration(
+        slope=slope,
+        midpoints=tuple(midpoints),
+        referral_threshold=mean([one.referral_threshold for one in known]),
+        fellow_weight=mean([one.fellow_weight for one in known]),
+        outdated=next(filter(None, outdated), ""),
+    )

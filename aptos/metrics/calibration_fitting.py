@@ -1,4 +1,4 @@
-"""Fitting probabilities, cut points and a referral threshold to scores whose true grades are known.
+"""Fitting a `Calibration`, and for one clinic its cut points too, to scores whose true grades are known.
 
 The probabilities are an ordinal logistic regression on the score. Its prior is the model's own calibration, so a few
 labels, or a grade that is missing from them, move it only as far as they give reason to.
@@ -14,6 +14,7 @@ from scipy.optimize import minimize
 from aptos.base.grades import GradeScale, to_grades
 from aptos.metrics.calibration import Calibration
 from aptos.metrics.figures import kappa
+from aptos.metrics.thresholds import SENSITIVITY, referral_threshold, threshold_for_all
 
 USUAL_SLOPE = 2.5  # per grade of score, assumed of a model that has no calibration of its own
 # Standard deviations of the prior: of a shift of all scores, in grades; and of the logarithms of the slope, of a
@@ -70,26 +71,12 @@ def kappa_cut_points(scores: np.ndarray, calibration: Calibration) -> np.ndarray
     return cuts
 
 
-def referable_needed(sensitivity: float) -> int:
-    """With fewer referable cases, even a threshold at the lowest of them is expected to miss too many."""
-    return max(5, math.ceil(sensitivity / (1 - sensitivity) - 1e-9))
-
-
-def referral_threshold(scores: np.ndarray, groups: np.ndarray, sensitivity: float) -> float:
-    """From the scores of referable cases: the threshold that is expected to reach `sensitivity` on new ones.
-
-    The k-th lowest of n scores misses k / (n + 1) of new cases on average. Here n counts patients, not photographs.
-    """
-    patients = len(set(groups))
-    return float(np.quantile(scores, max(0, ((patients + 1) * (1 - sensitivity) - 0.5) / patients), method="hazen"))
-
-
 def fit_clinic(
     rows: pd.DataFrame,
     scale: GradeScale,
     cut_points: Sequence[float],
     prior: Calibration | None,
-    sensitivity: float | None = None,
+    sensitivity: float = SENSITIVITY,
 ) -> tuple[tuple[float, ...], Calibration]:
     """New cut points and a new calibration from `score`, `target` and `patient`, shrunk towards the model's own."""
     scores, truth, groups = (rows[name].to_numpy() for name in ("score", "target", "patient"))
@@ -97,10 +84,24 @@ def fit_clinic(
     evidence = len(set(groups[truth != np.bincount(truth).argmax()]))
     trust = evidence / (evidence + HALF_TRUST)
     cuts = (1 - trust) * np.array(cut_points) + trust * kappa_cut_points(scores, calibration)
-    if sensitivity is not None and (sick := truth >= scale.referable).any():
-        threshold = referral_threshold(scores[sick], groups[sick], sensitivity)
-        calibration = calibration.model_copy(update={"referral_threshold": threshold})
-    return tuple(cuts.tolist()), calibration
+    cut = float(cuts[scale.referable - 1])
+    current = (
+        cut_points[scale.referable - 1]
+        if prior is None or prior.referral_threshold is None
+        else prior.referral_threshold
+    )
+    threshold = referral_threshold(scores, truth >= scale.referable, groups, current, sensitivity)
+    fellow_weight = prior.fellow_weight if prior else None
+    fitted = calibration.model_copy(update={"referral_threshold": min(threshold, cut), "fellow_weight": fellow_weight})
+    return tuple(cuts.tolist()), fitted
+
+
+def fit_held_out(rows: pd.DataFrame, scale: GradeScale, cut_points: Sequence[float]) -> Calibration:
+    """A trained model's calibration, from the `score`, `target`, `group` and `clinic` of what it held out."""
+    calibration = fit_probabilities(
+        rows["score"].to_numpy(), rows["target"].to_numpy(), rows["group"].to_numpy(), scale
+    )
+    return calibration.model_copy(update={"referral_threshold": threshold_for_all(rows, scale, cut_points)})
 
 
 def confidence(scores: np.ndarray, grades: np.ndarray, cut_points: tuple[float, ...]) -> np.ndarray:

@@ -1,25 +1,17 @@
 """What a model file says about itself, so that predicting needs no config."""
 
-import base64
-from contextlib import suppress
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from aptos.base.config import HeadName, PoolingName, Stride
 from aptos.base.grades import DEFAULT_SCALE, CutPoints, GradeScale
 from aptos.base.preprocessing import CropSpec, Normalization
+from aptos.base.provenance import Fitted
 from aptos.base.schema import Decay, Packed, StrictModel
 from aptos.metrics.calibration import Calibration
 
-MODEL_VERSION = 3  # version 2 names only built-in parts; version 1 has no `scale`, and means the default one
-
-
-def _whole_hashes(packed: str) -> str:
-    with suppress(ValueError):
-        if len(base64.b64decode(packed, validate=True)) % 8 == 0:
-            return packed
-    raise ValueError("is damaged, so copy the file again: it must be base64 of 8-byte hashes")
+MODEL_VERSION = 3  # version 2 has `trained_on`, and only built-in parts; version 1 has no `scale` either
 
 
 def check_cut_points(cut_points: tuple[float, ...], scale: GradeScale) -> None:
@@ -39,7 +31,7 @@ class Profile(StrictModel):
     standard deviation of a channel as it enters a batch norm."""
 
 
-class ModelDescription(StrictModel):
+class ModelDescription(Fitted):
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     format_version: int = MODEL_VERSION
@@ -64,8 +56,6 @@ class ModelDescription(StrictModel):
     """The run's."""
     fold: int | None = None
     epoch: int | None = None
-    trained_on: Annotated[str, AfterValidator(_whole_hashes)] | None = Field(None, repr=False)
-    """Base64 of sorted 8-byte hashes of the photographs behind these weights and their ancestors; None if unknown."""
     profile: Profile | None = Field(None, repr=False)
     checksum: str | None = Field(None, repr=False)
     """Of the tensors in the model file that this was read from, if it has one. `write_model` works it out anew."""

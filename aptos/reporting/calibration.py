@@ -18,11 +18,6 @@ def _column(report: Mapping[str, Any], when: str) -> dict[str, str]:
     }
 
 
-def _change(report: Mapping[str, Any], figure: str) -> float:
-    before, after = (report[when]["referable"][figure] or 0.0 for when in ("before", "after"))
-    return after - before
-
-
 def calibration_text(report: Mapping[str, Any]) -> str:
     before, after = _column(report, "before"), _column(report, "after")
     width = max(map(len, before.values())) + 3
@@ -39,6 +34,4 @@ def calibration_text(report: Mapping[str, Any]) -> str:
         old, new = (number(report[when]["referable"]["specificity"]) for when in ("before", "after"))
         effect = f"leaves the specificity at {old}" if old == new else f"takes the specificity from {old} to {new}"
         lines.append(f"Aiming at a sensitivity of {report['sensitivity']:g} {effect}.")
-        if _change(report, "sensitivity") < 0 and _change(report, "specificity") <= 0:
-            lines.append("That misses more cases here, and gains nothing. Raise --sensitivity, or leave it out.")
     return "\n".join([*lines, *report["notes"]])

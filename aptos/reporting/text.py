@@ -80,8 +80,22 @@ def not_graded_text(figures: Mapping[str, Any]) -> str:
 def referral_rule(figures: Mapping[str, Any]) -> str:
     rule = f"grade {scale_of(figures).referable} and up"
     if figures.get("referred_by") == "decision":
-        return f"{rule}, against the decision `refer`, n = {figures['n'] - figures['not_graded']['n']:,}"
+        judged = figures["n"] - figures.get("not_graded", {}).get("n", 0)
+        return f"{rule}, against the decision `refer`, n = {judged:,}"
     return rule
+
+
+def threshold_text(figures: Mapping[str, Any]) -> str:
+    """What referring by the threshold gains and costs, against referring by the grade; empty if that is how it was."""
+    if not (by_grade := figures.get("referable_by_grade")):
+        return ""
+    threshold = figures.get("referral_threshold")
+    at = "" if threshold is None else f"refers from a score of {threshold:.2f}. "
+    sensitivity, specificity = (
+        f"from {number(by_grade[name])} to {number(figures['referable'][name])}"
+        for name in ("sensitivity", "specificity")
+    )
+    return f"{at}Against the grade's cut point, it takes sensitivity {sensitivity} and specificity {specificity}"
 
 
 def _gain(figures: Mapping[str, Any]) -> str:
@@ -138,6 +152,7 @@ def figures_text(figures: Mapping[str, Any]) -> str:
         f"Referable    {referral_rule(figures)}",
         *(f"{REFERRAL_NAMES[name]:13}{referral_text(referable, name)}" for name in shown),
     ]
+    lines += textwrap.wrap(threshold_text(figures), 110, initial_indent="Threshold    ", subsequent_indent=" " * 13)
     if figures.get("calibration"):
         lines.append(
             f"Calibration  expected error {figures['calibration']['ece']:.3f} in the chance of being referable"

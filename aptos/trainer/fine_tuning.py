@@ -3,13 +3,15 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from aptos.base.config import Config
+from aptos.base.config import Config, Training
 from aptos.base.config_files import ConfigLike
 from aptos.base.preprocessing import IMAGENET, NORMALIZATION_2019, Normalization
+from aptos.base.provenance import was_trained_on
 from aptos.base.registry import is_own
 from aptos.base.run import Run
 from aptos.images.crops import CROPS, crop_signature
@@ -21,12 +23,14 @@ from aptos.inference.predictor import load
 from aptos.legacy.checkpoint import is_legacy_checkpoint
 from aptos.model.backbones import default_normalization
 from aptos.model.description import ModelDescription
+from aptos.model.heads import HEADS
 from aptos.model.network import Grader
 from aptos.model.onnx_file import is_exported, needs_weights
 from aptos.model.pretrained import pretrained_network, take_weights
-from aptos.model.provenance import was_trained_on, with_training_rows
+from aptos.trainer.config_loading import load_config
 from aptos.trainer.early_stages import check_stages
 from aptos.trainer.mixstyle import mixed_stages
+from aptos.trainer.recipe import SINGLE_PARTS, Recipe
 from aptos.utils.errors import AptosError
 from aptos.utils.files import file_hash
 from aptos.utils.seeds import Stream, generator, seed_torch
@@ -34,9 +38,26 @@ from aptos.utils.tensor_files import is_safetensors, read_torch
 
 logger = logging.getLogger(__name__)
 
-# Among a model's training photographs, this made-up one says that all the others are also known by their clinic.
-# Then an id that another clinic happens to use too is not mistaken for one of them.
-_KNOWS_CLINICS = pd.DataFrame({"stem": ["/clinics"], "diagnosis": [0]})
+
+def _run_of(file: Path) -> Run | None:
+    """The run in whose folder a model file lies."""
+    return next(
+        (run for run in map(Run, file.absolute().parents[:2]) if run.exists and run.config_file.is_file()), None
+    )
+
+
+def _as_written(config: Config) -> dict[str, Any]:
+    """A run stores every default. Without them, those that follow from another key follow a change of it."""
+    tree = config.model_dump(mode="json")
+    recipe = Recipe.of(config)
+    for key in SINGLE_PARTS:
+        if tree[key]:
+            tree[key]["args"] = getattr(recipe, key).model_dump(mode="json", exclude_defaults=True)
+    if tree["loss"] == {"type": HEADS[config.arch.args.head].default_loss, "args": {}}:
+        del tree["loss"]
+    if config.training.keep == Training(early_stop=config.training.early_stop).keep:
+        del tree["training"]["keep"]
+    return tree
 
 
 def config_of(start: Path) -> ConfigLike:
@@ -47,9 +68,8 @@ def config_of(start: Path) -> ConfigLike:
         stored = read_torch(start)
         if is_legacy_checkpoint(stored) and isinstance(stored.get("config"), dict):
             return stored["config"]
-    for run in map(Run, [] if is_ensemble(start) else [start, *model_files(start)[0].absolute().parents[:2]]):
-        if run.config_file.is_file() and run.exists:
-            return run.config_file
+    if not is_ensemble(start) and (run := _run_of(model_files(start)[0])):
+        return _as_written(load_config(run.config_file))
     raise AptosError(f"{start}: is not inside a run folder, so its config is unknown. Name one with -c.")
 
 
@@ -75,17 +95,25 @@ def start_digest(config: Config, start: Path | None, fold: int) -> str:
     return file_hash(path) if isinstance(path, Path) and path.is_file() else ""
 
 
-def _bare_ids(rows: pd.DataFrame) -> pd.Series:
-    """The ids as their label files have them, without the clinic that tells equal ones apart."""
-    pairs = zip(rows["id_code"], rows["clinic"], strict=True)
-    return pd.Series([name.removeprefix(f"{clinic}/") if clinic else name for name, clinic in pairs], rows.index)
+def _names(rows: pd.DataFrame) -> pd.DataFrame:
+    """The ids as their label files have them, without a suffix or the clinic that tells equal ones apart."""
+    names = [name.removeprefix(f"{clinic}/") for name, clinic in zip(rows["id_code"], rows["clinic"], strict=True)]
+    return rows[["clinic", "target"]].assign(name=list(map(without_suffix, names)))
 
 
-def _stems(rows: pd.DataFrame, with_clinic: bool) -> pd.DataFrame:
-    """The rows as a model's `trained_on` knows them."""
-    stems = _bare_ids(rows).map(without_suffix)
-    stems = stems.mask(with_clinic & (rows["clinic"] != ""), rows["clinic"] + "/" + stems)
-    return rows[["digest", "diagnosis"]].assign(stem=stems)
+def _earlier_rows(file: Path, fold: int | None) -> pd.DataFrame | None:
+    """What the run around a model file trained it on. Only that folder knows their ids."""
+    if (run := _run_of(file)) is None or fold is None:
+        return None
+    rows = run.photographs.merge(run.folds[["id_code", "fold"]])
+    return rows[(rows["fold"] != fold) & (rows["use"] != "validate")]
+
+
+def _same_photographs(rows: pd.DataFrame, earlier: pd.DataFrame) -> np.ndarray:
+    """For each row, whether an earlier one has its id and grade, as a resized copy would, and not another clinic."""
+    pairs = _names(rows).reset_index().merge(_names(earlier), on=["name", "target"])
+    alike = (pairs["clinic_x"] == pairs["clinic_y"]) | (pairs["clinic_x"] == "") | (pairs["clinic_y"] == "")
+    return rows.index.isin(pairs.loc[alike, "index"])
 
 
 def seen_before(
@@ -95,11 +123,8 @@ def seen_before(
 
     The description also records the fold's own `training` rows, so what those account for is left out.
     """
-    by_clinic = bool(was_trained_on([description], _KNOWS_CLINICS)[0])
-    known, own = _stems(rows, by_clinic), _stems(training, by_clinic)
-    by_content = was_trained_on([description], known[["digest"]]) & ~known["digest"].isin(own["digest"])
-    by_name = was_trained_on([description], known[["stem", "diagnosis"]]) & ~known["stem"].isin(own["stem"])
-    return held_out["group"].isin(rows.loc[by_content | by_name, "group"])
+    seen = was_trained_on([description], rows) & ~rows["pixels"].isin(training["pixels"])
+    return held_out["group"].isin(rows.loc[seen, "group"])
 
 
 def chosen_normalization(config: Config, earlier: ModelDescription | None = None) -> Normalization:
@@ -117,16 +142,15 @@ class InitialWeights:
 
     network: Grader
     has_head: bool  # taken from an earlier model
+    earlier: ModelDescription | None = None
+    earlier_rows: pd.DataFrame | None = None  # that the earlier model was trained on, if its run is at hand
 
-    def for_training(self, rows: pd.DataFrame, mix: np.ndarray) -> Grader:
-        """The network at step 0. `mix` is how often each grade of `rows` will be drawn."""
-        description = self.network.description
-        # Earlier weights that know their photographs by id alone must go on being asked that way.
-        if (rows["clinic"] != "").all() and not description.trained_on:
-            description = with_training_rows(description, _KNOWS_CLINICS)
-        for with_clinic in (False, True):
-            description = with_training_rows(description, _stems(rows, with_clinic))
-        self.network.description = description
+    def for_training(self, rows: pd.DataFrame, training: pd.DataFrame, mix: np.ndarray) -> Grader:
+        """The network at step 0. `rows` are the whole run's, and `mix` is how often each grade will be drawn."""
+        seen = was_trained_on([self.earlier], rows)
+        if self.earlier_rows is not None:
+            seen |= _same_photographs(rows, self.earlier_rows)
+        self.network.description = self.network.description.fitted_on(pd.concat([rows[seen], training]))
         if not self.has_head:
             self.network.start_head(mix)
         return self.network
@@ -145,20 +169,20 @@ def load_initial_weights(config: Config, fold: int, start: Path | None) -> Initi
         scale=config.data.scale,
         name=config.name,
         fold=fold,
-        trained_on=before.trained_on if before else None,
+        photographs=before.photographs if before else None,
     )
     seed_torch(generator(Stream.WEIGHTS, config.seed, fold))
     network = pretrained_network(description, False if earlier else args.pretrained)
     check_stages(network, config.training.freeze_stages)
     if config.training.mixstyle:
         mixed_stages(network)  # so that an unsuitable network is refused before anything is written
-    if earlier is None:
+    if earlier is None or file is None:
         return InitialWeights(network, has_head=False)
     has_head = take_weights(network, earlier, file)
     logger.info(f"Starting from {file}{'' if has_head else ', with a new head'}.")
-    if earlier.description.trained_on is None:
+    if not earlier.description.knows_its_photographs:
         logger.warning(
             f"Warning: {file} does not record what it was trained on. If that includes photographs which are "
             f"now held out, the score will flatter. Its crop is taken to be data.crop, {config.data.crop}."
         )
-    return InitialWeights(network, has_head)
+    return InitialWeights(network, has_head, earlier.description, _earlier_rows(file, earlier.description.fold))

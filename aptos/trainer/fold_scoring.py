@@ -5,6 +5,7 @@ import pandas as pd
 import torch
 
 from aptos.base.base_trainer import DivergedError
+from aptos.base.checked_files import write_checked
 from aptos.base.config import Config
 from aptos.base.run import FoldFolder
 from aptos.data_loader.batches import CropDataset
@@ -18,7 +19,6 @@ from aptos.inference.torch_member import TorchMember
 from aptos.inference.views import view_count
 from aptos.model.model_file import write_model
 from aptos.trainer.fine_tuning import seen_before
-from aptos.utils.csv_files import write_table
 from aptos.utils.devices import DeviceConfig
 
 MOST_OFF_SCALE = 0.5  # share of the scores; fewer are put down to odd photographs
@@ -57,11 +57,11 @@ def finish_fold(folder: FoldFolder, fold: int, rows: pd.DataFrame, config: Confi
         score_rows(model, shuffled.head(DIVERGENCE_SAMPLE), config, familiar=True)
     elif by_clinic:
         scores = score_rows(model, validation, config, familiar=True)
-        write_table(folder.validation, validation[["id_code"]].assign(score=scores), warn=False)
+        write_checked(folder.validation, validation[["id_code"]].assign(score=scores))
     if len(held_out):
         scores = score_rows(model, held_out, config, familiar=not by_clinic)
         seen = seen_before(member.description, rows, training, held_out)
-        write_table(folder.scores, held_out[["id_code"]].assign(score=scores, seen=seen), warn=False)
+        write_checked(folder.scores, held_out[["id_code"]].assign(score=scores, seen=seen))
     sample = CropDataset(shuffled.groupby("diagnosis").head(PER_GRADE), config.data)
     profile = measure_profile(
         member.network, (device_config.images(one.crops) for one in sample.in_order(member.batch_size))

@@ -62,7 +62,7 @@ def _doubtful_settings(parts: FoldRows, config: Config) -> Iterator[str]:
         )
     if training.freeze_epochs >= training.epochs:
         yield (
-            f"training.freeze_epochs is {training.freeze_epochs:,}, no fewer than training.epochs ({training.epochs:,}), "
+            f"training.freeze_epochs is {training.freeze_epochs:,}, and training.epochs is {training.epochs:,}, "
             "so only the head is trained and the backbone never is."
         )
     if config.sampler.clinic_balance and not data.clinics:
@@ -89,7 +89,9 @@ class Job:
         """Without a `start`, for a fold that has a checkpoint."""
         training, validation, held_out = parts = fold_rows(self.rows, fold, self.config.data)
         batches, folder = TrainingBatches(training, self.config, fold, self.process_group), self.run.fold(fold)
-        network = start.for_training(training, batches.grade_mix) if start else Grader(read_model(folder.last)[0])
+        network = (
+            start.for_training(self.rows, training, batches.grade_mix) if start else Grader(read_model(folder.last)[0])
+        )
         check_fold_file(self.run, fold, folder.last, network.description.model_dump())
         if self.config.data.fold_by == "clinic":
             logger.info(

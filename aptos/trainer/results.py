@@ -1,38 +1,48 @@
 """What a run or an ensemble says about itself: `oof.csv` and `metrics.json`."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from aptos.base.callback import Callback
+from aptos.base.checked_files import write_checked
 from aptos.base.config import Config
 from aptos.base.grades import GradeScale
-from aptos.base.run import Run
-from aptos.base.stored_metrics import METRICS_VERSION
+from aptos.base.run import METRICS_VERSION, Run
 from aptos.data_loader.folds import fold_rows
 from aptos.inference.checkpoints import read_model
-from aptos.metrics.calibration import Calibration
-from aptos.metrics.calibration_fitting import fit_probabilities
+from aptos.labels.patients import identify
+from aptos.metrics.calibration import Calibration, mean_calibration
+from aptos.metrics.calibration_fitting import fit_held_out
 from aptos.metrics.cut_points import CutChoice, choose_cut_points, cut_each_fold
-from aptos.metrics.figures import summarize
+from aptos.metrics.fellow_eye import fit_fellow_weight
+from aptos.metrics.figures import referral_figures, summarize
+from aptos.metrics.thresholds import cross_thresholds
 from aptos.model.model_file import write_model
-from aptos.utils.csv_files import write_table
-from aptos.utils.errors import pluralize
-from aptos.utils.files import write_json
+from aptos.trainer.recipe import Recipe
+from aptos.utils.errors import AptosError, pluralize
 
 MAX_CAMERAS, MIN_CAMERA_SIZE = 12, 10  # rarer image sizes are pooled as "other"
 NO_CLINIC = "(no clinic)"
 
 
+def _figures(rows: pd.DataFrame, scale: GradeScale) -> dict[str, Any]:
+    """As `evaluate` gives them: `referable` goes by the decision, and `referable_by_grade` by the cut point."""
+    figures = summarize(rows["target"], rows["diagnosis"], scale, rows["score"], rows["group"])
+    sick, referred = rows["target"] >= scale.referable, rows["decision"] == "refer"
+    by_decision = referral_figures(sick, referred, rows["score"], rows["group"])
+    return figures | {"referable": by_decision, "referable_by_grade": figures["referable"], "referred_by": "decision"}
+
+
 def _part_figures(part: pd.DataFrame, scale: GradeScale, referable: bool = False) -> dict[str, Any]:
-    figures = summarize(part["target"], part["diagnosis"], scale, part["score"] if referable else None, part["group"])
-    return {
-        **{key: figures[key] for key in ("n", "qwk", "qwk_ci", "accuracy")},
-        "grades": [sum(row) for row in figures["confusion"]],
-        **({"referable": figures["referable"]} if referable else {}),
-    }
+    figures = (
+        _figures(part, scale) if referable else summarize(part["target"], part["diagnosis"], scale, None, part["group"])
+    )
+    keys = ("n", "qwk", "qwk_ci", "accuracy", *(("referable", "referable_by_grade") if referable else ()))
+    return {key: figures[key] for key in keys} | {"grades": [sum(row) for row in figures["confusion"]]}
 
 
 def _figures_by(oof: pd.DataFrame, key: pd.Series, scale: GradeScale) -> dict[str, dict[str, Any]]:
@@ -50,8 +60,7 @@ def _clinic_figures(oof: pd.DataFrame, clinics: Sequence[str], scale: GradeScale
     }
 
 
-def write_results(
-    folder: Path,
+def held_out_results(
     scored: pd.DataFrame,
     cuts: CutChoice,
     scale: GradeScale,
@@ -59,16 +68,18 @@ def write_results(
     notes: list[str],
     clinics: Sequence[str] = (),
     **more: Any,
-) -> dict[str, Any]:
-    """`scored` has `id_code`, `score`, `target`, `fold`, `group`, `camera` and, with `clinics`, `clinic`.
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The contents of `oof.csv` and `metrics.json`.
 
+    `scored` has `id_code`, `score`, `target`, `fold`, `group`, `camera`, `clinic`, and a `threshold` that never saw it.
     `data` says what its rows are. `clinics` are all that the sources name, held out or not.
     """
     columns = ["id_code", "score", "diagnosis", "target", "fold", "group", "camera", *(["clinic"] if clinics else [])]
-    oof = scored.assign(diagnosis=cuts.grades)[columns]
+    referred = (scored["score"] >= scored["threshold"]) | (cuts.grades >= scale.referable)
+    oof = scored.assign(diagnosis=cuts.grades)[columns].assign(decision=np.where(referred, "refer", "routine"))
     sizes = oof["camera"].value_counts()
     common = sizes[sizes >= MIN_CAMERA_SIZE].index[:MAX_CAMERAS]
-    figures = summarize(oof["target"], oof["diagnosis"], scale, oof["score"], oof["group"])
+    figures = _figures(oof, scale)
     by_clinic = bool(cuts.per_fold)
     several = by_clinic or len(clinics) > 1 or (clinics and oof["clinic"].nunique() > 1)
     metrics = {
@@ -83,45 +94,66 @@ def write_results(
         "per_camera": _figures_by(oof, oof["camera"].where(oof["camera"].isin(common), "other"), scale),
         **more,
     }
-    write_table(folder / "oof.csv", oof)
-    write_json(folder / "metrics.json", metrics)
-    return metrics
+    return oof, metrics
 
 
 def _slice_scores(run: Run, config: Config, rows: pd.DataFrame, fold: int) -> pd.DataFrame:
     """With folds by clinic: a fold's scores of the slice of its training clinics that it was not trained on."""
     part = fold_rows(rows, fold, config.data).validation
-    return part.assign(target=part["diagnosis"]).merge(run.validation_scores(fold, part["id_code"]), on="id_code")
+    part = part.assign(target=part["diagnosis"])
+    return part.merge(run.validation_scores(fold), on="id_code") if len(part) else part.assign(score=0.0)
+
+
+def _with_eyes(rows: pd.DataFrame) -> pd.DataFrame:
+    """With a `patient` and an `eye` wherever the source makes both certain."""
+    parts = []
+    for _, source in rows.groupby("labels"):
+        source = source.assign(id_code=[path.name for path in source["path"]])
+        with suppress(AptosError):
+            parts.append(identify(source["id_code"], "eye", table=source)[["eye"]].set_axis(source.index))
+    eyes = pd.concat(parts)["eye"].reindex(rows.index, fill_value="") if parts else ""
+    return rows.assign(eye=eyes, patient=(rows["group"] + "/" + rows["patient"]).where(rows["patient"] != "", ""))
 
 
 def _fit_scores(part: pd.DataFrame, config: Config) -> tuple[CutChoice, Calibration | None]:
     scale, fit = config.data.scale, config.training.cut_points == "fit"
     scores, truth, groups = (part[name].to_numpy() for name in ("score", "target", "group"))
     clinics = part["clinic"].to_numpy() if config.data.fold_by == "clinic" else None
-    calibration = fit_probabilities(scores, truth, groups, scale) if len(part) else None
-    return choose_cut_points(scores, truth, groups, scale, fit, clinics=clinics), calibration
+    cuts = choose_cut_points(scores, truth, groups, scale, fit, clinics=clinics)
+    if part.empty:
+        return cuts, None
+    calibration = fit_held_out(_by_source(part), scale, cuts.cut_points)
+    return cuts, calibration.model_copy(update={"fellow_weight": fit_fellow_weight(_with_eyes(part))})
+
+
+def _by_source(rows: pd.DataFrame) -> pd.DataFrame:
+    """For the threshold, a source that names no clinic counts as one of its own."""
+    return rows.assign(clinic=rows["clinic"].mask(rows["clinic"] == "", rows["labels"]))
 
 
 def _fit_folds(
     run: Run, config: Config, rows: pd.DataFrame, scored: pd.DataFrame
-) -> tuple[CutChoice, dict[int, Calibration | None]]:
-    """Cut points, and each fold's probabilities.
+) -> tuple[CutChoice, dict[int, Calibration | None], np.ndarray]:
+    """Cut points, each fold's calibration, and for each scored row a referral threshold that never saw it.
 
     They come from the pooled held-out scores or, with folds by clinic, from each fold's slice of its training clinics.
     """
-    folds = sorted(set(scored["fold"].tolist()))
+    folds, scale = sorted(set(scored["fold"].tolist())), config.data.scale
     if config.data.fold_by == "group":
         cuts, calibration = _fit_scores(scored, config)
-        return cuts, dict.fromkeys(folds, calibration)
+        return cuts, dict.fromkeys(folds, calibration), cross_thresholds(_by_source(scored), scale, cuts.cut_points)
     fits = {fold: _fit_scores(_slice_scores(run, config, rows, fold), config) for fold in folds}
     scores, truth, own_folds = (scored[name].to_numpy() for name in ("score", "target", "fold"))
-    cuts = cut_each_fold({fold: own for fold, (own, _) in fits.items()}, scores, truth, own_folds, config.data.scale)
-    return cuts, {fold: calibration for fold, (_, calibration) in fits.items()}
+    cuts = cut_each_fold({fold: own for fold, (own, _) in fits.items()}, scores, truth, own_folds, scale)
+    calibrations = {fold: calibration for fold, (_, calibration) in fits.items()}
+    thresholds = {fold: own.referral_threshold if own else np.inf for fold, own in calibrations.items()}
+    return cuts, calibrations, scored["fold"].map(thresholds).to_numpy(float)
 
 
 def _chose_epoch_on_held_out(config: Config) -> bool:
     training = config.training
-    chose = training.keep == "best" or training.early_stop is not None
+    may_stop = any(type(one).should_stop is not Callback.should_stop for one in Recipe.of(config).callbacks)
+    chose = training.keep == "best" or may_stop
     return chose and config.data.fold_by == "group" and (training.monitor or "val_qwk").startswith("val_")
 
 
@@ -149,35 +181,38 @@ def _describe_data(config: Config, rows: pd.DataFrame, folds: list[int]) -> str:
 
 
 def finish_run(run: Run, config: Config, rows: pd.DataFrame) -> None:
-    """Pool the finished folds' scores, fit cut points and probabilities, and put them into the model files."""
+    """Pool the finished folds' scores, fit cut points and a calibration, and put them into the model files."""
     folds = [number for number in run.finished_folds if (rows["fold"] == number).any()]
     if not folds:
         return
-    scores = pd.concat(run.held_out_scores(number, rows.loc[rows["fold"] == number, "id_code"]) for number in folds)
-    scored = rows[["id_code", "diagnosis", "fold", "group", "camera", "clinic"]].rename(columns={"diagnosis": "target"})
-    scored = scored.merge(scores, on="id_code")
-    cuts, calibrations = _fit_folds(run, config, rows, scored)
+    scores = pd.concat(run.held_out_scores(number) for number in folds)
+    scored = rows.assign(target=rows["diagnosis"]).merge(scores, on="id_code")
+    cuts, calibrations, thresholds = _fit_folds(run, config, rows, scored)
+    calibration = mean_calibration(list(calibrations.values()))
 
     epochs = {}
     for number in folds:
         description, weights = read_model(run.fold(number).model)
         epochs[str(number)] = description.epoch
-        settled = description.model_copy(
+        settled = description.fitted_on(fold_rows(rows, number, config.data).training).model_copy(
             update={"cut_points": cuts.of_fold(number), "calibration": calibrations[number]}
         )
         if settled != description:
             write_model(run.fold(number).model, settled, weights)
 
-    write_results(
-        run.path,
-        scored,
+    oof, metrics = held_out_results(
+        scored.assign(threshold=thresholds),
         cuts,
         config.data.scale,
         _describe_data(config, rows, folds),
         list(_run_notes(config, rows, scored)),
         config.data.clinics,
+        referral_threshold=calibration and calibration.referral_threshold,
+        fellow_weight=calibration and calibration.fellow_weight,
         folds=folds,
         epochs=epochs,
         validated_on={str(number): len(fold_rows(rows, number, config.data).validation) for number in folds},
         epoch_chosen_on_held_out=_chose_epoch_on_held_out(config),
     )
+    write_checked(run.path / "oof.csv", oof)
+    write_checked(run.path / "metrics.json", metrics)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pandas as pd
 
+from aptos.base.checked_files import write_checked
 from aptos.base.config import Config
 from aptos.base.config_files import absolute_paths, config_text, differences, input_paths
 from aptos.base.output_folders import RUN_FOLDER, check_folder, holds_earlier, lies_inside, real_path
 from aptos.base.run import RECORD, Run, RunRecord
 from aptos.trainer.config_loading import load_config
 from aptos.trainer.own_code import plugin_hashes
-from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError, ProblemsError
 from aptos.utils.files import (
     PathLike,
@@ -87,7 +87,7 @@ def write_setup(run: Run, config: Config, record: RunRecord, rows: pd.DataFrame)
     """The files that say where the run's data lies. The record comes last, since it marks a run."""
     write_text(run.config_file, config_text(absolute_paths(config)))
     columns = ["id_code", "target", "use", "camera", "digest", "path", "clinic"]
-    write_table(run.path / "photographs.csv", rows[columns], warn=False)
+    write_checked(run.path / "photographs.csv", rows[columns])
     run.write_record(record)
 
 
@@ -101,7 +101,7 @@ def create_run(out: PathLike | None, config: Config, record: RunRecord, rows: pd
         only_process(run.path, "process") if run.exists else nullcontext(),
         atomic_folder(run.path, replacing) as folder,
     ):
-        write_table(folder / "folds.csv", rows[["id_code", "diagnosis", "group", "fold"]], warn=False)
+        write_checked(folder / "folds.csv", rows[["id_code", "diagnosis", "group", "fold"]])
         write_setup(Run(folder), config, record.model_copy(update={"replacing": replacing}), rows)
     return run
 

@@ -11,11 +11,11 @@ from sklearn.metrics import cohen_kappa_score
 
 import aptos
 from aptos import AptosError, main
+from aptos.analysis.ensembles import read_ensemble_config
 from aptos.base.grades import DEFAULT_SCALE
 from aptos.base.run import Run
 from aptos.data_loader.folds import split
 from aptos.images.photographs import Photograph
-from aptos.main.ensembles import read_ensemble_config
 from aptos.metrics.ensemble_weights import fit_weights
 
 

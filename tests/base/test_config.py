@@ -9,10 +9,10 @@ import timm
 from helpers import ROOT, TINY, eye, save_image, tiny_config, write_yaml
 
 from aptos import AptosError, main
+from aptos.analysis.ensembles import read_ensemble_config
 from aptos.base.config_files import config_text
 from aptos.base.run import Run
-from aptos.main.configs import PRESETS
-from aptos.main.ensembles import read_ensemble_config
+from aptos.trainer.presets import PRESETS
 
 CONFIG = tiny_config(Path("nowhere"))
 

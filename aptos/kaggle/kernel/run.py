@@ -94,6 +94,13 @@ def grade_competition(
     _write_outputs(placeholder, run, devices)
     logger.info(f"Until the end, {SUBMISSION} holds the fallback grade {grade} for every id.")
     table = score_table(stream, run.run(stream, data), run.model.cut_points, grade)
+    if settings.fellow_eye:
+        from aptos.inference.both_eyes import with_fellow_eye
+
+        try:
+            table = with_fellow_eye(table, run.model, stream.folder)
+        except AptosError as error:  # hidden ids may be named otherwise
+            run.note_error(error)
     for line in stream.failure_lines[MAX_LISTED:]:  # the table's warning has named the others
         logger.warning(f"  - {line}")
     _write_outputs(table, run, devices)

@@ -24,6 +24,8 @@ class KernelSettings(StrictModel):
     tta: ViewsName = "rot90"
     adapt: dict[str, Any] | None = None
     """The method of adaptation, and its settings. Its `fisher_images` is a folder of the competition's."""
+    fellow_eye: bool = False
+    """Mix each eye's score with the other eye's. The ids must name both, as `17_left` does."""
     fallback_grade: Annotated[int, Field(ge=0)] = 0
     hours: Positive = 8.0
     """The time budget. Kaggle stops a kernel after nine."""

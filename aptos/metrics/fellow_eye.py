@@ -1,0 +1,35 @@
+"""Mixing an eye's score with that of its fellow. Diabetes harms both eyes, so one is evidence about the other."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+FEWEST_PAIRS = 30  # patients with both eyes, to fit a weight on
+
+
+def fellow_scores(rows: pd.DataFrame) -> np.ndarray:
+    """For rows of `score`, `patient` and `eye`, the mean score of the patient's other eye. NaN where there is none."""
+    known = rows[(rows["patient"] != "") & rows["eye"].isin(["left", "right"])]
+    others = pd.MultiIndex.from_arrays([rows["patient"], rows["eye"].map({"left": "right", "right": "left"})])
+    return known.groupby(["patient", "eye"])["score"].mean().reindex(others).to_numpy(float)
+
+
+def fit_fellow_weight(rows: pd.DataFrame) -> float | None:
+    """From held-out rows that also have `target`: the fellow's share in the least-squares fit, and at most half."""
+    fellows = fellow_scores(rows)
+    paired = np.isfinite(fellows)
+    if rows.loc[paired, "patient"].nunique() < FEWEST_PAIRS:
+        return None
+    inputs = np.column_stack([rows["score"], fellows, np.ones(len(rows))])[paired]
+    own, other, _ = np.linalg.lstsq(inputs, rows["target"].to_numpy(float)[paired])[0].clip(min=0)
+    return min(0.5, float(other / (own + other))) if other else 0.0
+
+
+def mix_with_fellow(rows: pd.DataFrame, weight: float, floors: Sequence[float]) -> np.ndarray:
+    """The mixed scores. One that has reached any of the `floors` by itself stays there, so no referral is lost."""
+    own = rows["score"].to_numpy(float)
+    mixed = own + weight * np.nan_to_num(fellow_scores(rows) - own)
+    for floor in floors:
+        mixed = np.where(own >= floor, np.maximum(mixed, np.minimum(own, floor + 1e-4)), mixed)  # clear of rounding
+    return mixed
