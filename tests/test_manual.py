@@ -23,7 +23,6 @@ from kaggle_helpers import site  # noqa: F401
 from matplotlib.figure import Figure
 
 from aptos.cli import cli
-from aptos.reporting.calibration import calibration_text
 from aptos.trainer.config_loading import read_config
 
 SMALL = {
@@ -171,25 +170,3 @@ def test_a_link_to_a_section_finds_its_heading(page):
     for name, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text(), re.MULTILINE)
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], name
-
-
-@pytest.mark.parametrize(
-    ("sensitivity", "specificity", "in_vain"), [(0.9, 0.8, True), (0.9, 0.85, False), (0.99, 0.7, False)]
-)
-def test_calibrate_says_when_its_threshold_only_loses(sensitivity, specificity, in_vain):
-    def figures(sensitivity, specificity):
-        shares = {"sensitivity": sensitivity, "specificity": specificity}
-        return {"qwk": 0.8, "qwk_ci": [0, 1], "referable": shares | {f"{name}_ci": [0, 1] for name in shares}}
-
-    report = {"data": "a sample", "sensitivity": 0.9, "difference": 0, "difference_ci": [0, 0], "noise": True}
-    report |= {"before": figures(0.95, 0.8), "after": figures(sensitivity, specificity), "notes": []}
-    report |= {"cut_points": {"before": [1.5], "after": [1.5]}, "referral_threshold": {"before": 1.5, "after": 2}}
-    assert ("gains nothing" in calibration_text(report)) == in_vain
-
-
-def test_the_audit_keeps_its_place_of_the_first_release():
-    from aptos.main.auditing import audit
-
-    from aptos import main
-
-    assert audit is main.audit

@@ -1,8 +1,12 @@
 """The docs agree with the code."""
 
+import graphlib
+import inspect
+import pkgutil
 import re
 import runpy
 
+import grimp
 import pytest
 from helpers import ROOT
 
@@ -27,3 +31,39 @@ def test_the_docs_name_real_files_commands_and_options(page):
             name for option in aptos.cli.cli.commands[command].params for name in option.opts + option.secondary_opts
         }
         assert set(re.findall(r" (--?[a-z][\w-]*)", rest)) <= options
+
+
+# What the manual and the help of earlier releases show. Programs rely on these names.
+DOCUMENTED = [
+    *("AptosError", "__version__", "evaluate", "load", "train"),
+    *(f"main.{name}" for name in ("audit", "calibrate", "compare", "continue_run", "demo", "download", "evaluate")),
+    *(f"main.{name}" for name in ("ensemble_from_config", "ensemble_from_runs", "explain", "export", "flatten")),
+    *(f"main.{name}" for name in ("flatten_to_text", "init", "load", "load_config", "predict", "prepare", "preview")),
+    *(f"main.{name}" for name in ("pseudo_label", "report", "runs", "score_training_set", "submit", "sweep", "train")),
+    *("main.upload", "main.upload_run", "utils.threads.shorten_spinning"),
+    *(f"inference.adaptation.{name}" for name in ("adapt", "ModelInfo", "model_info")),
+    *(f"plugins.{name}" for name in ("register", "Callback", "Loss", "Optimizer", "Schedule", "Transform", "scale_to")),
+]
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_a_documented_name_exists(name):
+    found = pkgutil.resolve_name(f"aptos.{name}")
+    assert callable(found) or name == "__version__"
+
+
+def test_a_run_and_a_model_keep_their_documented_attributes(trained_run):
+    model = aptos.load(trained_run)
+    assert {"score", "target", "diagnosis"} <= set(trained_run.oof) and "qwk" in trained_run.metrics
+    assert list(inspect.signature(model.predict).parameters)[:1] == ["images"] and model.calibration_report is None
+    options = "ids tta adapt come on_error fallback_grade batch_size cropped per patients probabilities quality_model"
+    assert {*options.split(), "poor_grade"} <= set(inspect.signature(model.predict).parameters)
+    assert callable(model.calibrate) and len(model.cut_points) == 4 and model.referral_threshold <= model.cut_points[1]
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions, and those for type checking, count too."""
+    graph = grimp.build_graph("aptos", cache_dir=None)
+    # `aptos` itself only hands `aptos.main`'s names on, when they are asked for.
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules - {"aptos"}}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 200

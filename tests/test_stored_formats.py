@@ -23,14 +23,14 @@ def unpacked(request, own_folder):
 def test_a_model_gives_the_scores_that_it_gave(model):
     then = read_csv("ensemble.csv" if model == "ensemble" else "run.csv")
     assert then["score"].std() > 0.02
-    assert main.load(model).predict("images")["score"].tolist() == pytest.approx(then["score"].tolist(), abs=0.005)
+    assert main.load(model).predict("images")["score"].tolist() == pytest.approx(then["score"].tolist(), abs=1e-4)
 
 
 def test_a_calibrated_model_gives_the_probabilities_that_it_gave():
     if not Path("calibrated").exists():
         pytest.skip("that release could not calibrate")
     then, now = read_csv("calibrated.csv"), main.load("calibrated").predict("images", probabilities=True)
-    assert now["p_referable"].tolist() == pytest.approx(then["p_referable"].tolist(), abs=0.01)
+    assert now["p_referable"].tolist() == pytest.approx(then["p_referable"].tolist(), abs=1e-3)
     assert (now["decision"] == then["decision"]).mean() > 0.9 and then["decision"].nunique() > 1
 
 

@@ -24,7 +24,7 @@ def vessel_depth(crop: np.ndarray) -> float:
 
 
 def _read_mask(path: Path, photograph: Photograph) -> np.ndarray:
-    mask = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
+    mask = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE) if path.is_file() else None
     if mask is None or mask.shape[::-1] != tuple(photograph.size) or mask.max() > len(KINDS):
         raise AptosError(
             f"{path}: must be a mask as large as {photograph.path}, with 0 for the retina and 1 to 4 for "

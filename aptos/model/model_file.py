@@ -9,8 +9,9 @@ import safetensors.torch
 import timm
 import torch
 
+from aptos.base.registry import ASK_FOR_PLUGIN
 from aptos.base.schema import validate
-from aptos.model.backbones import timm_name
+from aptos.model.backbones import is_backbone
 from aptos.model.description import MODEL_VERSION, ModelDescription
 from aptos.model.network import Grader
 from aptos.utils.errors import AptosError
@@ -50,8 +51,10 @@ def parse_description(text: Any, path: Path) -> ModelDescription:
         ) from error
     check_version(path, stored, MODEL_VERSION)
     description = validate(ModelDescription, stored, path)
-    if not timm.is_model(timm_name(name := description.backbone)):
-        raise AptosError(f"{path}: timm {timm.__version__} has no backbone {name!r}. Use the timm that trained it.")
+    if not is_backbone(name := description.backbone):
+        raise AptosError(
+            f"{path}: timm {timm.__version__} has no backbone {name!r}. Use the timm that trained it. {ASK_FOR_PLUGIN}"
+        )
     return description
 
 
