@@ -1,7 +1,7 @@
 """The one registry: every part that a config or a model file can name, built in or a user's own."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from aptos.base.schema import Component, StrictModel, validate
@@ -18,6 +18,18 @@ def is_own(definition: Callable[..., Any]) -> bool:
     return definition.__module__.partition(".")[0] not in ("aptos", "timm")
 
 
+def _spelling(parts: Mapping[str, Part], name: str) -> str | None:
+    return next((own for own in parts if own.lower() == name.lower()), None)
+
+
+def look_up(parts: Mapping[str, Part], name: str, where: object) -> Part:
+    """Whatever the letter case. `where` says what gave the name."""
+    if (own := _spelling(parts, name)) is None:
+        hint = f" {ASK_FOR_PLUGIN}" if isinstance(parts, Registry) else ""
+        raise AptosError(f"{where} cannot be {name!r}. {suggest(name, parts)}{hint}")
+    return parts[own]
+
+
 class Registry(dict[str, Part]):
     """The parts of one kind, by name. `make` turns a function or a class, and its options, into a part."""
 
@@ -26,23 +38,14 @@ class Registry(dict[str, Part]):
         self.definitions: dict[str, Callable[..., Any]] = {}  # what was decorated
         REGISTRIES[kind] = self
 
-    def spelling(self, name: str) -> str | None:
-        """The name as it was registered, whatever its letter case."""
-        return next((own for own in self if own.lower() == name.lower()), None)
-
-    def named(self, name: str, where: object) -> Part:
-        if (own := self.spelling(name)) is None:
-            raise AptosError(f"{where} cannot be {name!r}. {suggest(name, self)} {ASK_FOR_PLUGIN}")
-        return self[own]
-
     def __missing__(self, name: str) -> Part:
-        return self.named(name, f"The {self.kind}")
+        return look_up(self, name, f"The {self.kind}")
 
     def add(self, name: str, definition: Callable[..., Any], **options: Any) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][\w-]{0,59}", name, re.ASCII):
             raise AptosError(f"A {self.kind} cannot be called {name!r}. Use up to 60 letters, digits, _ and -.")
         # A module that is run again, as a notebook's cell is, may replace its own part.
-        own = self.spelling(name) or name
+        own = _spelling(self, name) or name
         taken = own in self and self.definitions[own].__module__ != definition.__module__
         if taken or (self.reserved and self.reserved(name)):
             raise AptosError(f"Another {self.kind} is called {name!r} already. Register yours under another name.")
@@ -78,6 +81,6 @@ def subclasses(kind: str, base: type[Settings]) -> Registry[type[Settings]]:
     return Registry(kind, checked)
 
 
-def resolve(registry: Registry[type[Settings]], component: Component, key: str, where: object = "config") -> Settings:
+def resolve(parts: Mapping[str, type[Settings]], component: Component, key: str, where: object = "config") -> Settings:
     """The part that `component` names, with its checked settings. `key` is its place in the config."""
-    return validate(registry.named(component.type, f"{where}: {key}.type"), component.args, where, (key, "args"))
+    return validate(look_up(parts, component.type, f"{where}: {key}.type"), component.args, where, (key, "args"))

@@ -11,6 +11,7 @@ import numpy as np
 
 from aptos.base.grades import common_scale
 from aptos.base.preprocessing import CropName
+from aptos.base.registry import look_up
 from aptos.base.run import FoldFolder, Run
 from aptos.images.crops import CROPS, crop_signature
 from aptos.inference.ensemble_folder import is_ensemble, read_ensemble
@@ -107,7 +108,7 @@ MODEL_KINDS = {is_exported: _load_exported, is_ensemble: _load_ensemble}
 def _check_crop(member: Member) -> None:
     """A network given other pixels than it was trained on would still answer, but wrongly."""
     name, then = member.crop_spec.crop, member.description.crop_signature
-    CROPS.named(name, f"{member.origin}: its crop")
+    look_up(CROPS, name, f"{member.origin}: its crop")
     if then and not np.allclose(crop_signature(name), then, rtol=0, atol=CROP_TOLERANCE):
         raise AptosError(
             f"{member.origin}: the crop {name!r} no longer gives the pixels that this model was trained on. Name the "

@@ -14,6 +14,7 @@ import pandas as pd
 
 from aptos.base.adaptation import AdaptationLike, Online, read_adaptation
 from aptos.base.preprocessing import CropName
+from aptos.base.registry import look_up
 from aptos.images.crops import CROPS
 from aptos.inference.both_eyes import fellow_weight, with_fellow_eye
 from aptos.inference.exported.member import OnnxMember
@@ -185,7 +186,7 @@ def load(
     if runtime not in RUNTIMES:
         raise AptosError(f"runtime cannot be {runtime!r}. {suggest(runtime, RUNTIMES)}")
     if crop:
-        CROPS.named(crop, "--crop")
+        look_up(CROPS, crop, "--crop")
     if runtime == "onnx":
         if not options.suit_onnx:
             raise AptosError("--runtime onnx runs on the CPU in fp32. Leave out --device and --precision.")

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator
 
-from aptos.base.schema import Component, Count, Decay, NonNegative, Share, StrictModel, resolve, validate
+from aptos.base.registry import resolve
+from aptos.base.schema import Component, Count, Decay, NonNegative, Share, StrictModel, validate
 from aptos.utils.errors import AptosError, suggest
 
 logger = logging.getLogger(__name__)

@@ -7,6 +7,7 @@ from typing import Any
 
 from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, assign, describe_source, parse_overrides
+from aptos.base.registry import look_up
 from aptos.base.schema import validate
 from aptos.images.crops import CROPS
 from aptos.legacy.config import is_legacy, is_legacy_key, translate
@@ -30,7 +31,7 @@ def _spell_out(tree: dict[str, Any]) -> None:
 
 def _without_unfit_paint(config: Config, where: object) -> Config:
     """The presets paint, and another crop or scale can still be set on top of one."""
-    settings, crop = config.augmentation, CROPS.named(config.data.crop, f"{where}: data.crop")
+    settings, crop = config.augmentation, look_up(CROPS, config.data.crop, f"{where}: data.crop")
     if settings.paints and not crop.local_contrast:
         off = [name for name in ("artefacts", "dirt", "lesions") if getattr(settings, name)]
         why = f"painting needs data.crop {' or '.join(name for name in CROPS if CROPS[name].local_contrast)}"
