@@ -94,7 +94,7 @@ def _registered_parts(members: Sequence[ModelDescription]) -> list[Callable[...,
 
 def _own_files(parts: Sequence[Callable[..., object]]) -> dict[str, Path]:
     """By module, the files of the user's parts, and those beside them that they import."""
-    files = {}
+    files: dict[str, Path] = {}
     for part in filter(is_own, parts):
         if (file := file_of(part)) is None:
             raise AptosError(

@@ -29,7 +29,7 @@ def tolerance_limit(scores: np.ndarray, groups: np.ndarray, sensitivity: float) 
     is a binomial count (Wilks, 1941). Here n counts patients, not photographs. With too few, it is the lowest score.
     """
     patients = len(set(groups))
-    rank = np.count_nonzero(binom.sf(np.arange(patients), patients, 1 - sensitivity) >= CONFIDENCE)
+    rank = int((binom.sf(np.arange(patients), patients, 1 - sensitivity) >= CONFIDENCE).sum())
     return float(np.sort(scores)[max(0, rank - 1) * len(scores) // patients])
 
 

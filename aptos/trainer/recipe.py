@@ -76,4 +76,5 @@ def own_parts(config: Config) -> list[Callable[..., Any]]:
     """The functions and classes of the user's that the config names."""
     recipe = Recipe.of(config)
     parts = [*(getattr(recipe, key) for key in SINGLE_PARTS), *recipe.transforms, *recipe.callbacks]
-    return list(filter(is_own, [CROPS[config.data.crop].cut, backbone_definition(config.arch.type), *map(type, parts)]))
+    named: list[Any] = [CROPS[config.data.crop].cut, backbone_definition(config.arch.type), *map(type, parts)]
+    return list(filter(is_own, named))
