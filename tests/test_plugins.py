@@ -192,7 +192,7 @@ def test_a_sweep_and_fine_tuning_take_own_parts(dataset, parts, forget, cli):
     config = write_yaml(tiny_config(dataset, OWN))
     cli("sweep", "-c", config, "--vary", "loss=quartic,mse", "--seeds", 1, "-o", "sweep", "--plugin", "parts.py")
     assert read_csv("sweep/sweep.csv")["loss"].tolist() == ["quartic", "mse"]
-    cli("train", "-r", next(Path("sweep").glob("*/run.json")).parent, "-o", "tuned", "--plugin", "parts.py")
+    cli("train", "-r", next(Path("sweep").rglob("run.json")).parent, "-o", "tuned", "--plugin", "parts.py")
     assert Run("tuned").finished_folds == [0]
 
 

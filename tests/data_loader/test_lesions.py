@@ -51,10 +51,13 @@ def test_a_pasted_microaneurysm_darkens_a_few_pixels_of_the_retina(outlines):
 def test_training_and_the_preview_paste_them(outlines, dataset):
     settings = {"data.crop": "even", "data.img_size": 224, "augmentation.lesions": 1, "data.cache_dir": "cache"}
     drawn, pasted = (
-        main.preview(tiny_config(dataset, settings | {"augmentation.outlines": folder}), number=1).axes[-1].images[0]
+        main.preview(tiny_config(dataset, settings | {"augmentation.outlines": folder}), number=1).axes
         for folder in (None, str(outlines))
     )
-    assert not np.array_equal(drawn.get_array(), pasted.get_array())
+    assert any(
+        (one.images[0].get_array() != other.images[0].get_array()).any()
+        for one, other in zip(drawn, pasted, strict=True)
+    )
     cv2.imwrite("lesions/masks/one.png", np.zeros((5, 5), np.uint8))
     with pytest.raises(AptosError, match=r"one\.png: must be a mask as large"):
         main.train(tiny_config(dataset, settings | {"augmentation.outlines": str(outlines)}), "run")

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -114,8 +115,8 @@ def test_the_fellow_eye_in_predict_and_in_the_script(clinic, trained_run, datase
 def gives_away(folder, labels):
     """The ids that its files name, or whose hash with a grade they hold as earlier releases stored it."""
     content = b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".py")
-    words = [word for word in content.replace(b"\\", b"").split(b'"') if len(word) > 20 and word.isascii()]
-    hashes = b" ".join(base64.b64decode(word + b"==") for word in words if len(word) % 4 == 0 and b" " not in word)
+    packed = re.findall(rb'"((?:[A-Za-z0-9+/]{4}){5,}(?:[A-Za-z0-9+/=]{4})?)\\?"', content)
+    hashes = b" ".join(map(base64.b64decode, packed))
     return [
         name
         for name, grade in read_csv(labels)[["id_code", "diagnosis"]].to_numpy()
