@@ -31,7 +31,7 @@ from aptos.utils.yaml_files import parse_yaml
 HEADER = ("Job", "aptos", "The 2019 way", "Bare timm", "Without loading")
 # Every job is a fork of this process, which has imported these and has not opened the card.
 IMPORTED = ("aptos.main.training", "aptos.inference.predictor", "aptos.inference.adaptation.member")
-CLINICS = Path(__file__).absolute().parents[1] / "experiments" / "clinics.yml"
+CLINICS = Path(__file__).absolute().parents[1] / "experiments" / "general.yml"
 TINY = ("arch.type=test_efficientnet", "arch.args.pretrained=false", "data.img_size=64", "training.epochs=1")
 
 
@@ -98,9 +98,12 @@ def memo(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
 
 def gpu_preset(clinics: Path, overrides: list[str]) -> Config:
     """The preset as `aptos init` writes it, on the sources of another config."""
-    from aptos.trainer.config_loading import load_config, render_preset
+    from aptos.trainer.config_loading import load_config
+    from aptos.trainer.presets import render_preset
 
-    settings = parse_yaml(render_preset("gpu", name="gpu", source={"labels": "", "images": ""}), "gpu")
+    settings = parse_yaml(
+        render_preset("gpu", name="gpu", sources=[{"labels": "", "images": ""}], img_size=448, epochs=8), "gpu"
+    )
     settings["data"]["train"] = [source.model_dump() for source in read_config(clinics).data.train]
     config = absolute_paths(load_config(settings, overrides))
     return config.model_copy(update={"data": config.data.model_copy(update={"cache_dir": Path("preset-cache")})})

@@ -158,8 +158,8 @@ def training(case: Case, compile: bool | str = "auto", precision: str = "auto") 
 
     with trainer.running():
         yield trainer, step
-    if any(getattr(part, "failed", False) for part in (trainer.replayed, trainer.objective.faster)):
-        raise RuntimeError("The steps could not be recorded or compiled.")
+    if getattr(trainer.objective.faster, "failed", False):
+        raise RuntimeError("The steps could not be compiled.")
 
 
 def train(case: Case, precision: str = "auto") -> float:

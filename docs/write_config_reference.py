@@ -13,8 +13,10 @@ from pydantic_core import to_jsonable_python
 
 from aptos.analysis.ensembles import Group
 from aptos.base.adaptation import METHOD_SETTINGS
+from aptos.base.callback import CALLBACKS
 from aptos.base.config import Config, Source
 from aptos.base.schema import Component, StrictModel
+from aptos.data_loader.transforms import TRANSFORMS
 from aptos.model.losses import LOSSES
 from aptos.model.optimizers import OPTIMIZERS
 from aptos.model.schedules import SCHEDULES
@@ -91,6 +93,7 @@ def adaptation() -> str:
 def page() -> str:
     tables = [table("Keys", Config), table("A source in `data.train`", Source)]
     parts = [registry("Losses", LOSSES), registry("Optimisers", OPTIMIZERS), registry("Schedules", SCHEDULES)]
+    parts += [registry("Augmentations", TRANSFORMS), registry("Callbacks", CALLBACKS)]
     return "\n".join([INTRODUCTION, *tables, *parts, table("A group in an ensemble file", Group), adaptation()])
 
 

@@ -1,13 +1,13 @@
-# MobileNetV3 on the competition's training set, for a computer without a GPU. Figures: docs/results.md.
+# The recipe of general.yml on the competition's training set alone, as `aptos init` writes it for a computer without a GPU.
 name: laptop
 seed: 1
 
 data:
   train:
     - {labels: data/raw/train.csv, images: data/raw/train_images}
-  crop: even
-  img_size: 288
   folds: 5
+  crop: even
+  img_size: 448  # for a reduced copy of the photographs, lower it and training.start_size, or let `aptos init` choose
 
 augmentation:
   zoom: [0.95, 1.1]
@@ -16,18 +16,20 @@ augmentation:
   saturation: 0.35
   tint: 0.15
   sharpness: 1
-  noise: 0.03
-  field: 0.15
-  degrade: 0.25
-  artefacts: 0.5
+  noise: 0.02
+  field: 0.1
+  degrade: 0.05  # seldom, because it can erase an eye's only lesion
+  artefacts: 0.35
+  dirt: 0.15
   lesions: 0.2
-sampler: {alpha: 0.2}
-arch: {type: mobilenetv3_large_100.ra_in1k, args: {stride: 16, pooling: peak}}
-optimizer: {type: adamw, args: {lr: 0.0015}}
+sampler: {alpha: 0}
+arch: {type: tf_efficientnet_b0.ns_jft_in1k, args: {stride: 16, pooling: peak}}
+loss: {type: smooth_l1, args: {beta: 1}}
+optimizer: {type: adamw, args: {lr: 0.0012}}
 training:
-  epochs: 7
+  epochs: 9
   batch_size: 16
-  start_size: 224
+  start_size: 352
   clip_norm: 5
   ema: 0.99
   freeze_stages: 3

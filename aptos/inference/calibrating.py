@@ -23,9 +23,9 @@ from aptos.inference.scorer import Scorer
 from aptos.inference.shared_folder import check_shared_folder, write_shared_folder
 from aptos.inference.stream import Images
 from aptos.inference.views import view_count
-from aptos.labels.id_matching import match_ids
 from aptos.labels.label_files import Labels, read_labels
-from aptos.labels.patients import identify, join_scores, join_truth
+from aptos.labels.patients import join_scores
+from aptos.labels.units import match_units
 from aptos.metrics.calibration_fitting import fit_clinic
 from aptos.metrics.cut_points import PARTS, cross_parts
 from aptos.metrics.figures import expected_calibration_error, paired_difference, referral_figures, summarize
@@ -97,26 +97,14 @@ def _sample(labels: Labels, folder: ImageFolder, per: str) -> tuple[pd.DataFrame
 
     An eye is scored from all its photographs, as `predict` will score it, also those that have no grade.
     """
-    rows = labels.rows
-    if per != "photograph" and not any(map(folder.matches, rows["id_code"])):  # the labels name eyes or patients
-        if per == "patient":
-            rows = rows.assign(patient_name=rows["patient_name"].replace("", None).fillna(rows["id_code"]), eye="left")
-        photographs, labelled = identify(folder.ids, per, folder=folder), identify(rows["id_code"], per, table=rows)
-    else:
-        listed = rows if per == "photograph" else pd.concat([rows, labels.left_out.query("patient != ''")])
-        photographs = identify(listed["id_code"], per, table=listed, folder=folder)
-        labelled = photographs[: len(rows)]
-    truth = join_truth(rows, labelled, per).rename(columns={"diagnosis": "target"})
-    truth["patient"] = truth["patient"].where(truth["patient"] != "", truth["id_code"])
-    at = match_ids(names := photographs["unit"].unique(), truth["id_code"])
-    if len(lacking := truth["id_code"].drop(at[at >= 0])):
+    units, _, truth, _ = match_units(folder, labels, per)
+    if len(lacking := truth["id_code"][~truth["id_code"].isin(units["unit"])]):
         raise AptosError(
             f"{folder.root} has no photograph of {pluralize(len(lacking), per)} (first: {lacking.iloc[0]})."
         )
-    photographs = photographs.assign(
-        unit=photographs["unit"].map(dict(zip(names[at >= 0], truth["id_code"][at[at >= 0]], strict=True)))
-    )
-    return photographs.dropna(subset="unit").reset_index(drop=True), truth
+    truth["patient"] = truth["patient"].where(truth["patient"] != "", truth["id_code"])
+    units = truth[["id_code"]].rename(columns={"id_code": "unit"}).merge(units)  # those with a grade, in its order
+    return units, truth.rename(columns={"diagnosis": "target"})
 
 
 def _hashes(folder: ImageFolder, id_code: str) -> tuple[str, str]:

@@ -201,7 +201,7 @@ def load(
         and open_model(path, options._replace(img_size=None)).crop_specs != stored.crop_specs
     ):
         stored.calibration = stored.calibration.model_copy(update={"outdated": f"--img-size {img_size}"})
-    members = traced(stored.members) if runtime == "onnx" else stored.members
+    members = traced(stored.members, quick=False) if runtime == "onnx" else stored.members
     predictor = Predictor(members, stored.cut_points, stored.calibration)
     if any(not isinstance(member, OnnxMember) and member.device_config.is_cpu for member in members):
         from aptos.inference.cpu_scoring import CpuScoring

@@ -9,7 +9,7 @@ from aptos.base.columns import Columns
 from aptos.base.grades import read_scale
 from aptos.base.outputs import CONFIG_FILE, check_outputs
 from aptos.data_loader.sources import refuse_data, scan_sources
-from aptos.labels.label_files import scale_doubts
+from aptos.labels.label_files import scale_doubts, split_folders
 from aptos.trainer.config_loading import load_config, read_config
 from aptos.trainer.presets import EFFORTS, PRESETS, fitted_values, render_preset, stage_files
 from aptos.trainer.timing import training_time_text
@@ -18,6 +18,16 @@ from aptos.utils.files import PathLike, write_text
 from aptos.utils.yaml_files import parse_yaml
 
 logger = logging.getLogger(__name__)
+
+
+def _sources(labels: PathLike, images: PathLike, columns: Columns, clinic: str | None) -> list[dict[str, Any]]:
+    """One, unless the photographs come in folders such as `train`, `val` and `test`."""
+    common = ({} if clinic is None else {"clinic": clinic}) | columns.model_dump(exclude_defaults=True)
+    splits = split_folders(labels)
+    if held_out := [folder.name for folder, use in splits.items() if use == "validate"]:
+        logger.info(f"The config does not train on {' or '.join(held_out)}, but scores the model on them.")
+    sources = [{"labels": folder, "images": folder, "use": use, **common} for folder, use in splits.items()]
+    return sources or [{"labels": labels, "images": images, **common}]
 
 
 def init(
@@ -45,11 +55,10 @@ def init(
     for file in files:
         if file.exists() and not overwrite:
             raise AptosError(f"{file} exists. Name another file, or add --overwrite.")
-    source: dict[str, Any] = {"labels": labels, "images": images, **({} if clinic is None else {"clinic": clinic})}
-    source |= (columns or Columns()).model_dump(exclude_defaults=True)
-    rows, bad_rows, missing = scan_sources(read_config({"data": {"train": source, **dict(scale)}}, where=out).data)
+    sources = _sources(labels, images, columns or Columns(), clinic)
+    rows, bad_rows, missing = scan_sources(read_config({"data": {"train": sources, **dict(scale)}}, where=out).data)
     refuse_data(bad_rows + missing)
-    values = {"source": source, "scale": scale, "stages": files, **fitted_values(preset, rows["path"].tolist())}
+    values = {"sources": sources, "scale": scale, "stages": files, **fitted_values(preset, rows["path"].tolist())}
     texts = [
         render_preset(preset, name=file.stem.lstrip("."), pretraining=file != Path(out), **values) for file in files
     ]

@@ -39,7 +39,7 @@ def demo(out: PathLike | None = None, *, overwrite: bool = False) -> dict[str, A
     source = {"labels": data.absolute() / "train.csv", "images": data.absolute() / "train_images"}
     write_text(
         folder / "config.yml",
-        render_preset("demo", name="demo", source=source, cache_dir=data.absolute() / "cache"),
+        render_preset("demo", name="demo", sources=[source], cache_dir=data.absolute() / "cache"),
     )
 
     run = train(folder / "config.yml", folder / "run", overwrite=overwrite)

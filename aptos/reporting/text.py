@@ -1,10 +1,11 @@
 """Figures as text for the terminal."""
 
+import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aptos.metrics.figures import scale_of
+from aptos.metrics.figures import COMPARED, scale_of
 from aptos.utils.errors import pluralize
 
 REFERRAL_NAMES = {
@@ -23,6 +24,8 @@ def number(value: float | None, spec: str = ".3f") -> str:
 def with_interval(value: float | None, bounds: Sequence[float | None], spec: str = ".3f") -> str:
     if value is None:
         return "undefined"
+    if bounds[0] is None or math.isnan(bounds[0]):
+        return f"{value:{spec}} (no interval)"
     return f"{value:{spec}} ({number(bounds[0], spec)} to {number(bounds[1], spec)})"
 
 
@@ -71,7 +74,8 @@ def not_graded_text(figures: Mapping[str, Any]) -> str:
         return f"{text}. They count in every figure, with their fallback grade"
     sensitivity, specificity = (referral_text(part["as_referred"], name) for name in ("sensitivity", "specificity"))
     return (
-        f"{text}. They count in QWK, accuracy and the confusion matrix with the grade that the file gives them, and "
+        f"{text} are `retake`, and {part['referable']:,} of those are referable. They count in QWK, accuracy and the "
+        "confusion matrix with the grade that the file gives them, and "
         f"are left out of the referral figures. If all were referred, sensitivity would be {sensitivity} and "
         f"specificity {specificity}"
     )
@@ -83,19 +87,6 @@ def referral_rule(figures: Mapping[str, Any]) -> str:
         judged = figures["n"] - figures.get("not_graded", {}).get("n", 0)
         return f"{rule}, against the decision `refer`, n = {judged:,}"
     return rule
-
-
-def threshold_text(figures: Mapping[str, Any]) -> str:
-    """What referring by the threshold gains and costs, against referring by the grade; empty if that is how it was."""
-    if not (by_grade := figures.get("referable_by_grade")):
-        return ""
-    threshold = figures.get("referral_threshold")
-    at = "" if threshold is None else f"refers from a score of {threshold:.2f}. "
-    sensitivity, specificity = (
-        f"from {number(by_grade[name])} to {number(figures['referable'][name])}"
-        for name in ("sensitivity", "specificity")
-    )
-    return f"{at}Against the grade's cut point, it takes sensitivity {sensitivity} and specificity {specificity}"
 
 
 def _gain(figures: Mapping[str, Any]) -> str:
@@ -114,17 +105,33 @@ def cut_points_text(cuts: Mapping[str, Any]) -> str:
     return f"{text} (QWK {rounded} rounded, {fitted} with cuts fitted on other photographs)"
 
 
+def _by_grade(referable: Mapping[str, Any]) -> str:
+    sensitivity, specificity = (referral_text(referable, name) for name in ("sensitivity", "specificity"))
+    return f"By grade     sensitivity {sensitivity}, specificity {specificity}"
+
+
+def _threshold(figures: Mapping[str, Any]) -> str:
+    text = f"Threshold    refers from a score of {figures['referral_threshold']:.2f}"
+    by_grade, by_decision = (figures[key]["specificity"] for key in ("referable_by_grade", "referable"))
+    return text if by_grade is None else f"{text}, which costs {by_grade - by_decision:.3f} of specificity"
+
+
 def _comparison(against: Mapping[str, Any]) -> list[str]:
-    if against["noise"]:
-        verdict = "The interval includes 0: the difference is noise."
-    else:
-        verdict = f"The {'first' if against['difference'] > 0 else 'second'} file is better, by more than noise."
+    names, differences = {"qwk": "QWK", **REFERRAL_NAMES}, against["differences"]
+    rows = [["", "Second file", "First less second"]]
+    for name in COMPARED:
+        other = _qwk(against) if name == "qwk" else referral_text(against["referable"], name)
+        rows.append([names[name], other, with_interval(differences[name], differences[f"{name}_ci"], "+.3f")])
+    verdicts = [
+        f"The {which} file is better in {' and '.join(map(names.__getitem__, won))}, by more than noise."
+        for which, won in (("first", against["better"]), ("second", against["worse"]))
+        if won
+    ]
     return [
         "",
         f"Against {against['data']}, on the same photographs:",
-        f"Its QWK      {_qwk(against)}",
-        f"Difference   {_gain(against)}, first less second",
-        verdict,
+        *_padded(rows),
+        *(verdicts or ["No interval excludes 0: as far as these photographs show, the difference is noise."]),
     ]
 
 
@@ -152,7 +159,10 @@ def figures_text(figures: Mapping[str, Any]) -> str:
         f"Referable    {referral_rule(figures)}",
         *(f"{REFERRAL_NAMES[name]:13}{referral_text(referable, name)}" for name in shown),
     ]
-    lines += textwrap.wrap(threshold_text(figures), 110, initial_indent="Threshold    ", subsequent_indent=" " * 13)
+    if "referable_by_grade" in figures:
+        lines.append(_by_grade(figures["referable_by_grade"]))
+    if figures.get("referral_threshold") is not None:
+        lines.append(_threshold(figures))
     if figures.get("calibration"):
         lines.append(
             f"Calibration  expected error {figures['calibration']['ece']:.3f} in the chance of being referable"

@@ -1,7 +1,6 @@
 """What a run or an ensemble says about itself: `oof.csv` and `metrics.json`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from aptos.base.grades import GradeScale
 from aptos.base.run import METRICS_VERSION, Run
 from aptos.data_loader.folds import fold_rows
 from aptos.inference.checkpoints import read_model
-from aptos.labels.patients import identify
+from aptos.labels.patients import tell_people
 from aptos.metrics.calibration import Calibration, mean_calibration
 from aptos.metrics.calibration_fitting import fit_held_out
 from aptos.metrics.cut_points import CutChoice, choose_cut_points, cut_each_fold
@@ -23,7 +22,7 @@ from aptos.metrics.figures import referral_figures, summarize
 from aptos.metrics.thresholds import cross_thresholds
 from aptos.model.model_file import write_model
 from aptos.trainer.recipe import Recipe
-from aptos.utils.errors import AptosError, pluralize
+from aptos.utils.errors import pluralize
 
 MAX_CAMERAS, MIN_CAMERA_SIZE = 12, 10  # rarer image sizes are pooled as "other"
 NO_CLINIC = "(no clinic)"
@@ -105,14 +104,15 @@ def _slice_scores(run: Run, config: Config, rows: pd.DataFrame, fold: int) -> pd
 
 
 def _with_eyes(rows: pd.DataFrame) -> pd.DataFrame:
-    """With a `patient` and an `eye` wherever the source makes both certain."""
-    parts = []
-    for _, source in rows.groupby("labels"):
-        source = source.assign(id_code=[path.name for path in source["path"]])
-        with suppress(AptosError):
-            parts.append(identify(source["id_code"], "eye", table=source)[["eye"]].set_axis(source.index))
-    eyes = pd.concat(parts)["eye"].reindex(rows.index, fill_value="") if parts else ""
-    return rows.assign(eye=eyes, patient=(rows["group"] + "/" + rows["patient"]).where(rows["patient"] != "", ""))
+    """With a `patient` and an `eye` wherever their source makes them certain, and else empty."""
+    people = []
+    for labels, source in rows.groupby("labels"):
+        names = [path.name for path in source["path"]]
+        told = tell_people(names, "eye", source.assign(id_code=names).drop_duplicates("id_code", keep=False), None)
+        people.append(
+            told.assign(patient=[name and f"{labels}/{name}" for name in told["patient"]]).set_axis(source.index)
+        )
+    return rows[["score", "target"]].join(pd.concat(people)[["patient", "eye"]])
 
 
 def _fit_scores(part: pd.DataFrame, config: Config) -> tuple[CutChoice, Calibration | None]:

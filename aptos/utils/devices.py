@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ import torch
 from joblib import cpu_count
 from torch import Tensor, nn
 
-from aptos.utils.allocator import keep_freed_memory
+from aptos.utils.allocator import reusing_memory
 from aptos.utils.errors import AptosError, first_line, suggest
 
 logger = logging.getLogger(__name__)
@@ -88,11 +88,10 @@ class Readback:
 @contextmanager
 def training_kernels() -> Iterator[None]:
     """A CPU reuses its memory. cuDNN keeps to algorithms whose sums have a fixed order, so a run can be repeated."""
-    if not torch.cuda.is_initialized():
-        keep_freed_memory()
     before, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
     try:
-        yield
+        with nullcontext() if torch.cuda.is_initialized() else reusing_memory():
+            yield
     finally:
         torch.backends.cudnn.deterministic = before
 

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 import timm
 from helpers import ROOT, TINY, eye, save_image, tiny_config, write_yaml
@@ -12,7 +14,7 @@ from aptos import AptosError, main
 from aptos.analysis.ensembles import read_ensemble_config
 from aptos.base.config_files import config_text
 from aptos.base.run import Run
-from aptos.trainer.presets import PRESETS
+from aptos.trainer.presets import PRESETS, fitted_values
 
 CONFIG = tiny_config(Path("nowhere"))
 
@@ -106,10 +108,27 @@ def test_init_writes_a_config_for_awkward_paths(cli, own_dataset, preset):
     assert "--overwrite" in cli(*arguments, "-o", "my.yml", status=1).stderr
 
 
-def test_the_laptop_preset_is_the_measured_recipe(own_dataset):
+@pytest.mark.parametrize("name", ["general", "laptop"])
+def test_the_laptop_preset_is_the_measured_recipe(own_dataset, name):
     main.init(own_dataset / "train.csv", own_dataset / "train_images", "laptop.yml")
-    measured, written = main.load_config(ROOT / "experiments/laptop.yml"), main.load_config("laptop.yml")
-    assert written.model_dump(exclude={"data": {"train"}}) == measured.model_dump(exclude={"data": {"train"}})
+    measured, written = main.load_config(ROOT / f"experiments/{name}.yml"), main.load_config("laptop.yml")
+    fitted = {"data": {"train", "img_size"}, "training": {"epochs", "start_size"}, "sampler": {"epoch_batches"}}
+    fitted |= {"name": True, "augmentation": {"outlines"}}
+    assert written.model_dump(exclude=fitted) == measured.model_dump(exclude=fitted)
+
+
+@pytest.mark.parametrize(("width", "preset", "size"), [(230, "laptop", 224), (2000, "laptop", 448), (600, "gpu", 544)])
+def test_init_fits_the_image_size_to_the_retinas(width, preset, size):
+    frame = np.zeros((width + 40, width + 200, 3), np.uint8)
+    path = save_image("eye.jpg", cv2.circle(frame, (width // 2 + 100, width // 2 + 20), width // 2, (150, 70, 30), -1))
+    assert fitted_values(preset, [path] * 3)["img_size"] == size
+
+
+def test_init_says_how_long_training_will_take(cli, own_dataset, monkeypatch):
+    monkeypatch.setattr("aptos.trainer.timing._seconds_per_photograph", lambda *_: 30)
+    printed = cli("init", "--labels", own_dataset / "train.csv", "--images", own_dataset / "train_images").output
+    # 19 photographs are trained on 30 times, mostly at a smaller size, and 5 are scored 34 times.
+    assert 3 < float(re.search(r"30 epochs at 96 px will take roughly ([\d.]+) hours a fold", printed)[1]) < 5.3
 
 
 def test_the_competition_presets_own_commands_pretrain_and_fine_tune(cli, dataset):

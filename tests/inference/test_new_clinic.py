@@ -154,14 +154,14 @@ class Sharpness(Member):
 
 def test_what_cannot_be_graded_is_never_routine_and_never_hides_a_sick_eye(calibrated):
     model = aptos.load(calibrated[0])
-    eyes = {"well": (0, 0), "blurred": (0, 0), "broken": (0, 0), "sick": (4, 0), "twice": (0, 0)}
+    eyes = {"well": (0, 0), "blurred": (0, 0), "broken": (0, 0), "sick": (4, 0), "P2": (0, 0)}
     for seed, (patient, grades) in enumerate(eyes.items()):
         for side, grade in zip(("left", "right"), grades, strict=True):
             save_image(f"images/{patient}_{side}.png", eye(grade, seed))
-    shutil.copy("images/twice_right.png", "images/twice_right2.png")
+    shutil.copy("images/P2_right.png", "images/P2_right2.png")
     Path("images/broken_right.png").write_text("not a picture")
     model.calibration = model.calibration.model_copy(update={"referral_threshold": 2.0})
-    poor = {"blurred_left", "sick_right", "twice_right2"}
+    poor = {"blurred_left", "sick_right", "P2_right2"}
     quality = Predictor([Sharpness(model.members[0].description, poor, ["poor", "good"])])
     options = {"probabilities": True, "quality_model": quality, "on_error": "fallback"}
 
@@ -175,7 +175,7 @@ def test_what_cannot_be_graded_is_never_routine_and_never_hides_a_sick_eye(calib
         "blurred": "retake",
         "broken": "retake",
         "sick": "refer",
-        "twice": "routine",
+        "P2": "routine",
     }
 
     reversed_names = Predictor([Sharpness(model.members[0].description, poor, ["sharp", "blurred"])])

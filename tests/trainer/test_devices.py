@@ -5,7 +5,7 @@ from functools import partial
 import pandas as pd
 import pytest
 import torch
-from helpers import make_dataset, tiny_config, tiny_model_file, tiny_network
+from helpers import make_dataset, tiny_config, tiny_network
 from safetensors.torch import load_file
 from torch._dynamo.backends.common import aot_autograd
 
@@ -15,8 +15,7 @@ from aptos.model.optimizers import OPTIMIZERS
 from aptos.trainer.compiling import CompiledForward
 from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.trainer import CHECK_EVERY, Trainer
-from aptos.utils import allocator
-from aptos.utils.devices import DeviceConfig, training_kernels, usable_gpus
+from aptos.utils.devices import DeviceConfig, usable_gpus
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 RECIPE = {"optimizer.type": "ranger", "training.ema": 0.9, "training.mixup": 0.4, "training.clip_norm": 1}
@@ -64,7 +63,7 @@ def test_compiled_gradients_are_the_eager_ones(device, monkeypatch):
     if device == "cpu":  # traced all the same, but without the need for a C++ compiler
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     network = tiny_network().to(device)
-    compiled = CompiledForward(network, replay=device == "cuda")
+    compiled = CompiledForward(network)
     assert nearly(gradients(network, compiled), gradients(network), 0.05)
     assert not compiled.failed
 
@@ -76,7 +75,7 @@ def test_training_goes_on_if_the_backward_pass_cannot_be_compiled(monkeypatch, c
     backend = aot_autograd(fw_compiler=lambda graph, inputs: graph, bw_compiler=refuse)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     network = tiny_network()
-    assert nearly(gradients(network, CompiledForward(network, replay=False)), gradients(network), 0)
+    assert nearly(gradients(network, CompiledForward(network)), gradients(network), 0)
     assert "going on without torch.compile" in caplog.text
 
 
@@ -150,17 +149,6 @@ def test_a_card_that_torch_has_no_code_for_is_not_picked(monkeypatch, caplog):
     assert "without cuda:1 (CUDA error: no kernel image" in caplog.text
     with pytest.raises(aptos.AptosError, match=r"cannot use cuda:0 .*or use cpu"):
         DeviceConfig.pick("cuda")
-
-
-def test_training_and_the_command_line_change_the_allocator_and_load_does_not(cli, monkeypatch):
-    asked = []
-    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: asked.append(1) or ("", ""))
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    aptos.load(tiny_model_file(), device="cpu")
-    assert not asked
-    cli("predict", "--help")
-    with training_kernels():
-        assert len(asked) == 2
 
 
 @pytest.mark.parametrize("fill", [partial(bytearray, 2**60), partial(torch.empty, 2**58)])

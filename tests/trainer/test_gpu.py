@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from aptos.trainer.replay import ReplayedPasses
 from helpers import same_weights, tiny_config, tiny_model_file
 from kaggle_mounts import APTOS, ensemble, make_test_set, mount_weights, run_script  # noqa: F401
 from safetensors.torch import load_file
@@ -78,16 +77,6 @@ def test_a_continued_run_ends_with_the_weights_of_an_unbroken_one(dataset, monke
     assert_same_weights(main.continue_run(Run("run")), unbroken)
 
 
-@pytest.mark.parametrize("settings", CASES.values(), ids=CASES)
-def test_a_replayed_graph_trains_as_plain_calls_do(dataset, monkeypatch, settings):
-    plain = aptos.train(tiny_config(dataset, RECIPE | settings | {"training.compile": False}), "plain")
-    replay, replays = torch.cuda.CUDAGraph.replay, []
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    replayed = aptos.train(tiny_config(dataset, RECIPE | settings), "replayed")
-    assert len(replays) == 15, Path("replayed/train.log").read_text()
-    assert_same_weights(replayed, plain)
-
-
 @pytest.mark.parametrize("come", [False, True], ids=["entropy", "come"])
 @pytest.mark.parametrize("adapt", [{"method": "memo", "random_views": 3}, {"method": "tent", "batch_size": 4}], ids=str)
 def test_a_step_of_adaptation_moves_the_scores_as_on_a_cpu(monkeypatch, adapt, come):
@@ -118,17 +107,3 @@ def test_the_script_gives_the_scores_of_predict(ensemble, adapt, cards):  # noqa
 
 def test_the_script_passes_its_trial_in_a_new_interpreter(ensemble, cli):  # noqa: F811
     assert "agrees with `aptos predict`" in cli("flatten", ensemble, "-o", "flat").output
-
-
-@pytest.mark.parametrize("always", [True, False], ids=["found beforehand", "found while recording"])
-def test_passes_that_wait_for_the_card_run_without_a_graph(always):
-    layer, images = torch.nn.Linear(2, 1, bias=False).to(DEVICE), torch.ones(3, 2, device=DEVICE)
-
-    def passes(images, targets):
-        factor = targets.sum().item() if always or torch.cuda.is_current_stream_capturing() else 2
-        (loss := layer(images).sum() * factor).backward()
-        return loss.detach(), torch.rand_like(targets)
-
-    replayed = ReplayedPasses(layer, images.device)
-    replayed(passes, images, torch.ones(2, device=DEVICE))
-    assert replayed.failed and layer.weight.grad.tolist() == [[6, 6]]
