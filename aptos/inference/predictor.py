@@ -122,7 +122,9 @@ class Predictor(Scorer):
             quality_model = load(quality_model)
         quality = quality_check(quality_model, poor_grade)
         crop_specs = self.crop_specs + (quality.model.crop_specs if quality else [])
-        stream = PhotographStream(images, ids, crop_specs, cropped, strict=on_error == "fail")
+        stream = PhotographStream(
+            images, ids, crop_specs, cropped, strict=on_error == "fail", accepted=self.accepted_flags
+        )
         if fellow_eye:
             identify(stream.ids, "eye", table=patients, folder=stream.folder)  # refused now, and not after the work
         units = identify(stream.ids, per, table=patients, folder=stream.folder) if per != "photograph" else None

@@ -41,6 +41,7 @@ class Scorer:
                 f"{members[0].origin} has {self.scale.size} grades, and needs {self.scale.top} cut points."
             )
         self.crop_specs = [member.crop_spec for member in members]
+        self.accepted_flags = set.intersection(*(set(member.description.accepted_flags) for member in members))
         self.batch_size = min(member.batch_size for member in members)
         self.concurrent = all(member.concurrent for member in members)
         weights = np.array([member.weight for member in members])
@@ -66,7 +67,7 @@ class Scorer:
     def stream(
         self, images: Images, ids: Sequence[str] | None = None, cropped: bool | None = None, strict: bool = True
     ) -> PhotographStream:
-        return PhotographStream(images, ids, self.crop_specs, cropped, strict)
+        return PhotographStream(images, ids, self.crop_specs, cropped, strict, accepted=self.accepted_flags)
 
     def _member_scores(self, member: Member, batch: CropBatch, views: int, each_view: bool) -> np.ndarray:
         views = 1 if member.draws_views else views

@@ -52,6 +52,8 @@ class ModelDescription(Fitted):
     cut_points: CutPoints = Field(default_factory=lambda seen: seen.get("scale", DEFAULT_SCALE).rounding)
     """A grade is the number of these that lie at or below the score."""
     calibration: Calibration | None = None
+    accepted_flags: tuple[str, ...] = ()
+    """Statuses, such as `filtered`, that many of its training photographs had. It takes such photographs as `ok`."""
     name: str = ""
     """The run's."""
     fold: int | None = None

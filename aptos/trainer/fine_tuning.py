@@ -15,6 +15,7 @@ from aptos.base.provenance import was_trained_on
 from aptos.base.registry import is_own
 from aptos.base.run import Run
 from aptos.images.crops import CROPS, crop_signature
+from aptos.images.flags import learnt_flags
 from aptos.images.photographs import without_suffix
 from aptos.inference.checkpoints import load_model
 from aptos.inference.ensemble_folder import is_ensemble
@@ -150,7 +151,9 @@ class InitialWeights:
         seen = was_trained_on([self.earlier], rows)
         if self.earlier_rows is not None:
             seen |= _same_photographs(rows, self.earlier_rows)
-        self.network.description = self.network.description.fitted_on(pd.concat([rows[seen], training]))
+        flags = tuple(learnt_flags(training.loc[~training["cropped"], "path"].tolist()))
+        description = self.network.description.model_copy(update={"accepted_flags": flags})
+        self.network.description = description.fitted_on(pd.concat([rows[seen], training]))
         if not self.has_head:
             self.network.start_head(mix)
         return self.network

@@ -146,3 +146,12 @@ def test_the_hashes_of_an_earlier_release_are_not_copied_on(clinic):
     assert len(gives_away("old", "train.csv")) == 12
     assert [gives_away(folder, "train.csv") for folder in ("joined", "local", "new")] == [[], [], []]
     assert aptos.load("run").predict("images")["seen"].all()
+
+
+def test_a_model_that_was_trained_on_filtered_photographs_takes_them_as_ok(own_dataset, trained_run):
+    for path in (own_dataset / "train_images").iterdir():
+        image = cv2.imread(str(path))
+        cv2.imwrite(str(path), cv2.addWeighted(image, 4, cv2.GaussianBlur(image, (0, 0), 5), -4, 128))
+    run = aptos.train(tiny_config(own_dataset, {"training.epochs": 1}), "run")
+    statuses = [aptos.load(model).predict(own_dataset / "train_images")["status"] for model in (trained_run, run)]
+    assert [status.mode()[0] for status in statuses] == ["filtered", "ok"]

@@ -84,7 +84,14 @@ def grade_competition(
     weights = find_weights(root, settings.dataset, MANIFEST, settings.hashes)
     run = kind([read_ensemble(weights, partial(_open_member, device)) for device in devices], settings, budget)
     # Nobody can mend a hidden photograph, so even one that trips a library up must not end the run.
-    stream = PhotographStream(data / settings.images_folder, ids, run.model.crop_specs, strict=False, forgiving=True)
+    stream = PhotographStream(
+        data / settings.images_folder,
+        ids,
+        run.model.crop_specs,
+        strict=False,
+        forgiving=True,
+        accepted=run.model.accepted_flags,
+    )
     _require_photographs(stream)
     logger.info(
         f"Grading {pluralize(len(ids), 'id')} of {data} with {weights} on {', '.join(devices)}: {settings.method}."
