@@ -1,11 +1,8 @@
 """CSV files that programs write and read. Tables that people make are read by `labels.tables`."""
 
-import io
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from aptos.utils.errors import AptosError, first_line, pluralize
@@ -17,36 +14,13 @@ logger = logging.getLogger(__name__)
 _TEXT_COLUMNS = dict.fromkeys(("id_code", "group", "camera", "clinic", "digest", "path"), str)
 
 
-def damaged_table(path: Path, reason: str, remedy: str = "") -> AptosError:
-    """`remedy` is a way out besides a copy."""
-    return AptosError(f"{path}: missing or damaged ({reason}). Restore it from a copy{remedy and f', or {remedy}'}.")
-
-
-def _check_column(frame: pd.DataFrame, name: str, kind: type) -> None:
-    if name not in frame:
-        raise ValueError(f"it has no column {name!r}")
-    values = frame[name]
-    if kind is str:
-        fits = name != "id_code" or values.is_unique
-    else:
-        kinds = {int: "i", float: "if", bool: "b"}[kind]
-        fits = values.dtype.kind in kinds and bool(np.isfinite(values).all())
-    if not fits:
-        raise ValueError(f"its column {name!r} holds values that aptos did not write")
-
-
-def read_frame(path: Path, columns: Mapping[str, type] | None = None, remedy: str = "") -> pd.DataFrame:
-    """One of the tables that aptos itself wrote. With `columns` and their types, it is checked to be whole."""
+def read_frame(path: Path) -> pd.DataFrame:
+    """One of the tables that aptos itself wrote."""
     try:
-        content = path.read_bytes()
-        frame = pd.read_csv(io.BytesIO(content), dtype=_TEXT_COLUMNS, keep_default_na=False)
-        if columns:
-            if frame.empty or not content.endswith(b"\n") or b"\0" in content:
-                raise ValueError("it is cut short")
-            for name, kind in columns.items():
-                _check_column(frame, name, kind)
+        frame = pd.read_csv(path, dtype=_TEXT_COLUMNS, keep_default_na=False)
     except (OSError, ValueError) as error:
-        raise damaged_table(path, getattr(error, "strerror", None) or first_line(error), remedy) from error
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise AptosError(f"{path}: missing or damaged ({reason}). Restore it from a copy.") from error
     return frame.assign(**{name: frame[name].map(unguard) for name in _TEXT_COLUMNS if name in frame})
 
 
