@@ -53,10 +53,12 @@ def make_test_set(folder, number, seed=0):
     return table["id_code"].tolist()
 
 
-def tint(paths):
-    """As another camera would have taken them."""
+def discolour(paths):
+    """As a camera with dim, strong colours would have taken them. One of auto's filters undoes that."""
     for path in paths:
-        cv2.imwrite(str(path), (cv2.imread(str(path)) * (1, 0.8, 0.5)).astype("uint8"))
+        image = cv2.imread(str(path))
+        grey = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)[..., None] / 1.3
+        cv2.imwrite(str(path), (2 * image.astype(float) / 1.3 - grey).clip(0, 255).astype("uint8"))
 
 
 def mount_weights(flat, parent="input/datasets/alice"):

@@ -15,6 +15,7 @@ from aptos.base.adaptation import METHOD_SETTINGS, Adaptation, EataSettings, rea
 from aptos.base.columns import Columns
 from aptos.base.config_files import with_overrides
 from aptos.base.grades import to_grades
+from aptos.base.provenance import was_trained_on
 from aptos.data_loader.folds import name_groups
 from aptos.images.photographs import ImageFolder, Photograph, PhotographError
 from aptos.images.shifts import CAMERA_SHIFTS, Shift
@@ -24,7 +25,6 @@ from aptos.inference.stream import CropStream, Images
 from aptos.inference.views import VIEW_COUNTS, view_count
 from aptos.labels.label_files import read_labels
 from aptos.metrics.figures import or_none, paired_difference, qwk
-from aptos.base.provenance import was_trained_on
 from aptos.utils.errors import AptosError, pluralize, suggest
 from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads

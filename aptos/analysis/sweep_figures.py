@@ -10,6 +10,7 @@ from scipy import stats
 
 from aptos.base.run import Run
 from aptos.metrics.figures import bootstrap, qwk
+from aptos.metrics.intervals import MIN_RESAMPLED
 
 
 def _defined_mean(values: Sequence[float]) -> float:
@@ -64,6 +65,8 @@ def _paired_gain(firsts: Sequence[Outcome], others: Sequence[Outcome]) -> dict[s
     of_photographs = stats.norm.ppf(0.975) * np.sqrt(np.nansum(variances)) / len(variances)
     of_seeds = stats.t.ppf(0.975, len(by_seed) - 1) * by_seed.sem() if len(by_seed) > 1 else 0
     gain, margin = by_seed.mean(), np.hypot(of_photographs, of_seeds)
+    if not margin or rows["group"].nunique() < MIN_RESAMPLED:  # it would claim a certainty that is not there
+        margin = np.nan
     return {"gain": gain, "gain_sd": by_seed.std(), "gain_low": gain - margin, "gain_high": gain + margin}
 
 

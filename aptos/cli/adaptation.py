@@ -1,12 +1,11 @@
 """Test-time adaptation: the options that choose it, and the command that compares its methods."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import click
 
-from aptos.cli.options import PATH, Command, column_options, device_name, device_option, legacy_model_options
+from aptos.cli.options import PATH, Command, column_options, opens_model
 
 
 class _MethodChoice(click.Choice[str]):
@@ -97,20 +96,15 @@ def adaptation_options(command: Command) -> Command:
     "--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True, help="The seed of every random choice."
 )
 @click.option("--cropped/--uncropped", default=None, help="Whether the files already hold the crop.")
-@device_option
-@legacy_model_options
 @column_options
-def compare(
-    model: Path, device: str | None, crop: Any, img_size: int | None, columns: dict[str, str], **options: Any
-) -> None:
+@opens_model
+def compare(columns: dict[str, str], **options: Any) -> None:
     """Measure which ways of averaging views and of adapting help a model.
 
     Each method grades the photographs in IMAGES, and is scored against the true grades in LABELS. Photographs that
     the model was trained or calibrated on are left out. MEMO is slow on a CPU, so consider --limit.
     """
-    device = device_name(device) or "auto"
     from aptos import main
     from aptos.base.columns import Columns
 
-    predictor = main.load(model, device=device, crop=crop, img_size=img_size)
-    main.compare(predictor, columns=Columns(**columns), show=click.echo, **options)
+    main.compare(columns=Columns(**columns), show=click.echo, **options)

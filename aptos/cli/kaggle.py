@@ -13,6 +13,7 @@ from aptos.cli.options import (
     choice,
     device_name,
     device_option,
+    fellow_eye_option,
     legacy_model_options,
     overwrite_option,
     tta_option,
@@ -28,6 +29,7 @@ def _flatten_options(command: Command) -> Command:
     options = (
         tta_option,
         adaptation_options,
+        fellow_eye_option,
         click.option(
             "--hours",
             type=click.FloatRange(0, min_open=True),

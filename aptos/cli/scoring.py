@@ -83,7 +83,8 @@ def runs(folder: Path, against: Path | None, out: Path | None) -> None:
 
     The runs are looked for at any depth under FOLDER, which is `saved` by default.
     """
-    from aptos.main.run_table import FIGURES, GAIN, runs
+    from aptos.analysis.run_table import FIGURES, GAIN
+    from aptos.main.run_table import runs
     from aptos.reporting.run_table import runs_text
 
     table = runs(folder, out, against=against)

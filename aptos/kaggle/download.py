@@ -11,7 +11,7 @@ from aptos.images.photographs import without_suffix
 from aptos.kaggle.archives import DamagedArchiveError, check_space, unpack
 from aptos.kaggle.client import AGAIN, Client
 from aptos.kaggle.metadata import APTOS
-from aptos.labels.label_files import read_ids
+from aptos.labels.label_files import read_id_rows
 from aptos.utils.errors import AptosError, pluralize, suggest
 from aptos.utils.files import PathLike, check_writable
 from aptos.utils.locks import LOCK, only_process
@@ -48,7 +48,7 @@ class DataSet:
         ids = []
         for table, folder in zip(self.tables.values(), self.folders.values(), strict=True):
             present = {without_suffix(path.name) for path in (out / folder).glob("*") if path.stat().st_size}
-            ids += [name for name in read_ids(out / table) if without_suffix(name) not in present]
+            ids += [name for name in read_id_rows(out / table)["id_code"] if without_suffix(name) not in present]
         return ids
 
 

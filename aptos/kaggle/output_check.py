@@ -69,7 +69,7 @@ def grade_problems(folder: Path) -> list[str]:
     """Why a well-formed output would score a kappa near 0."""
     report = read_report(folder)
     if report and report.adaptation and (grade := report.adaptation["collapsed_to"]) is not None:
-        return [f"adaptation has collapsed the grades towards {grade}; flatten with a lower lr, or --adapt auto"]
+        return [f"adaptation has collapsed the grades towards {grade}; flatten with the method's defaults"]
     grades = [row[1] for row in csv.reader((folder / SUBMISSION).read_text("utf-8").splitlines()[1:])]
     if len(grades) >= SUSPICIOUS_RUN and len(set(grades)) == 1:
         return [f"all {len(grades):,} photographs have the grade {grades[0]}"]

@@ -63,7 +63,7 @@ def _quietly() -> Iterator[None]:
 def _mount_photographs(folder: Path, images: PathLike | None, number: int) -> list[str]:
     """The first `number` of `images`, or generated ones. Returns their ids."""
     if images is None:
-        return generate_photographs(folder, number, seed=0, height=384)["id_code"].tolist()
+        return generate_photographs(folder, number, seed=0, height=384, in_pairs=True)["id_code"].tolist()
     found = ImageFolder(images)
     folder.mkdir(parents=True)
     for name in found.ids[:number]:
@@ -99,9 +99,9 @@ def run_self_test(
         if settings.fisher_folder not in (None, settings.images_folder):
             shutil.copytree(data / settings.images_folder, data / str(settings.fisher_folder))
         with _quietly():  # what adaptation makes of so few photographs says nothing
-            options: dict[str, Any] = {"tta": settings.tta, "adapt": adaptation}
+            options: dict[str, Any] = {"tta": settings.tta, "adapt": adaptation, "fellow_eye": settings.fellow_eye}
             try:
-                expected = model.predict(data / settings.images_folder, ids=ids, **options)
+                expected = model.predict(data / settings.images_folder, ids=ids, per="photograph", **options)
             except ProblemsError as error:
                 heading = f"The script cannot be tried on {images or 'generated photographs'}. These cannot be graded:"
                 fix = "Check the model, or name other photographs with --check-images."

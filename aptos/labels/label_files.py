@@ -337,17 +337,6 @@ def read_id_rows(path: PathLike, columns: Columns = USUAL_COLUMNS) -> pd.DataFra
     return rows
 
 
-def read_ids(path: PathLike, columns: Columns = USUAL_COLUMNS) -> list[str]:
-    """The ids of a table such as `test.csv`, as written and in order."""
-    return read_id_rows(path, columns)["id_code"].tolist()
-
-
-def read_patients(path: PathLike, columns: Columns = USUAL_COLUMNS) -> dict[str, str]:
-    """By id, from a table's column of patients; empty if it has none."""
-    rows = read_id_rows(path, columns)
-    return dict(zip(rows["id_code"], rows["patient_name"], strict=True)) if (rows["patient_name"] != "").any() else {}
-
-
 def _own_ids(table: Table) -> tuple[np.ndarray, Faults]:
     """The ids of a file such as aptos writes, with a row for each."""
     ids = id_cells(table, USUAL_COLUMNS)

@@ -15,7 +15,7 @@ from aptos.images.photographs import PhotographError, without_suffix
 from aptos.inference.heat_maps import Explanation, explain_stream
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images, PhotographStream
-from aptos.labels.label_files import read_ids
+from aptos.labels.label_files import read_id_rows
 from aptos.main.prediction import loaded
 from aptos.reporting.contact_sheet import save_figure
 from aptos.reporting.heat_pictures import heat_figure
@@ -59,7 +59,9 @@ def explain(
     the others have been drawn.
     """
     model = loaded(model)
-    stream = model.stream(images, read_ids(ids, columns or Columns()) if ids else None, strict=False)
+    stream = model.stream(
+        images, read_id_rows(ids, columns or Columns())["id_code"].tolist() if ids else None, strict=False
+    )
     pictures, rows = _picture_paths(stream, images, Path(out)), []
 
     def draw(id_code: str, found: Explanation) -> None:

@@ -11,9 +11,11 @@ from aptos.base.grades import GradeScale
 from aptos.base.outputs import check_absent, check_tables, is_foreign, model_inputs, table_kind
 from aptos.base.statuses import OK
 from aptos.base.submissions import DEFAULT_SUBMISSION, check_same_ids, differs, is_protected, keep_copy, make_way
+from aptos.images.photographs import ImageFolder
 from aptos.inference.predictor import Predictor, load
 from aptos.inference.stream import Images
-from aptos.labels.label_files import MODEL_LABELLED, read_id_rows, read_patients
+from aptos.labels.id_matching import restore_zeros
+from aptos.labels.label_files import MODEL_LABELLED, read_id_rows
 from aptos.utils.csv_files import write_table
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike
@@ -28,10 +30,13 @@ def grade_counts(grades: pd.Series, scale: GradeScale) -> str:
     return ", ".join(f"{grade}: {(grades == grade).sum():,}" for grade in range(scale.size))
 
 
-def _id_table(ids: PathLike | None, columns: Columns | None) -> pd.DataFrame | None:
+def _id_table(ids: PathLike | None, columns: Columns | None, images: Images) -> pd.DataFrame | None:
     if ids is None and columns and (given := columns.model_dump(exclude_defaults=True)):
         raise AptosError(f"--{next(iter(given)).replace('_', '-')} describes a table of ids. Name one with --ids.")
-    return read_id_rows(ids, columns or Columns()) if ids else None
+    if ids is None:
+        return None
+    table = read_id_rows(ids, columns or Columns())
+    return table.assign(id_code=restore_zeros(table["id_code"], ImageFolder(images).ids))
 
 
 def loaded(model: Predictor | PathLike) -> Predictor:
@@ -88,7 +93,7 @@ def predict(
     scores_file = Path(scores) if scores else _scores_beside(out)
     check_tables([out, scores_file], inputs)
     check_tables([scores_file], inputs, SCORES_FILE)
-    table = _id_table(ids, columns)
+    table = _id_table(ids, columns, images)
     listed = None if table is None else table["id_code"].tolist()
     if is_protected(out) and not overwrite:
         check_same_ids(out, _known_ids(model, images, listed, options.get("per")))
@@ -128,7 +133,7 @@ def pseudo_label(
     model = loaded(model)
     check_tables([out], [ids, *model_inputs(member.origin for member in model.members)])
     check_absent(out, overwrite)
-    listed = _id_table(ids, columns)
+    listed = _id_table(ids, columns, images)
     result = model.predict(images, ids=None if listed is None else listed["id_code"].tolist(), **options)
     result["confidence"] = confidence(result["score"].to_numpy(), result["diagnosis"].to_numpy(), model.cut_points)
     kept = result[(result["status"] == OK) & (result["confidence"] >= min_confidence)]
@@ -138,8 +143,8 @@ def pseudo_label(
     table = (
         kept[["id_code"]].assign(diagnosis=label, confidence=kept["confidence"], labelled_by=MODEL_LABELLED).round(4)
     )
-    if ids and (patients := read_patients(ids, columns or Columns())):  # so that a held-out patient stays out
-        table["patient_id"] = table["id_code"].map(patients)
+    if listed is not None and (listed["patient_name"] != "").any():  # so that a held-out patient stays out
+        table["patient_id"] = table["id_code"].map(listed.set_index("id_code")["patient_name"])
     if is_foreign(Path(out), PSEUDO_LABEL_FILE):
         keep_copy(Path(out))
     write_table(out, table)

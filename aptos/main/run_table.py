@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from aptos.analysis.run_table import FIGURES as FIGURES
-from aptos.analysis.run_table import GAIN as GAIN
 from aptos.analysis.run_table import run_table
 from aptos.base.outputs import check_tables, table_kind
 from aptos.utils.csv_files import write_table

@@ -16,11 +16,11 @@ from kaggle_helpers import site  # noqa: F401
 from kaggle_mounts import (
     APTOS,
     assert_same,
+    discolour,
     ensemble,  # noqa: F401
     make_test_set,
     mount_weights,
     run_script,
-    tint,
     with_profile,
 )
 
@@ -79,7 +79,7 @@ def test_from_a_run_to_a_score_in_other_processes(site, trained_run, cli, forks)
     cli("predict", trained_run.path, hidden / "test_images", "--ids", hidden / "test.csv", "--on-error", "fallback")
     assert (site.folder / "reruns/0/submission.csv").read_text() == Path("submission.csv").read_text()
     assert aptos.load(trained_run.path).members[0].network.description.trained_on
-    assert aptos.load("upload/aptos-tiny/dataset").members[0].network.description.trained_on is None
+    assert aptos.load("upload/aptos-tiny/dataset").members[0].network.description.photographs is None
 
 
 @pytest.mark.parametrize(
@@ -87,10 +87,14 @@ def test_from_a_run_to_a_score_in_other_processes(site, trained_run, cli, forks)
     [
         ("dihedral", None, "cpu,cpu"),
         ("none", {"method": "vote", "random_views": 1, "views": "augmix"}, "cpu,cpu"),
-        ("none", {"method": "bn", "batch_size": 3}, "cpu"),
+        ("none", {"method": "bn", "bn": "batch", "batch_size": 3}, "cpu"),
         ("none", {"method": "memo", "random_views": 1, "lr": 0.01, "come": True}, "cpu,cpu"),
         ("rot90", {"method": "tent", "batch_size": 3, "lr": 0.05, "come": True}, "cpu,cpu"),
-        ("none", {"method": "eata", "batch_size": 3, "entropy_margin": 9, "fisher_images": "test_images"}, "cpu"),
+        (
+            "none",
+            {"method": "eata", "bn": "batch", "batch_size": 3, "entropy_margin": 9, "fisher_images": "test_images"},
+            "cpu",
+        ),
         ("none", {"method": "sar", "batch_size": 3, "lr": 0.05, "entropy_margin": 9}, "cpu,cpu"),
     ],
     ids=lambda value: value["method"] if isinstance(value, dict) else value,
@@ -114,7 +118,7 @@ def test_auto_chooses_in_the_script_as_in_predict(ensemble, caplog, camera):  # 
     ids, images = make_test_set(DATA, 34), DATA / "test_images"
     (images / f"{ids[3]}.png").write_text("not a picture")
     if camera == "other":
-        tint(images / f"{name}.png" for name in ids if name != ids[3])
+        discolour(images / f"{name}.png" for name in ids if name != ids[3])
     mount_weights(main.flatten(ensemble, "flat", tta="none", adapt="auto", trial=False))
     assert "auto will leave 1 of 3 networks unadapted" in caplog.text
     expected = aptos.load(ensemble).predict(images, ids=ids, tta="none", adapt="auto", on_error="fallback")
@@ -133,7 +137,7 @@ def test_the_trial_has_enough_photographs_for_auto_to_adapt(ensemble, monkeypatc
         flattening, "script_text", lambda settings, members: text(settings.model_copy(update={"adapt": None}), members)
     )
     make_test_set("clinic", 32)
-    tint(Path("clinic/test_images").iterdir())
+    discolour(Path("clinic/test_images").iterdir())
     with pytest.raises(AptosError, match="did not agree"):
         main.flatten(ensemble / "member-1.safetensors", "flat", tta="none", adapt="auto", check_images="clinic")
 
@@ -155,7 +159,7 @@ def test_a_profile_outlives_the_move_to_timm(ensemble):  # noqa: F811
     with_profile(calibrate(network, 32), ensemble.with_name("test_images"))
     write_model("b0.safetensors", network.description, network.state_dict())
     make_test_set(".", 32)
-    tint(Path("test_images").iterdir())
+    discolour(Path("test_images").iterdir())
     models = ("b0.safetensors", main.flatten("b0.safetensors", "flat", trial=False) / "dataset")
     expected, found = (aptos.load(model).predict("test_images", tta="none", adapt="auto") for model in models)
     assert found["score"].tolist() == pytest.approx(expected["score"].tolist(), rel=0.01, abs=0.01)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import read_csv
-from kaggle_mounts import APTOS, assert_same, ensemble, make_test_set, tint  # noqa: F401
+from kaggle_mounts import APTOS, assert_same, discolour, ensemble, make_test_set  # noqa: F401
 
 import aptos
 from aptos.inference import stream
@@ -26,7 +26,7 @@ from aptos.utils.devices import DeviceConfig
 CONTENTS = Contents(summary="", header=("id_code", "diagnosis"), hours=8, hashes={})
 
 IMAGES = Path("input", APTOS, "test_images")
-BN = {"method": "bn", "batch_size": 2}
+BN = {"method": "bn", "bn": "batch", "batch_size": 2}
 ALL = ["adaptation", "views (4 to 2)", "views (2 to 1)", "member 2", "member 0"]
 
 
@@ -70,7 +70,7 @@ def test_it_gives_up_no_more_than_the_budget_demands(kernel, caplog, seconds, st
 
 def test_the_correction_of_auto_costs_nothing_and_is_kept(kernel):
     ids = kernel.ids = make_test_set(IMAGES.parent, 32, seed=1)
-    tint(IMAGES / f"{name}.png" for name in ids)
+    discolour(IMAGES / f"{name}.png" for name in ids)
     found = kernel.grade(14_000, adapt={"method": "auto"})
     assert kernel.report["dropped"] == ALL[1:3]
     assert "Corrected" in kernel.report["notes"][1]
