@@ -321,3 +321,17 @@ def test_a_stored_path_is_never_imported(dataset, cli):
     (run.path / "run.json").write_text(json.dumps(record))
     cli("train", "--continue", run, "--jobs", 2, status=1)
     assert not Path("ran").exists()
+
+
+def test_a_package_that_was_imported_can_be_loaded_as_another_process_would():
+    Path("mine").mkdir()
+    Path("mine/helpers.py").write_text("LEVEL = 1")
+    crop = "@register('crop', 'lower')\ndef lower(retina, size):\n    return retina - helpers.LEVEL\n"
+    Path("mine/__init__.py").write_text(f"from aptos.plugins import register\nfrom . import helpers\n{crop}")
+    hashes = []
+    for level in (1, 2):
+        Path("mine/helpers.py").write_text(f"LEVEL = {level}")
+        load_plugins(["mine/__init__.py"])
+        hashes.append(plugin_files.code_hash(REGISTRIES["crop"].definitions["lower"]))
+        sys.modules.pop("mine.helpers")
+    assert hashes[0] != hashes[1] and REGISTRIES["crop"].definitions["lower"].__module__ == "mine"

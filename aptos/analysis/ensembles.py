@@ -84,8 +84,7 @@ def hand_weighted(config: EnsembleConfig, where: object) -> Scorer:
             f"{where}: cut_points has {len(config.cut_points)} scores, "
             f"but {model.scale.size} grades need {model.scale.top}."
         )
-    threshold = min(model.referral_threshold, config.cut_points[model.scale.referable - 1])
-    calibration = model.calibration and model.calibration.model_copy(update={"referral_threshold": threshold})
+    calibration = model.calibration and model.calibration.at_most(config.cut_points[model.scale.referable - 1])
     return Scorer(model.members, config.cut_points, calibration)
 
 

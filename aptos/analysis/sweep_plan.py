@@ -19,6 +19,7 @@ from aptos.base.run import RECORD, Run
 from aptos.data_loader.sources import prepare_rows
 from aptos.trainer.config_loading import load_config
 from aptos.trainer.fine_tuning import start_digest
+from aptos.trainer.own_code import check_same_plugins
 from aptos.trainer.run_setup import config_changes, with_stored_folds
 from aptos.trainer.starting import Folds, chosen_folds
 from aptos.utils.errors import AptosError, ProblemsError
@@ -164,6 +165,7 @@ def check_earlier_runs(combinations: list[Combination]) -> None:
                 raise AptosError(
                     f"{run} started from other weights than arch.args.pretrained. Name another folder with -o."
                 )
+            check_same_plugins(run, config)
             if (key := config.data.model_dump_json()) not in prepared:
                 prepared[key] = prepare_rows(config.data)
             with_stored_folds(run, prepared[key])  # it refuses a run whose data has changed

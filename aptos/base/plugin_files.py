@@ -12,9 +12,8 @@ import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
-from importlib.util import find_spec, spec_from_file_location
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from aptos.utils.errors import AptosError
@@ -28,6 +27,7 @@ def _module_name(path: Path) -> str:
     root, name = path.parent, path.stem
     while (root / "__init__.py").is_file():
         root, name = root.parent, f"{root.name}.{name}"
+    name = name.removesuffix(".__init__")
     if str(root) not in sys.path:
         sys.path.append(str(root))
     importlib.invalidate_caches()
@@ -43,8 +43,9 @@ def load_plugins(files: Iterable[PathLike]) -> None:
         if path.suffix != ".py" or not path.is_file():
             raise AptosError(f"--plugin {path}: no such Python file. Name the .py file that registers your parts.")
         name = _module_name(path)
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__, module.__spec__ = str(path), spec_from_file_location(name, path)
+        spec = spec_from_file_location(name, path)
+        assert spec is not None
+        module = sys.modules[name] = module_from_spec(spec)
         exec(compile(path.read_bytes(), path, "exec"), vars(module))  # from the source: a .pyc may miss a quick edit
         if path not in LOADED:
             LOADED.append(path)
@@ -58,6 +59,8 @@ def file_of(definition: Callable[..., Any]) -> Path | None:
 
 def with_neighbours(file: Path) -> list[Path]:
     """A file, and the files beside it that it imports, directly or not."""
+    if (file.parent / "__init__.py").is_file():  # any file of a package may be imported
+        return [file, *sorted(set(file.parent.rglob("*.py")) - {file})]
     found = [file]
     for path in found:
         for node in ast.walk(ast.parse(path.read_bytes())):

@@ -29,6 +29,10 @@ def _unpacked(hashes: str | None) -> set[int]:
     return set(np.frombuffer(base64.b64decode(hashes or ""), ">u8").tolist())
 
 
+def _packed(hashes: set[int]) -> str:
+    return base64.b64encode(np.array(sorted(hashes), ">u8").tobytes()).decode()
+
+
 def _row_hashes(rows: pd.DataFrame) -> list[set[int]]:
     texts = rows[rows.columns.intersection(HASH_COLUMNS)].to_numpy()
     return [{int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) for text in row} for row in texts]
@@ -48,8 +52,11 @@ class Fitted(StrictModel):
 
     def fitted_on(self, rows: pd.DataFrame) -> Self:
         """Once it has also been fitted on rows that have some of the `HASH_COLUMNS`."""
-        hashes = np.array(sorted(_unpacked(self.photographs).union(*_row_hashes(rows))), ">u8")
-        return self.model_copy(update={"photographs": base64.b64encode(hashes.tobytes()).decode()})
+        return self.model_copy(update={"photographs": _packed(_unpacked(self.photographs).union(*_row_hashes(rows)))})
+
+
+def all_photographs(parts: Iterable[Fitted]) -> str | None:
+    return _packed(set[int]().union(*(_unpacked(one.photographs) for one in parts))) or None
 
 
 def was_trained_on(parts: Iterable[Fitted | None], rows: pd.DataFrame) -> np.ndarray:

@@ -98,11 +98,10 @@ def _load_networks(path: Path, options: LoadOptions) -> Scorer:
     common_scale({member.origin: member.description.scale for member in members})
     # The folds of a finished run carry the run's cut points, unless each held out a clinic and has its own.
     cut_points = np.median([member.description.cut_points for member in members], axis=0).tolist()
-    return Scorer(members, cut_points, mean_calibration([member.description.calibration for member in members]))
-
-
-# How to tell each kind of MODEL, and how to open it. Anything else is one or more torch networks.
-MODEL_KINDS = {is_exported: _load_exported, is_ensemble: _load_ensemble}
+    calibration = mean_calibration([member.description.calibration for member in members])
+    return Scorer(
+        members, cut_points, calibration and calibration.at_most(cut_points[members[0].description.scale.referable - 1])
+    )
 
 
 def _check_crop(member: Member) -> None:
@@ -117,7 +116,7 @@ def _check_crop(member: Member) -> None:
 
 
 def open_model(path: Path, options: LoadOptions) -> Scorer:
-    opener = next((opener for recognises, opener in MODEL_KINDS.items() if recognises(path)), _load_networks)
+    opener = _load_exported if is_exported(path) else _load_ensemble if is_ensemble(path) else _load_networks
     model = opener(path, options)
     for member in model.members:
         _check_crop(member)

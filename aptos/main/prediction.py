@@ -10,7 +10,7 @@ from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale
 from aptos.base.outputs import check_absent, check_tables, is_foreign, model_inputs, table_kind
 from aptos.base.statuses import OK
-from aptos.base.submissions import DEFAULT_SUBMISSION, check_same_ids, differs, is_protected, keep_copy, make_way
+from aptos.base.submissions import DEFAULT_SUBMISSION, check_same_ids, is_protected, keep_copy, make_way
 from aptos.images.photographs import ImageFolder
 from aptos.inference.predictor import Predictor, load
 from aptos.inference.stream import Images
@@ -100,12 +100,11 @@ def predict(
 
     result = model.predict(images, ids=listed, patients=table, **options)
     submission = result[["id_code", "diagnosis"]]
-    refused = not overwrite and is_protected(out) and differs(out, submission)
-    says_more = "decision" in result or (result["status"] != OK).any()
-    if scores or says_more or refused or scores_file.exists():  # an earlier one must not pass for this submission's
-        _write_scores(scores_file, result)
     if not overwrite:
         make_way(out, submission)
+    says_more = "decision" in result or (result["status"] != OK).any()
+    if scores or says_more or scores_file.exists():  # an earlier one must not pass for this submission's
+        _write_scores(scores_file, result)
     write_table(out, submission)
     logger.info(f"Wrote {pluralize(len(result), 'grade')} to {out} ({grade_counts(result['diagnosis'], model.scale)}).")
     return result
@@ -134,7 +133,9 @@ def pseudo_label(
     check_tables([out], [ids, *model_inputs(member.origin for member in model.members)])
     check_absent(out, overwrite)
     listed = _id_table(ids, columns, images)
-    result = model.predict(images, ids=None if listed is None else listed["id_code"].tolist(), **options)
+    result = model.predict(
+        images, ids=None if listed is None else listed["id_code"].tolist(), per="photograph", **options
+    )
     result["confidence"] = confidence(result["score"].to_numpy(), result["diagnosis"].to_numpy(), model.cut_points)
     kept = result[(result["status"] == OK) & (result["confidence"] >= min_confidence)]
     if kept.empty:

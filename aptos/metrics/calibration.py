@@ -1,12 +1,12 @@
 """What a model stores to turn a score into probabilities and a referral. `calibration_fitting` fits it."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
 from aptos.base.grades import CutPoints
-from aptos.base.provenance import Fitted
+from aptos.base.provenance import Fitted, all_photographs
 from aptos.base.schema import Count, Positive, Share
 
 
@@ -32,7 +32,12 @@ class Calibration(Fitted):
     @property
     def is_local(self) -> bool:
         """Whether `calibrate` fitted it to one clinic, unlike that which training fits."""
-        return self.views is not None or self.knows_its_photographs
+        return self.views is not None or self.per != "photograph" or self.trained_on is not None
+
+    def at_most(self, cut: float) -> Self:
+        """With a threshold no higher than this cut point, so that no referable grade is `routine`."""
+        threshold = self.referral_threshold
+        return self if threshold is None else self.model_copy(update={"referral_threshold": min(threshold, cut)})
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         """(N, grades), for (N,) scores."""
@@ -60,5 +65,6 @@ def mean_calibration(
         midpoints=tuple(midpoints),
         referral_threshold=mean([one.referral_threshold for one in known]),
         fellow_weight=mean([one.fellow_weight for one in known]),
+        photographs=all_photographs(known),
         outdated=next(filter(None, outdated), ""),
     )

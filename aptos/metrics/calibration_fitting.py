@@ -90,9 +90,9 @@ def fit_clinic(
         if prior is None or prior.referral_threshold is None
         else prior.referral_threshold
     )
-    threshold = referral_threshold(scores, truth >= scale.referable, groups, current, sensitivity)
-    fellow_weight = prior.fellow_weight if prior else None
-    fitted = calibration.model_copy(update={"referral_threshold": min(threshold, cut), "fellow_weight": fellow_weight})
+    threshold = referral_threshold(scores, truth >= scale.referable, groups, current, cut, sensitivity)
+    kept = prior.model_dump(include={"fellow_weight", "photographs"}) if prior else {}  # the fit leans on the prior
+    fitted = calibration.model_copy(update={"referral_threshold": threshold, **kept})
     return tuple(cuts.tolist()), fitted
 
 

@@ -1,6 +1,7 @@
 """Mixing an eye's score with that of its fellow. Diabetes harms both eyes, so one is evidence about the other."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -27,9 +28,15 @@ def fit_fellow_weight(rows: pd.DataFrame) -> float | None:
 
 
 def mix_with_fellow(rows: pd.DataFrame, weight: float, floors: Sequence[float]) -> np.ndarray:
-    """The mixed scores. One that has reached any of the `floors` by itself stays there, so no referral is lost."""
+    """The mixed scores. A photograph or an eye that reached one of the `floors` alone stays there."""
+
+    def eye_means(scores: np.ndarray) -> np.ndarray:
+        return rows.assign(score=scores).groupby(["patient", "eye"])["score"].transform("mean").to_numpy()
+
     own = rows["score"].to_numpy(float)
     mixed = own + weight * np.nan_to_num(fellow_scores(rows) - own)
-    for floor in floors:
-        mixed = np.where(own >= floor, np.maximum(mixed, np.minimum(own, floor + 1e-4)), mixed)  # clear of rounding
+    for floor, pooled in product(floors, (np.asarray, eye_means)):
+        alone = pooled(own)
+        shortfall = np.minimum(alone, floor + 1e-4) - pooled(mixed)  # a little above, to be clear of rounding
+        mixed = mixed + np.where(alone >= floor, shortfall.clip(min=0), 0)
     return mixed

@@ -34,12 +34,20 @@ def tolerance_limit(scores: np.ndarray, groups: np.ndarray, sensitivity: float) 
 
 
 def referral_threshold(
-    scores: np.ndarray, sick: np.ndarray, groups: np.ndarray, current: float, sensitivity: float = SENSITIVITY
+    scores: np.ndarray,
+    sick: np.ndarray,
+    groups: np.ndarray,
+    current: float,
+    cut: float,
+    sensitivity: float = SENSITIVITY,
 ) -> float:
-    """It rises above the `current` one only if the sample is large enough, and healthy cases gain by that."""
+    """It rises above the `current` one only if the sample is large enough, and healthy cases gain by that.
+
+    It is never above `cut`, the cut point of the referable grade.
+    """
     if not sick.any():
-        return current
-    limit = tolerance_limit(scores[sick], groups[sick], sensitivity)
+        return min(current, cut)
+    limit = min(cut, tolerance_limit(scores[sick], groups[sick], sensitivity))
     spared = scores[~sick & (current <= scores) & (scores < limit)]
     if len(spared) and len(set(groups[sick])) >= referable_needed(sensitivity):
         return float(spared.max() + limit) / 2
@@ -47,11 +55,14 @@ def referral_threshold(
 
 
 def threshold_for_all(rows: pd.DataFrame, scale: GradeScale, cut_points: Sequence[float]) -> float:
-    """For rows of `score`, `target`, `group` and `clinic`: that of the hardest clinic, and at most the cut point."""
+    """For rows of `score`, `target`, `group` and `clinic`: that of the hardest clinic, and at most the cut point.
+
+    A column `source` takes the place of `clinic`.
+    """
     sick = rows[rows["target"] >= scale.referable]
     limits = (
         tolerance_limit(own["score"].to_numpy(), own["group"].to_numpy(), SENSITIVITY)
-        for _, own in sick.groupby("clinic")
+        for _, own in sick.groupby("source" if "source" in rows else "clinic")
     )
     return min([cut_points[scale.referable - 1], *limits])
 

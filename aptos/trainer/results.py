@@ -74,6 +74,7 @@ def held_out_results(
     `data` says what its rows are. `clinics` are all that the sources name, held out or not.
     """
     columns = ["id_code", "score", "diagnosis", "target", "fold", "group", "camera", *(["clinic"] if clinics else [])]
+    columns += ["source"] if "source" in scored and scored["source"].nunique() > scored["clinic"].nunique() else []
     referred = (scored["score"] >= scored["threshold"]) | (cuts.grades >= scale.referable)
     oof = scored.assign(diagnosis=cuts.grades)[columns].assign(decision=np.where(referred, "refer", "routine"))
     sizes = oof["camera"].value_counts()
@@ -122,13 +123,8 @@ def _fit_scores(part: pd.DataFrame, config: Config) -> tuple[CutChoice, Calibrat
     cuts = choose_cut_points(scores, truth, groups, scale, fit, clinics=clinics)
     if part.empty:
         return cuts, None
-    calibration = fit_held_out(_by_source(part), scale, cuts.cut_points)
+    calibration = fit_held_out(part, scale, cuts.cut_points)
     return cuts, calibration.model_copy(update={"fellow_weight": fit_fellow_weight(_with_eyes(part))})
-
-
-def _by_source(rows: pd.DataFrame) -> pd.DataFrame:
-    """For the threshold, a source that names no clinic counts as one of its own."""
-    return rows.assign(clinic=rows["clinic"].mask(rows["clinic"] == "", rows["labels"]))
 
 
 def _fit_folds(
@@ -141,7 +137,7 @@ def _fit_folds(
     folds, scale = sorted(set(scored["fold"].tolist())), config.data.scale
     if config.data.fold_by == "group":
         cuts, calibration = _fit_scores(scored, config)
-        return cuts, dict.fromkeys(folds, calibration), cross_thresholds(_by_source(scored), scale, cuts.cut_points)
+        return cuts, dict.fromkeys(folds, calibration), cross_thresholds(scored, scale, cuts.cut_points)
     fits = {fold: _fit_scores(_slice_scores(run, config, rows, fold), config) for fold in folds}
     scores, truth, own_folds = (scored[name].to_numpy() for name in ("score", "target", "fold"))
     cuts = cut_each_fold({fold: own for fold, (own, _) in fits.items()}, scores, truth, own_folds, scale)
@@ -180,8 +176,21 @@ def _describe_data(config: Config, rows: pd.DataFrame, folds: list[int]) -> str:
     return f"{pluralize(len(held_out), 'held-out photograph')} of {origin} ({which}; tta {config.training.tta})"
 
 
+def _record_photographs(run: Run, config: Config, rows: pd.DataFrame) -> None:
+    """A run that an earlier release began has hashes of ids and grades in its model files. Writing drops those."""
+    for number in run.finished_folds:
+        if read_model(run.fold(number).model)[0].photographs is not None:
+            continue
+        for file in sorted(run.fold(number).path.glob("*.safetensors")):
+            description, weights = read_model(file)
+            write_model(file, description.fitted_on(fold_rows(rows, number, config.data).training), weights)
+
+
 def finish_run(run: Run, config: Config, rows: pd.DataFrame) -> None:
     """Pool the finished folds' scores, fit cut points and a calibration, and put them into the model files."""
+    _record_photographs(run, config, rows)
+    # For the threshold, a source that names no clinic counts as one of its own.
+    rows = rows.assign(source=rows["clinic"].mask(rows["clinic"] == "", rows["labels"]))
     folds = [number for number in run.finished_folds if (rows["fold"] == number).any()]
     if not folds:
         return
@@ -194,7 +203,7 @@ def finish_run(run: Run, config: Config, rows: pd.DataFrame) -> None:
     for number in folds:
         description, weights = read_model(run.fold(number).model)
         epochs[str(number)] = description.epoch
-        settled = description.fitted_on(fold_rows(rows, number, config.data).training).model_copy(
+        settled = description.model_copy(
             update={"cut_points": cuts.of_fold(number), "calibration": calibrations[number]}
         )
         if settled != description:

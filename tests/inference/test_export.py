@@ -1,6 +1,5 @@
 """An exported file grades as the model that it came from."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -121,10 +120,9 @@ def test_an_ensemble_keeps_its_crops_weights_and_cut_points(ensemble, photos, op
     assert_same_scores(*ensemble, photos, **options)
 
 
-def test_a_run_is_exported_with_all_folds_and_without_its_training_marks(trained_run, exported, photos):
+def test_a_run_is_exported_with_all_folds_and_knows_its_photographs(trained_run, exported, photos, dataset):
     assert_same_scores(trained_run, exported, photos)
-    manifest = json.loads(onnx.load(exported).metadata_props[0].value)
-    assert [member["description"]["trained_on"] for member in manifest["members"]] == [None] * 3
+    assert aptos.load(exported).predict(dataset / "train_images", tta="none")["seen"].all()
 
 
 def test_the_command_line_marks_bad_photographs(cli, own_dataset):

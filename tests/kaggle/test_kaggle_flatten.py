@@ -78,7 +78,7 @@ def test_from_a_run_to_a_score_in_other_processes(site, trained_run, cli, forks)
     assert "public score 0.812345" in result.stdout
     cli("predict", trained_run.path, hidden / "test_images", "--ids", hidden / "test.csv", "--on-error", "fallback")
     assert (site.folder / "reruns/0/submission.csv").read_text() == Path("submission.csv").read_text()
-    assert aptos.load(trained_run.path).members[0].network.description.trained_on
+    assert aptos.load(trained_run.path).members[0].network.description.photographs
     assert aptos.load("upload/aptos-tiny/dataset").members[0].network.description.photographs is None
 
 

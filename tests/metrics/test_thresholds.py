@@ -29,11 +29,12 @@ def test_the_sample_sizes_are_wilkss():
 
 
 def test_a_threshold_rises_only_for_a_gain_and_on_enough_patients():
-    def threshold(healthy, number):
+    def threshold(healthy, number, cut=2.5):
         scores = np.r_[healthy, np.linspace(2, 3, number)]
-        return referral_threshold(scores, np.arange(len(scores)) >= len(healthy), np.arange(len(scores)), 1.2)
+        return referral_threshold(scores, np.arange(len(scores)) >= len(healthy), np.arange(len(scores)), 1.2, cut)
 
     assert threshold([0, 1], 30) == threshold([0, 2.5], 30) == threshold([0, 1.6], 10) == 1.2
+    assert threshold([0, 1.6], 30, cut=1.5) == 1.2 and threshold([0, 1.6], 30, cut=1) == 1
     assert 1.6 < threshold([0, 1.6], 30) < 2
 
 
@@ -69,3 +70,9 @@ def test_mixing_comes_nearer_the_truth_and_takes_no_referral_away():
     assert rows["target"].corr(pd.Series(mixed)) > rows["target"].corr(rows["score"]) + 0.02
     assert all((mixed[rows["score"] >= floor] >= floor).all() for floor in (0.8, 1.5))
     assert mix_with_fellow(rows[::2], 0.35, ()).tolist() == rows["score"][::2].tolist()
+
+
+def test_an_eye_of_several_photographs_keeps_its_referral():
+    rows = pd.DataFrame({"score": [1.6, 0.9, 0], "patient": "1", "eye": ["left", "left", "right"]})
+    mixed = mix_with_fellow(rows, 0.3, (1.2, 1.5))
+    assert mixed[:2].mean() >= 1.2 and mixed[0] >= 1.5 and mixed[2] == pytest.approx(0.375)

@@ -29,14 +29,14 @@ SCORE = "score"
 
 
 def manifest_of(model: Scorer) -> ExportManifest:
-    """Members with the same crop share an input. The hashes of the training photographs stay behind."""
+    """Members with the same crop share an input."""
     crop_specs = list(dict.fromkeys(model.crop_specs))
     entries = [
         ExportedEntry(
             input="images" if len(crop_specs) == 1 else f"images_{crop_specs.index(member.crop_spec)}",
             output=f"outputs_{number}",
             weight=weight,
-            description=member.description.model_copy(update={"trained_on": None, "profile": None}),
+            description=member.description.model_copy(update={"profile": None}),
         )
         for number, (member, weight) in enumerate(zip(model.members, model.weights.tolist(), strict=True))
     ]
