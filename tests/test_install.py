@@ -19,8 +19,8 @@ import aptos
 
 COMMANDS = (
     "demo -o demo",
-    "calibrate demo/run demo/data/test_images demo/data/test_labels.csv -o calibrated",
-    "predict calibrated demo/data/test_images --per patient --probabilities -o patients.csv --scores scores.csv",
+    "calibrate demo/run demo/data/test_images sample.csv --per patient -o calibrated",
+    "predict calibrated demo/data/test_images --probabilities -o patients.csv --scores scores.csv",
     "evaluate scores.csv demo/data/test_labels.csv --per patient --report report.html --json",
 )
 
@@ -83,9 +83,11 @@ def test_an_installation_is_complete_and_goes_from_the_demo_to_a_report(site_pac
     run(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "--no-deps", source())
     assert files(site_packages / "aptos") == files(ROOT / "aptos")
 
-    *_, printed = [run("venv/bin/aptos", *command.split()) for command in COMMANDS]
+    run("venv/bin/aptos", *COMMANDS[0].split())
+    read_csv("demo/data/test_labels.csv").head(80).to_csv("sample.csv", index=False)
+    *_, printed = [run("venv/bin/aptos", *command.split()) for command in COMMANDS[1:]]
     assert aptos.evaluate("demo/submission.csv", "demo/data/test_labels.csv")["qwk"] >= 0.80
     figures = json.loads(printed)
-    assert figures["n"] == len(read_csv("patients.csv")) == 100
+    assert (figures["n"], len(read_csv("patients.csv"))) == (pytest.approx(60, abs=1), 100)  # the sample is left out
     assert figures["qwk"] >= 0.70
     assert f"{figures['qwk']:.3f}" in Path("report.html").read_text("utf-8")

@@ -35,7 +35,7 @@ SMALL = {
     "training.tensorboard": False,
 }
 # Words that a page may show and a tiny network's output may lack.
-BY_CHANCE = {"noise", "refer", "routine"}
+BY_CHANCE = {"noise", "to", "refer", "routine"}
 # What must be true at the end of each notebook.
 NOTEBOOKS = {
     "1-data": "len(rows) == findings['photographs'] == len(pd.read_csv(labels))",

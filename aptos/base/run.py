@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import pandas as pd
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from aptos.base.checked_files import HASHES, checked
 from aptos.base.schema import StrictModel, validate
@@ -51,6 +51,13 @@ class RunRecord(StrictModel):
     """By path, the hash of each file of the user's code that the config needs. They are never imported from here."""
     replacing: bool = False
     """It is trained beside an earlier run, whose place it takes when it has finished."""
+
+    @field_validator("config")
+    @classmethod
+    def _is_whole(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if not {"name", "arch", "data"} <= config.keys():
+            raise ValueError("is damaged. Restore the file from a copy")
+        return config
 
 
 class FoldRecord(StrictModel):

@@ -3,6 +3,8 @@
 import logging
 from pathlib import Path
 
+from aptos.base.registry import is_own
+from aptos.images.crops import CROPS
 from aptos.kaggle.bundler import Pruning, bundle
 from aptos.kaggle.script import KAGGLE_LIBRARIES, NOT_ON_KAGGLE
 from aptos.utils.files import PathLike, write_text
@@ -14,8 +16,11 @@ PASTED = ("aptos.inference.predictor.load", "aptos.main.prediction.predict", "ap
 
 def flatten_to_text(folder: PathLike = "data") -> tuple[Path, Path]:
     """Write `flat-imports.txt` and `flat-code.txt`. Run in that order, they define `load`, `predict` and `evaluate`."""
+    crops = [f"{crop.cut.__module__}.{crop.cut.__name__}" for crop in CROPS.values() if not is_own(crop.cut)]
     source = bundle(
-        PASTED, KAGGLE_LIBRARIES, pruning=Pruning(modules=[*NOT_ON_KAGGLE, "aptos.reporting.validation_report"])
+        [*PASTED, *crops],
+        KAGGLE_LIBRARIES,
+        pruning=Pruning(modules=[*NOT_ON_KAGGLE, "aptos.reporting.validation_report"]),
     )
     imports, code = Path(folder, "flat-imports.txt"), Path(folder, "flat-code.txt")
     write_text(imports, "".join(f"{line}\n" for line in sorted(source.imports, reverse=True)))

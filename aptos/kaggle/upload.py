@@ -28,14 +28,7 @@ def known_owner(owner: str | None, folder: KernelFolder | None = None) -> str | 
 
 
 def find_owner(client: Client, owner: str | None, folder: KernelFolder | None = None) -> str:
-    if found := known_owner(owner, folder):
-        return found
-    try:
-        found = client.username()
-    except ClientError as error:
-        if error.http == 401:
-            raise
-    if not found:
+    if not (found := known_owner(owner, folder) or client.username()):
         raise AptosError("The Kaggle client does not say who you are. Add --owner with your Kaggle user name.")
     return check_word(found, "--owner")
 

@@ -11,6 +11,7 @@ from aptos.base.registry import look_up
 from aptos.base.schema import validate
 from aptos.images.crops import CROPS
 from aptos.legacy.config import is_legacy, is_legacy_key, translate
+from aptos.model.losses import LOSSES
 from aptos.trainer.recipe import SINGLE_PARTS, Recipe
 from aptos.utils.yaml_files import read_yaml
 
@@ -43,6 +44,11 @@ def _without_unfit_paint(config: Config, where: object) -> Config:
     return config.model_copy(update={"augmentation": settings.model_copy(update=dict.fromkeys(off, 0.0))})
 
 
+def _suits(loss: Any, head: Any) -> bool:
+    part = LOSSES.get(str(loss.get("type"))) if isinstance(loss, dict) else None
+    return part is None or part.head == str(head).lower()
+
+
 def read_config(source: ConfigLike, overrides: Overrides = (), where: object = None) -> Config:
     """A config from a file or a mapping, in this schema or that of 2019, with `key.path=value` overrides."""
     if isinstance(source, Config):
@@ -60,6 +66,13 @@ def read_config(source: ConfigLike, overrides: Overrides = (), where: object = N
     for key, value in pairs:
         assign(tree, key, value)
         _spell_out(tree)
+    changed = {key.partition(".")[0] if key.startswith("loss") else key: value for key, value in pairs}
+    if (
+        "arch.args.head" in changed
+        and "loss" not in changed
+        and not _suits(tree.get("loss"), changed["arch.args.head"])
+    ):
+        del tree["loss"]  # the new head brings its own
     where = f"{where} with --set" if overrides else where
     return _without_unfit_paint(validate(Config, tree, where), where)
 

@@ -24,7 +24,6 @@ from aptos.inference.predictor import load
 from aptos.legacy.checkpoint import is_legacy_checkpoint
 from aptos.model.backbones import default_normalization
 from aptos.model.description import ModelDescription
-from aptos.model.heads import HEADS
 from aptos.model.network import Grader
 from aptos.model.onnx_file import is_exported, needs_weights
 from aptos.model.pretrained import pretrained_network, take_weights
@@ -54,8 +53,6 @@ def _as_written(config: Config) -> dict[str, Any]:
     for key in SINGLE_PARTS:
         if tree[key]:
             tree[key]["args"] = getattr(recipe, key).model_dump(mode="json", exclude_defaults=True)
-    if tree["loss"] == {"type": HEADS[config.arch.args.head].default_loss, "args": {}}:
-        del tree["loss"]
     if config.training.keep == Training(early_stop=config.training.early_stop).keep:
         del tree["training"]["keep"]
     return tree

@@ -12,6 +12,7 @@ from sklearn.metrics import cohen_kappa_score
 import aptos
 from aptos import AptosError, main
 from aptos.analysis.ensembles import read_ensemble_config
+from aptos.base.checked_files import write_checked
 from aptos.base.grades import DEFAULT_SCALE
 from aptos.base.run import Run
 from aptos.data_loader.folds import split
@@ -28,7 +29,7 @@ def run_with_noise(trained_run, name, noise, seed):
     run = Run(shutil.copytree(trained_run, name))
     oof = run.oof
     oof["score"] = oof["target"] + np.random.default_rng(seed).normal(0, noise, len(oof))
-    oof.to_csv(run.path / "oof.csv", index=False)
+    write_checked(run.path / "oof.csv", oof)
     return run
 
 
@@ -75,7 +76,7 @@ def test_a_fitted_ensemble_is_scored_beside_its_members_and_outlives_them(cli, t
     for run in runs:
         shutil.rmtree(run)
 
-    metrics, oof = json.loads(Path("ensemble/metrics.json").read_text()), read_csv("ensemble/oof.csv")
+    metrics, oof = json.loads(Path("ensemble/metrics.json").read_text()), read_csv("ensemble-oof.csv")
     weights = [member["weight"] for member in metrics["members"]]
     assert weights[0] > 0.8
     for figures, own in (
@@ -96,7 +97,7 @@ def test_a_photographs_own_grade_never_shapes_its_weights(trained_run):
         for run in runs:
             run.oof.assign(target=[grade, *run.oof["target"][1:]]).to_csv(run.path / "oof.csv", index=False)
         weight = main.ensemble_from_runs(runs, out)["members"][0]["weight"]
-        return read_csv(f"{out}/oof.csv")["score"][0], weight
+        return read_csv(f"{out}-oof.csv")["score"][0], weight
 
     (score, weight), (other_score, other_weight) = first_score("a", 0), first_score("b", 4)
     assert score == other_score

@@ -59,7 +59,7 @@ def test_a_damaged_table_is_named(copy, trained_run, name):
     sound = (copy.path / name).read_bytes()
     for damage in DAMAGE.values():
         (copy.path / name).write_bytes(damage(sound))
-        with pytest.raises(AptosError, match=rf"copy/{name}: missing or damaged .* Restore it"):
+        with pytest.raises(AptosError, match=rf"copy/{name}: missing, damaged or edited. Restore it"):
             READERS[name](copy, trained_run)
 
 

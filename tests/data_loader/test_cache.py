@@ -1,5 +1,4 @@
 import os
-import shutil
 from pathlib import Path
 
 import cv2
@@ -68,44 +67,6 @@ def test_no_wrong_bit_in_an_entrys_headers_changes_the_crop():
         assert np.array_equal(cache.crop(path, False, digest), before), place
 
 
-def tidied(paths, crop_spec=FRAMING):
-    """The cache's files, once these photographs have been prepared."""
-    cache = Cache(Path("cache"), crop_spec)
-    digests = [cache.prepare(path, False).digest for path in paths]
-    cache.duplicates(paths, digests)
-    cache.tidy(paths, digests)
-    return {path for path in Path("cache").rglob("*") if path.is_file()}
-
-
-def test_the_entries_of_changed_and_deleted_photographs_go_and_those_of_other_runs_stay():
-    kept, changed, deleted, other = (save_image(f"{seed}.png", eye(seed=seed)) for seed in range(4))
-    tidied([other], CropSpec(img_size=32))
-    tidied([kept, changed, deleted])
-    save_image(changed, eye(seed=9, height=100))
-    deleted.unlink()
-    after = tidied([kept, changed])
-    shutil.rmtree("cache")
-    tidied([other], CropSpec(img_size=32))
-    assert after == tidied([kept, changed]) and len(after) == 8
-
-
-def test_an_earlier_releases_entries_go_but_nothing_that_aptos_did_not_write():
-    path, entry = save_image("a.png", eye()), f"ab/{'ab' * 16}.entry"
-    before = tidied([path])
-    current = next(Path("cache").glob("circle-*")).name
-    unfinished = f"{current}/ab/.{'ab' * 16}.entry.0123abcd.partial"
-    going = [f"facts-v1.1/{entry}", f"ben-64-pad-v1/{entry}", unfinished]
-    staying = ["notes.txt", "ben-64-pad-v1/ab/mine.entry", f"mine-v1/{entry}", f"ben-64-pad-v999/{entry}"]
-    staying += [unfinished.replace("0123", "4567"), f"mine/{entry}"]
-    for name in going + staying:
-        Path("cache", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("cache", name).touch()
-    os.utime(Path("cache", unfinished), (0, 0))
-    Path("cache/tight-64-pad-v1").symlink_to("mine")
-    assert tidied([path]) == before | {Path("cache", name) for name in staying}
-    assert not Path("cache/facts-v1.1").exists()
-
-
 def test_an_interrupted_write_leaves_nothing(monkeypatch):
     def interrupted(partial, target):
         raise KeyboardInterrupt
@@ -149,3 +110,13 @@ def test_skipping_unusable_photographs_is_asked_for_and_reported(own_dataset, ca
     assert len(rows) == 20
     assert not rows["id_code"].isin(bad.values()).any()
     assert [name for name in bad.values() if name not in caplog.text] == []
+
+
+def test_preparing_one_config_leaves_the_crops_of_an_unplugged_disk_alone(own_dataset, dataset):
+    def prepare(folder):
+        main.prepare(tiny_config(folder, {"data.cache_dir": "cache"}))
+        return set(Path("cache").rglob("*.entry"))
+
+    first = prepare(own_dataset)
+    own_dataset.rename("unplugged")
+    assert first < prepare(dataset)

@@ -51,7 +51,7 @@ def test_a_pasted_microaneurysm_darkens_a_few_pixels_of_the_retina(outlines):
 def test_training_and_the_preview_paste_them(outlines, dataset):
     settings = {"data.crop": "even", "data.img_size": 224, "augmentation.lesions": 1, "data.cache_dir": "cache"}
     drawn, pasted = (
-        main.preview(tiny_config(dataset, settings | {"augmentation.outlines": folder}), number=1).axes
+        main.preview(tiny_config(dataset, settings | {"augmentation.outlines": folder}), number=3).axes
         for folder in (None, str(outlines))
     )
     assert any(

@@ -39,14 +39,3 @@ def test_the_share_is_degraded_and_a_position_always_gives_the_same(dataset):
     assert 4 <= (half != clean).any(axis=(1, 2, 3)).sum() <= 16
     assert (crops(dataset, 0.5) == half).all()  # now from the cache
     assert (crops(dataset, 0.5, position=(1,)) != half).any()
-
-
-def test_the_cache_forgets_the_retina_of_a_deleted_photograph(own_dataset):
-    config = main.load_config(tiny_config(own_dataset))
-    rows = prepare_rows(config.data)
-    cache = CropDataset(rows, config.data).cache
-    for path, digest in rows[["path", "digest"]].head(2).to_numpy():
-        cache.retina(path, digest)
-    rows["path"][0].unlink()
-    cache.tidy([], [])
-    assert [file.name for file in own_dataset.rglob("*-retina.entry")] == [f"{rows['digest'][1]}-retina.entry"]

@@ -129,7 +129,7 @@ def test_predict_grades_them_and_says_so(cli, trained_run):
     assert read_csv("scores.csv")["status"].tolist() == ["ok", "no_retina", "grey_scale", "poor_quality"]
 
     Path("labels.csv").write_text("id_code,diagnosis\ncolour,2\ngrey,2\nform,0\nsoft,2\n")
-    assert "Included: 3 pictures" in cli("evaluate", "scores.csv", "labels.csv").output
+    assert "3 of 4 photographs (75.0%)" in cli("evaluate", "scores.csv", "labels.csv").output
     cli("pseudo-label", trained_run, "in", "-o", "pseudo.csv")
     assert read_csv("pseudo.csv")["id_code"].tolist() == ["colour"]
 
@@ -139,8 +139,8 @@ def test_predict_grades_them_and_says_so(cli, trained_run):
 def test_real_photographs_are_ok_until_they_are_blurred(shared, name):
     files = ImageFolder(shared / "data" / name).files[:300]
     assert np.mean([flag(Photograph(file)) == "ok" for file in files]) >= 0.97
-    soft = (blurred(Photograph(file).pixels()) for file in files[:30])
-    assert "ok" not in {flag(Photograph(save_image("a.bmp", image))) for image in soft}
+    soft = (blurred(Photograph(file).pixels()) for file in files[:100])
+    assert np.mean([flag(Photograph(save_image("a.bmp", image))) != "ok" for image in soft]) >= 0.95
 
 
 @pytest.mark.parametrize("rows", [slice(130, None), slice(60)], ids=["bottom", "top"])

@@ -1,7 +1,6 @@
 import os
 import sys
 from pathlib import Path
-from typing import get_args
 
 import cv2
 import numpy as np
@@ -11,7 +10,7 @@ from helpers import eye, save_image
 from PIL import Image
 
 from aptos import AptosError
-from aptos.base.preprocessing import CropName, CropSpec
+from aptos.base.preprocessing import CropSpec
 from aptos.images.crops import CROPS, crop_photograph
 from aptos.images.decoders import eight_bits
 from aptos.images.photographs import ImageFolder, Photograph, PhotographError, id_key
@@ -56,10 +55,6 @@ def crop_as_in_2019(image, name):
 def difference_from_2019(path, name):
     old = cv2.resize(crop_as_in_2019(Photograph(path).pixels(), name), (64, 64), interpolation=cv2.INTER_AREA)
     return distance(cv2.resize(crop(path, name, 256, fit="stretch"), (64, 64), interpolation=cv2.INTER_AREA), old)
-
-
-def test_the_config_offers_every_crop():
-    assert set(get_args(CropName)) == set(CROPS)
 
 
 @pytest.mark.parametrize("name", ["ben", "circle", "tight", "ben_tight"])

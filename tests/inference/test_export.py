@@ -155,8 +155,8 @@ def test_an_export_can_be_the_member_of_an_ensemble(cli, exported, photos):
     assert_same_scores(exported, "ensemble", photos)
 
 
-def test_compare_scores_the_methods_that_an_export_has(exported, dataset):
-    data = dataset / "train_images", dataset / "train.csv"
+def test_compare_scores_the_methods_that_an_export_has(exported, own_dataset):
+    data = own_dataset / "train_images", own_dataset / "train.csv"
     assert main.compare(aptos.load(exported), *data, methods=["vote"], limit=6)["method"].tolist() == ["rot90", "vote"]
 
 

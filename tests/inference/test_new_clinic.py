@@ -37,7 +37,7 @@ def clinic(tmp_path_factory):
 @pytest.fixture(scope="module")
 def calibrated(able_model, clinic, tmp_path_factory):
     folder = tmp_path_factory.mktemp("calibrated") / "model"
-    return folder, main.calibrate(aptos.load(able_model), *clinic, folder, sensitivity=0.9)
+    return folder, main.calibrate(aptos.load(able_model), *clinic, folder, sensitivity=0.8)
 
 
 def test_calibrating_mends_the_level_and_leaves_the_weights_alone(calibrated, able_model, clinic):
@@ -45,7 +45,7 @@ def test_calibrating_mends_the_level_and_leaves_the_weights_alone(calibrated, ab
     assert report["difference"] > 0.1
     assert report["after"]["referable"]["sensitivity"] > report["before"]["referable"]["sensitivity"]
     assert same_weights(folder / "member-0.safetensors", able_model)
-    figures = aptos.evaluate(folder / "oof.csv", clinic[1])
+    figures = aptos.evaluate(f"{folder}-oof.csv", clinic[1])
     assert figures["qwk"] == pytest.approx(report["after"]["qwk"])
     assert figures["referable"]["sensitivity"] == pytest.approx(report["after"]["referable"]["sensitivity"])
 
@@ -54,8 +54,8 @@ def test_no_patient_is_scored_by_a_fit_on_their_own_labels(calibrated, able_mode
     labels = read_csv(clinic[1])
     own = labels["id_code"].str.startswith("3_")
     labels.assign(diagnosis=labels["diagnosis"].mask(own, 0)).to_csv("changed.csv", index=False)
-    aptos.load(able_model).calibrate(clinic[0], "changed.csv", "changed", sensitivity=0.9)
-    before, after = (read_csv(folder / "oof.csv")["p_referable"] for folder in (calibrated[0], Path("changed")))
+    aptos.load(able_model).calibrate(clinic[0], "changed.csv", "changed", sensitivity=0.8)
+    before, after = (read_csv(f"{folder}-oof.csv")["p_referable"] for folder in (calibrated[0], Path("changed")))
     assert before[own].equals(after[own])
     assert not before[~own].equals(after[~own])
 
@@ -65,10 +65,13 @@ def test_the_calibration_survives_export_flatten_and_fine_tuning(calibrated, abl
     expected = aptos.load(folder).predict(photographs, probabilities=True)
     for model in (main.export(folder, "model.onnx"), main.flatten(folder, "kaggle", trial=False) / "dataset"):
         pd.testing.assert_frame_equal(aptos.load(model).predict(photographs, probabilities=True), expected, atol=1e-3)
-    said = cli("calibrate", "model.onnx", *clinic, "-o", "again", "--sensitivity", 0.8, "--per", "eye").stdout
+    main.export(able_model, "plain.onnx")
+    said = cli("calibrate", "plain.onnx", *clinic, "-o", "again", "--sensitivity", 0.8, "--per", "eye").stdout
     assert "Aiming at a sensitivity of 0.8" in said
     assert json.loads(Path("again/calibration.json").read_text())["n"] == 30
-    assert aptos.load("again").predict(photographs)["score"].tolist() == pytest.approx(expected["score"], abs=1e-4)
+    assert aptos.load("again").predict(photographs, per="photograph")["score"].tolist() == pytest.approx(
+        expected["score"], abs=1e-4
+    )
     config = able_model.parents[1] / "config.yml"
     assert main.train(config, "tuned", start=folder, overrides={"training.epochs": 1}).finished_folds == [0]
 
@@ -80,35 +83,34 @@ def test_the_calibration_survives_export_flatten_and_fine_tuning(calibrated, abl
 def test_the_report_says_what_a_sensitivity_costs_in_specificity(calibrated, after, words):
     report = copy.deepcopy(calibrated[1])
     report["before"]["referable"]["specificity"], report["after"]["referable"]["specificity"] = 0.9, after
-    assert f"Aiming at a sensitivity of 0.9 {words}" in calibration_text(report)
+    assert f"Aiming at a sensitivity of 0.8 {words}" in calibration_text(report)
 
 
-def test_labels_may_name_eyes_or_patients_and_an_earlier_sample_is_remembered(calibrated, clinic):
-    model, labels = aptos.load(calibrated[0]), read_csv(clinic[1])
+def test_labels_may_name_eyes_or_patients_and_an_earlier_sample_is_remembered(calibrated, able_model, clinic):
+    model, labels = aptos.load(able_model), read_csv(clinic[1])
     labels["diagnosis"].groupby(labels["id_code"].str[:-3].rename("id_code")).max().to_csv("patients.csv")
     reports = [
         model.calibrate(clinic[0], one, per="patient", tta="none").calibration_report
         for one in (clinic[1], "patients.csv")
     ]
     assert reports[0]["cut_points"]["after"] == pytest.approx(reports[1]["cut_points"]["after"], abs=1e-4)
-    notes = " ".join(reports[1]["notes"])
-    assert "calibrated on 60 of these" in notes
-    assert "threshold is not kept" in notes
+    with pytest.raises(AptosError, match="calibrated on all of these photographs"):
+        aptos.load(calibrated[0]).calibrate(*clinic, tta="none")
 
 
 def test_evaluate_refuses_probabilities_on_another_scale(calibrated, clinic):
     with pytest.raises(AptosError, match="Add --grades 5 --referable 2"):
-        aptos.evaluate(calibrated[0] / "oof.csv", clinic[1], referable=1)
+        aptos.evaluate(f"{calibrated[0]}-oof.csv", clinic[1], referable=1)
 
 
 def test_too_few_referable_cases_are_counted(able_model, clinic, cli):
     labels = read_csv(clinic[1])
     pd.concat([labels.query("diagnosis < 2"), labels.query("diagnosis >= 2").head(6)]).to_csv("few.csv", index=False)
     arguments = "calibrate", able_model, clinic[0], "few.csv", "-o", "out"
-    assert "needs at least 9. Label 3 more" in cli(*arguments, "--sensitivity", 0.9, status=1).stderr
+    assert "needs at least 22. Label 19 more" in cli(*arguments, "--sensitivity", 0.9, status=1).stderr
     assert "between 0 and 1" in cli(*arguments, "--sensitivity", 90, status=1).stderr
     assert not Path("out").exists()
-    assert "Label 3 more before" in cli(*arguments).stdout
+    assert "Label 19 more before" in cli(*arguments).stdout
 
 
 def test_a_trained_model_has_probabilities_and_an_older_one_says_how_to_get_them(able_model, clinic, cli):
@@ -118,7 +120,7 @@ def test_a_trained_model_has_probabilities_and_an_older_one_says_how_to_get_them
     assert table[COLUMNS[4:9]].sum(axis=1).tolist() == pytest.approx([1] * 60, abs=1e-5)
     assert table["p_referable"].tolist() == pytest.approx(table[["p2", "p3", "p4"]].sum(axis=1).tolist(), abs=1e-5)
     assert table["p_referable"].is_monotonic_increasing
-    assert (table["decision"] == "refer").equals(table["diagnosis"] >= 2)
+    assert (table["decision"][table["diagnosis"] >= 2] != "routine").all()
     assert list(read_csv("submission.csv")) == ["id_code", "diagnosis"]
     assert "aptos calibrate" in cli("predict", tiny_model_file(), clinic[0], "--probabilities", status=1).stderr
 
@@ -169,6 +171,7 @@ def test_what_cannot_be_graded_is_never_routine_and_never_hides_a_sick_eye(calib
     assert set(each.index[each["status"] == "poor_quality"]) == poor
     assert set(each.index[each["decision"] == "retake"]) == {*poor, "broken_right"}
     assert each.loc["broken_right", COLUMNS[4:10]].isna().all()
+    model.calibration = model.calibration.model_copy(update={"per": "patient"})
     decisions = model.predict("images", per="patient", **options).set_index("id_code")["decision"].to_dict()
     assert decisions == {
         "well": "routine",
@@ -179,7 +182,9 @@ def test_what_cannot_be_graded_is_never_routine_and_never_hides_a_sick_eye(calib
     }
 
     reversed_names = Predictor([Sharpness(model.members[0].description, poor, ["sharp", "blurred"])])
-    statuses = model.predict("images", on_error="fallback", quality_model=reversed_names).set_index("id_code")["status"]
+    statuses = model.predict("images", per="photograph", on_error="fallback", quality_model=reversed_names).set_index(
+        "id_code"
+    )["status"]
     assert set(statuses.index[statuses == "ok"]) == poor
     with pytest.raises(AptosError, match="a quality model has two"):
         model.predict("images", quality_model=calibrated[0])

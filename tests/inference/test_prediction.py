@@ -26,7 +26,8 @@ def test_a_model_file_alone_is_enough_offline(cli, trained_run, dataset, monkeyp
     monkeypatch.setattr(socket, "socket", None)
     assert cli("predict", "alone.safetensors", dataset / "train_images", "--scores", "scores.csv").stdout == ""
     submission, scores = read_csv("submission.csv"), read_csv("scores.csv")
-    assert (list(submission), list(scores)) == (["id_code", "diagnosis"], ["id_code", "score", "diagnosis", "status"])
+    assert list(submission) == ["id_code", "diagnosis"]
+    assert list(scores) == ["id_code", "score", "diagnosis", "status", "decision", "seen"]
     assert submission["id_code"].tolist() == sorted(read_csv(dataset / "train.csv")["id_code"])
     assert submission["diagnosis"].tolist() == DEFAULT_SCALE.round(scores["score"]).tolist()
 

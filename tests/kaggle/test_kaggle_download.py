@@ -75,7 +75,7 @@ def test_the_shipped_experiments_find_their_data(kaggle, cli):
 
     configs = [path for path in ROOT.glob("experiments/**/*.yml") if "data/raw" in path.read_text()]
     sources = {(one.labels, one.images) for path in configs for one in main.load_config(path).data.train}
-    sources = {one for one in sources if not {"deepdrid", "idrid"} & set(Path(one[0]).parts)}  # not from Kaggle
+    sources = {one for one in sources if not {"deepdrid", "idrid", "odir"} & set(Path(one[0]).parts)}  # not from Kaggle
     assert len(sources) >= 3
     for labels, images in sources:
         for name in read_labels(labels).rows["id_code"]:

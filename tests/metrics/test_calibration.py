@@ -9,7 +9,7 @@ from sklearn.metrics import cohen_kappa_score
 
 from aptos.base.grades import DEFAULT_SCALE, GradeScale, to_grades
 from aptos.metrics.calibration import Calibration
-from aptos.metrics.calibration_fitting import fit_clinic, fit_probabilities, kappa_cut_points, referral_threshold
+from aptos.metrics.calibration_fitting import fit_clinic, fit_probabilities, kappa_cut_points
 from aptos.metrics.cut_points import fit_cut_points
 
 HOME = Calibration(slope=3, midpoints=DEFAULT_SCALE.rounding)
@@ -72,10 +72,3 @@ def test_missing_grades_leave_a_usable_model(grades):
     cuts, _ = fit_clinic(clinic(HOME, 300, 3).query("target in @grades").head(30), DEFAULT_SCALE, own, HOME)
     assert (np.diff(cuts) > 0.2).all()
     assert kappa_with(cuts, others) > kappa_with(own, others) - 0.06
-
-
-@pytest.mark.parametrize("copies", [1, 4], ids=["independent", "four photographs a patient"])
-def test_the_threshold_reaches_the_sensitivity_on_new_cases(copies):
-    rng, patients = np.random.default_rng(0), np.arange(14).repeat(copies)
-    missed = [referral_threshold(rng.random(14)[patients], patients, 0.9) for _ in range(1500)]  # scores are uniform
-    assert 1 - np.mean(missed) == pytest.approx(0.9, abs=0.01)

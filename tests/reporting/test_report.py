@@ -14,13 +14,14 @@ from sklearn.metrics import cohen_kappa_score, confusion_matrix, roc_auc_score
 
 from aptos import AptosError, main
 from aptos.analysis import mistakes
+from aptos.base.checked_files import write_checked
 from aptos.base.grades import DEFAULT_SCALE
 from aptos.base.run import Run
 from aptos.images.synthetic import generate_photographs
 from aptos.main import explanation
 from aptos.metrics.cut_points import choose_cut_points
 from aptos.reporting import run_plots
-from aptos.trainer.results import write_results
+from aptos.trainer.results import held_out_results
 
 HOSTILE = ["<b>bold<img src=x>", "=1+1", r"$\x$", "00123", "long" * 30]
 
@@ -54,7 +55,9 @@ def page(run: Run, data: Path) -> Path:
 
 @pytest.fixture
 def copied(run: Run, tmp_path: Path) -> Run:
-    return Run(shutil.copytree(run, tmp_path / "run"))
+    run = Run(shutil.copytree(run, tmp_path / "run"))
+    (run.path / "sha256.json").unlink()  # so that the tests can edit its tables
+    return run
 
 
 def words(page: Path) -> str:
@@ -77,9 +80,10 @@ def skilled(copied: Run) -> Run:
     oof, metrics = copied.oof, copied.metrics
     oof["score"] = oof.target + np.random.default_rng(0).normal(0, 0.9, len(oof))
     cuts = choose_cut_points(oof.score.to_numpy(), oof.target.to_numpy(), oof.group.to_numpy(), DEFAULT_SCALE)
-    write_results(
-        copied.path, oof, cuts, DEFAULT_SCALE, metrics["data"], ["A <u>note."], folds=[0, 1], epochs=metrics["epochs"]
-    )
+    scored, more = oof.assign(threshold=1.5, clinic=""), {"folds": [0, 1], "epochs": metrics["epochs"]}
+    results = held_out_results(scored, cuts, DEFAULT_SCALE, metrics["data"], ["A <u>note."], **more)
+    for name, content in zip(("oof.csv", "metrics.json"), results, strict=True):
+        write_checked(copied.path / name, content)
     return copied
 
 

@@ -3,6 +3,7 @@
 Run `python tests/stored/write_archive.py` before a release that changes a format, and keep the earlier archives.
 """
 
+import json
 import shutil
 import signal
 import tarfile
@@ -18,6 +19,7 @@ from safetensors.torch import save_file
 from torch.optim.swa_utils import update_bn
 
 from aptos import __version__, main
+from aptos.base.checked_files import HASHES
 from aptos.base.preprocessing import CropSpec
 from aptos.images.crops import crop_photograph
 from aptos.images.photographs import Photograph
@@ -25,6 +27,7 @@ from aptos.images.synthetic import generate_photographs
 from aptos.kaggle.folder import JOURNAL
 from aptos.kaggle.journal import Attempt, Journal
 from aptos.trainer.trainer import Trainer
+from aptos.utils.files import file_hash
 
 BACKBONE = "test_efficientnet"
 CONFIG = {
@@ -65,9 +68,11 @@ def write_files() -> None:
 
     main.export("run", "run.onnx")
     for name in ("run", "ensemble"):
-        main.predict(main.load(name), "images", "submission.csv", scores=f"{name}.csv")
-    local = main.load("run").calibrate("images", "train.csv", "calibrated", sensitivity=0.8)
-    main.predict(local, "images", "submission.csv", scores="calibrated.csv", probabilities=True)
+        main.predict(main.load(name), "images", "submission.csv", scores=f"{name}.csv", overwrite=True)
+    with TemporaryDirectory() as other:
+        generate_photographs(Path(other), 40, seed=1, height=32).to_csv(labels := "local.csv", index=False)
+        local = main.load("run").calibrate(other, labels, "calibrated", sensitivity=0.8)
+    main.predict(local, "images", "submission.csv", scores="calibrated.csv", probabilities=True, overwrite=True)
     main.pseudo_label(main.load("run"), "images", "pseudo.csv")
     main.audit("train.csv", "images", "audit")
     main.flatten("run", "kaggle", owner="someone")
@@ -87,6 +92,11 @@ if __name__ == "__main__":
             if path.suffix in (".yml", ".json", ".csv", ".log"):  # a run records absolute paths
                 text = path.read_text().replace(f"{Path.cwd()}/start.safetensors", "/start.safetensors")
                 path.write_text(text.replace(f"{Path.cwd()}/", ""))
+        for listing in Path().rglob(HASHES):
+            names = json.loads(listing.read_text()).keys() - {"format_version"}
+            listing.write_text(
+                json.dumps({"format_version": 1} | {name: file_hash(listing.parent / name) for name in names})
+            )
         with tarfile.open(archive, "w:xz", preset=9) as packed:
             packed.add(".", filter=anonymous)
     print(f"{archive}: {archive.stat().st_size:,} bytes")

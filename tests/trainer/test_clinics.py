@@ -189,7 +189,7 @@ def test_folds_by_group_give_each_clinics_figures_too(clinics, trained_run):
 def test_clinic_balance_draws_a_small_clinic_more_often(clinics, balance, alpha, share):
     config = main.load_config(clinic_config(clinics, {"sampler": {"clinic_balance": balance, "alpha": alpha}}))
     rows = pd.DataFrame({"diagnosis": np.arange(1000) % 5, "clinic": np.repeat(["large", "small"], [900, 100])})
-    rows = rows.assign(target=rows["diagnosis"], path="", cropped=False, digest="", camera="")
+    rows = rows.assign(target=rows["diagnosis"], path="", cropped=False, digest="", camera="", weight=1)
     drawn = np.ravel(list(TrainingBatches(rows, config, 0, ProcessGroup()).sampler))
     assert np.mean(drawn >= 900) == pytest.approx(share, abs=0.03)
 

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import aptos
 from aptos import AptosError, main
 from aptos.base.base_trainer import best_epoch
+from aptos.base.checked_files import write_checked
 from aptos.base.run import Run
 from aptos.inference.checkpoints import read_model
 from aptos.model.losses import LOSSES
@@ -79,7 +80,7 @@ def test_a_run_folder_follows_the_documented_layout(trained_run, dataset):
     assert (metrics["folds"], metrics["epoch_chosen_on_held_out"]) == ([0, 1, 2], False)
     assert "train.csv" in metrics["data"]
     assert main.load_config(trained_run.config_file).optimizer.args["weight_decay"] == 0.01
-    assert torch.load(trained_run.fold(2).last, weights_only=True)["format_version"] == 2
+    assert torch.load(trained_run.fold(2).last, weights_only=True)["format_version"] == 3
     assert trained_run.fold(2).best.is_file()
 
 
@@ -213,9 +214,7 @@ def test_fitted_cut_points_reach_the_model_files(tmp_path, monkeypatch):
 
     def with_compressed_scores(run, config, rows):
         for fold, part in rows.groupby("fold"):
-            part[["id_code"]].assign(score=1 + part["diagnosis"] / 2, seen=False).to_csv(
-                run.fold(fold).scores, index=False
-            )
+            write_checked(run.fold(fold).scores, part[["id_code"]].assign(score=1 + part["diagnosis"] / 2, seen=False))
         finish(run, config, rows)
 
     monkeypatch.setattr(job, "finish_run", with_compressed_scores)

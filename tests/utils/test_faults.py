@@ -82,6 +82,8 @@ def test_a_full_disk_keeps_the_earlier_result(cli, command):
     cli(*command)
     if command[0] == "prepare":  # or it would have nothing to write
         command += ["--set", "data.crop=tight"]
+    if command[0] == "export":
+        command += ["--overwrite"]
     before = contents()
     with disk_full_after(10):
         message = cli(*command, status=1).stderr
