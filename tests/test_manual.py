@@ -22,6 +22,7 @@ from helpers import ROOT, TINY
 from kaggle_helpers import site  # noqa: F401
 from matplotlib.figure import Figure
 
+import aptos.main.configs  # noqa: F401  (before `small` replaces a function that it imports)
 from aptos.cli import cli
 from aptos.trainer.config_loading import read_config
 

@@ -95,7 +95,7 @@ def test_a_photographs_own_grade_never_shapes_its_weights(trained_run):
     def first_score(out, grade):
         runs = [run_with_noise(trained_run, f"{out}{seed}", 0.5, seed) for seed in (0, 1)]
         for run in runs:
-            run.oof.assign(target=[grade, *run.oof["target"][1:]]).to_csv(run.path / "oof.csv", index=False)
+            write_checked(Path(run.path / "oof.csv"), run.oof.assign(target=[grade, *run.oof["target"][1:]]))
         weight = main.ensemble_from_runs(runs, out)["members"][0]["weight"]
         return read_csv(f"{out}-oof.csv")["score"][0], weight
 

@@ -4,7 +4,7 @@ from helpers import make_dataset, read_csv, tiny_config, tiny_model_file
 from safetensors.torch import load_file
 
 import aptos
-from aptos import AptosError
+from aptos import AptosError, main
 from aptos.base.run import Run
 
 STILL = {"optimizer.args.lr": 0, "training.epochs": 1}
@@ -70,3 +70,15 @@ def test_a_start_that_cannot_work_is_refused(trained_run, dataset):
         aptos.train(tiny_config(dataset, {"data.folds": 5}), "run", fold="all", start=trained_run)
     with pytest.raises(AptosError, match="starts from"):
         aptos.train(tiny_config(dataset), trained_run, start=trained_run, overwrite=True)
+
+
+def test_without_a_config_the_defaults_follow_the_keys_that_are_changed(trained_run):
+    changes = {"optimizer.type": "sgd", "training.early_stop": 0, "arch.args.head": "ordinal"}
+    config = main.load_config(main.train(out="tuned", start=trained_run, overrides=changes).config_file)
+    assert (config.training.keep, config.loss.type) == ("best", "ordinal")
+    assert (config.optimizer.args["lr"], config.optimizer.args["momentum"]) == (0.003, 0.9)
+
+
+def test_a_backbone_that_never_trains_is_pointed_out(dataset, caplog):
+    main.train(tiny_config(dataset, {"training.freeze_epochs": 1, "training.epochs": 1}), "run")
+    assert "only the head is trained" in caplog.text
