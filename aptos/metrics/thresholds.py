@@ -59,11 +59,10 @@ def threshold_for_all(rows: pd.DataFrame, scale: GradeScale, cut_points: Sequenc
 
     A column `source` takes the place of `clinic`.
     """
-    sick = rows[rows["target"] >= scale.referable]
-    limits = (
-        tolerance_limit(own["score"].to_numpy(), own["group"].to_numpy(), SENSITIVITY)
-        for _, own in sick.groupby("source" if "source" in rows else "clinic")
-    )
+    sick = rows[rows["target"] >= scale.referable].groupby("source" if "source" in rows else "clinic")["score"]
+    # The k-th lowest of n scores misses k / (n + 1) of new cases on average. A tolerance limit would be the very
+    # lowest score of each small clinic, and so one wrong label there would have everybody referred.
+    limits = (float(np.sort(own)[max(1, int((len(own) + 1) * (1 - SENSITIVITY) + 1e-9)) - 1]) for _, own in sick)
     return min([cut_points[scale.referable - 1], *limits])
 
 

@@ -43,7 +43,7 @@ def test_an_easy_clinic_does_not_carry_a_hard_one():
     easy = pd.DataFrame({"score": rng.normal(3, 0.2, 2000), "clinic": "easy"})
     hard = pd.DataFrame({"score": rng.normal(1.2, 0.4, 100), "clinic": "hard"})
     rows = pd.concat([easy, hard], ignore_index=True).assign(target=2, group=lambda rows: rows.index)
-    assert 0.9 <= norm.sf(threshold_for_all(rows, DEFAULT_SCALE, DEFAULT_SCALE.rounding), 1.2, 0.4) < 0.98
+    assert (hard["score"] >= threshold_for_all(rows, DEFAULT_SCALE, DEFAULT_SCALE.rounding)).sum() == 91
     assert threshold_for_all(rows[:2000], DEFAULT_SCALE, DEFAULT_SCALE.rounding) == 1.5  # never above the cut point
 
     few = rows[-10:]  # the lowest of them sets the threshold, but not its own
