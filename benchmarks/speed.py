@@ -92,12 +92,13 @@ def start() -> Iterator[Row]:
 
 def scaling(number: int) -> Iterator[Row]:
     python(HERE / "scaling.py", number)
+    aptos("train", "-c", "other.yml", "-o", "other-run", "-d", "cpu")
     commands = {
         "prepare": "-c {0}.yml",
         "train": "-c {0}.yml -o {0}-run -d cpu",
-        "predict": "1x-run {0} --tta none -d cpu --scores {0}-scores.csv",
+        "predict": "other-run {0} -o {0}-grades.csv --tta none -d cpu --scores {0}-scores.csv",
         "audit": "--labels {0}.csv --images {0} -o {0}-audit",
-        "calibrate": "1x-run {0} {0}.csv -o {0}-clinic --tta none -d cpu",
+        "calibrate": "other-run {0} {0}.csv -o {0}-clinic --tta none -d cpu",
         "evaluate --report": "{0}.html {0}-scores.csv {0}.csv --images {0}",
     }
     for command, arguments in commands.items():
