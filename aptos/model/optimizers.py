@@ -22,6 +22,9 @@ class Optimizer(StrictModel):
     weight_decay: NonNegative = 0.0
     """Applied to every parameter."""
 
+    def for_module(self, module: torch.nn.Module) -> torch.optim.Optimizer:
+        return self.build(list(module.parameters()))
+
     def build(self, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
         """Override it to make groups of parameters. The schedule scales each group's own rate."""
         return type(self).make(parameters, **self.model_dump())

@@ -101,12 +101,12 @@ class Trainer(BaseTrainer):
             faster = CompiledForward(self.network)
         self.objective: nn.Module = Objective(self.network, self.criterion, device_config, faster)
         self.optimizers = [
-            (built := optimizer.build(parameters), [group["lr"] for group in built.param_groups], schedule)
+            (built := optimizer.for_module(module), [group["lr"] for group in built.param_groups], schedule)
             for module, optimizer, schedule in (
                 (self.network, recipe.optimizer, recipe.lr_scheduler),
                 (self.criterion, recipe.loss_optimizer, recipe.loss_lr_scheduler),
             )
-            if (parameters := list(module.parameters()))
+            if list(module.parameters())
         ]
         self.scaler = torch.amp.GradScaler(device_config.device.type, enabled=device_config.dtype == torch.float16)
         self.ema = MovingAverage(self.network, settings.ema) if settings.ema else None
@@ -200,7 +200,7 @@ class Trainer(BaseTrainer):
             nn.utils.clip_grad_norm_(self.network.parameters(), self.settings.clip_norm)
         for optimizer, rates, schedule in self.optimizers:
             for group, lr in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = schedule.rate(lr, at)
+                group["lr"] = schedule.rate(lr, at) * group.get("lr_scale", 1)
             self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
@@ -219,7 +219,8 @@ class Trainer(BaseTrainer):
         trained = self.process_group.all_reduce(self.metrics.totals)
         self._check_finite(trained, *self.network.state_dict().values())
         self.metrics.totals.zero_()
-        results = self.metrics.figures(trained) | {"lr": self.optimizers[0][0].param_groups[0]["lr"]}
+        highest_rate = max(group["lr"] for group in self.optimizers[0][0].param_groups)
+        results = self.metrics.figures(trained) | {"lr": highest_rate}
         if self.validation:
             parts = pd.DataFrame([self.metrics.figures(self._validate(crops), "val_") for crops in self.validation])
             results |= {str(key): float(part.sum() if key == "val_n" else part.mean()) for key, part in parts.items()}
@@ -266,9 +267,9 @@ class Trainer(BaseTrainer):
         for (optimizer, _, _), saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
             # Another device may lay weights out otherwise, and a fused step pairs elements by their place in memory.
-            for weight, moments in optimizer.state.items():
-                for key, value in moments.items():
-                    if isinstance(value, Tensor) and value.ndim == 4:
+            for weight in self.network.parameters():
+                for key, value in (moments := optimizer.state.get(weight, {})).items():
+                    if isinstance(value, Tensor) and value.ndim == 4 and value.shape == weight.shape:
                         moments[key] = torch.empty_like(weight).copy_(value)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
