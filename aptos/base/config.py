@@ -21,6 +21,7 @@ HeadName = Literal["regression", "ordinal", "logits", "regression_logits"]
 PoolingName = Literal["avg", "max_avg", "gem", "peak"]
 Stride = Literal[8, 16, 32]
 MonitorName = Literal["val_qwk", "val_loss", "val_accuracy", "val_mse", "qwk", "loss", "accuracy", "mse"]
+SINGLE_PARTS = ("loss", "optimizer", "lr_scheduler", "loss_optimizer", "loss_lr_scheduler")
 
 
 def _ordered(pair: tuple[float, float]) -> tuple[float, float]:

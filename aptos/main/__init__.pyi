@@ -19,11 +19,11 @@ from aptos.main.onnx_export import export as export
 from aptos.main.prediction import calibrate as calibrate
 from aptos.main.prediction import predict as predict
 from aptos.main.prediction import pseudo_label as pseudo_label
+from aptos.main.preparation import prepare as prepare
 from aptos.main.previews import preview as preview
 from aptos.main.reports import report as report
 from aptos.main.run_table import runs as runs
 from aptos.main.sweeps import sweep as sweep
 from aptos.main.training import continue_run as continue_run
-from aptos.main.training import prepare as prepare
 from aptos.main.training import train as train
 from aptos.trainer.config_loading import load_config as load_config

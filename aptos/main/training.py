@@ -1,22 +1,14 @@
-"""`prepare`, `train` and `train --continue`."""
+"""`train` and `train --continue`."""
 
 from pathlib import Path
 
-import pandas as pd
-
 from aptos.base.config_files import ConfigLike, Overrides
 from aptos.base.run import Run
-from aptos.data_loader.sources import prepare_rows
 from aptos.trainer.config_loading import load_config
 from aptos.trainer.fine_tuning import config_of
 from aptos.trainer.starting import Folds, continued_job, new_job
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
-
-
-def prepare(config: ConfigLike, *, overrides: Overrides = ()) -> pd.DataFrame:
-    """Check the data and fill the cache. Returns one row per photograph, with its group and fold."""
-    return prepare_rows(load_config(config, overrides).data)
 
 
 def train(

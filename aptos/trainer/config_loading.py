@@ -5,14 +5,12 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from aptos.base.config import Config
+from aptos.base.config import SINGLE_PARTS, Config
 from aptos.base.config_files import ConfigLike, Overrides, assign, describe_source, parse_overrides
 from aptos.base.registry import look_up
 from aptos.base.schema import validate
 from aptos.images.crops import CROPS
 from aptos.legacy.config import is_legacy, is_legacy_key, translate
-from aptos.model.losses import LOSSES
-from aptos.trainer.recipe import SINGLE_PARTS, Recipe
 from aptos.utils.yaml_files import read_yaml
 
 logger = logging.getLogger(__name__)
@@ -45,6 +43,8 @@ def _without_unfit_paint(config: Config, where: object) -> Config:
 
 
 def _suits(loss: Any, head: Any) -> bool:
+    from aptos.model.losses import LOSSES
+
     part = LOSSES.get(str(loss.get("type"))) if isinstance(loss, dict) else None
     return part is None or part.head == str(head).lower()
 
@@ -82,5 +82,7 @@ def load_config(source: ConfigLike, overrides: Overrides = ()) -> Config:
 
     `overrides` are as for `--set`: `["training.epochs=5"]`, or `{"training.epochs": 5}`.
     """
+    from aptos.trainer.recipe import Recipe  # here, so that `read_config` needs no torch
+
     config = read_config(source, overrides)
     return Recipe.of(config, describe_source(source)).spelled_out(config)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from aptos.base.config import Config, Training
+from aptos.base.config import SINGLE_PARTS, Config, Training
 from aptos.base.config_files import ConfigLike
 from aptos.base.preprocessing import IMAGENET, NORMALIZATION_2019, Normalization
 from aptos.base.provenance import was_trained_on
@@ -30,7 +30,7 @@ from aptos.model.pretrained import pretrained_network, take_weights
 from aptos.trainer.config_loading import load_config
 from aptos.trainer.early_stages import check_stages
 from aptos.trainer.mixstyle import mixed_stages
-from aptos.trainer.recipe import SINGLE_PARTS, Recipe
+from aptos.trainer.recipe import Recipe
 from aptos.utils.errors import AptosError
 from aptos.utils.files import file_hash
 from aptos.utils.seeds import Stream, generator, seed_torch

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aptos.base.callback import CALLBACKS, Callback
-from aptos.base.config import Config
+from aptos.base.config import SINGLE_PARTS, Config
 from aptos.base.registry import is_own, resolve
 from aptos.base.schema import Component, StrictModel
 from aptos.data_loader.transforms import TRANSFORMS, Transform
@@ -17,8 +17,6 @@ from aptos.model.optimizers import OPTIMIZERS, Optimizer
 from aptos.model.schedules import SCHEDULES, Schedule
 from aptos.trainer.callbacks import implied_callbacks
 from aptos.utils.errors import AptosError
-
-SINGLE_PARTS = ("loss", "optimizer", "lr_scheduler", "loss_optimizer", "loss_lr_scheduler")
 
 
 def _filled(component: Component, part: StrictModel) -> Component:
