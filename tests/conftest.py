@@ -6,6 +6,7 @@ import subprocess
 
 # Before torch is imported. Tiny networks gain nothing from threads, and results should not depend on the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111  (tests move the cache folder)
 
 import pytest
 from click.testing import CliRunner
@@ -45,6 +46,7 @@ def pytest_runtest_setup(item):
 def own_folder(tmp_path, monkeypatch):
     """Every test works in an empty folder, and leaves the logging as it found it."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", f"{tmp_path}-cache")
     yield
     logging.getLogger("aptos").handlers.clear()
     logging.getLogger("aptos").setLevel(logging.NOTSET)

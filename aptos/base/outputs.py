@@ -46,6 +46,7 @@ PLOT_FILE = FileKind(
     "a picture", [".png", ".jpg", ".jpeg", ".pdf", ".svg"], rb"Matplotlib|\A%PDF.*\n%\xac\xdc|JFIF\0...\0n\0n"
 )
 EXPORT_FILE = FileKind("an exported model", [".onnx"], rb"")
+MODEL_FILE = FileKind("a model file", [".safetensors"], rb'"__metadata__":\{"aptos"')
 CONFIG_FILE = FileKind("a config", [".yml"], rb"", (*_BINARY_SUFFIXES, ".csv", ".tsv", ".txt", ".json", ".html"))
 
 

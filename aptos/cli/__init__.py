@@ -25,6 +25,7 @@ TASKS: dict[str, list[click.Command]] = {
         sweep.sweep,
         scoring.runs,
         scoring.ensemble,
+        prediction.import_model,
     ],
     "Grade photographs": [
         prediction.predict,

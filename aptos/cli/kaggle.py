@@ -11,6 +11,7 @@ from aptos.cli.options import (
     PATH,
     Command,
     choice,
+    cut_points_option,
     device_name,
     device_option,
     fellow_eye_option,
@@ -28,6 +29,7 @@ def _flatten_options(command: Command) -> Command:
     """Those without a default here take that of `KernelSettings`."""
     options = (
         tta_option,
+        cut_points_option,
         adaptation_options,
         fellow_eye_option,
         click.option(

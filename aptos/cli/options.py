@@ -97,8 +97,29 @@ referable_option = click.option(
 )
 
 
+def numbers(context: click.Context, option: click.Parameter, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a list of numbers, with commas between them.") from None
+
+
+cut_points_option = click.option(
+    "--cut-points",
+    metavar="A,B,C,D",
+    callback=numbers,
+    help="The scores at which each grade above 0 begins, such as 0.5,1.5,2.5,3.5.  [default: the model's own]",
+)
+
+
 def legacy_model_options(command: Command) -> Command:
-    size = click.option("--img-size", type=click.IntRange(32, 2048), help="Use this image size, not the model's own.")
+    size = click.option(
+        "--img-size",
+        type=click.IntRange(32, 2048),
+        multiple=True,
+        metavar="N",
+        help="Use this image size, not the model's own. Repeat the option to average the scores of several sizes.",
+    )
     return click.option("--crop", metavar="NAME", help="The crop that a 2019 checkpoint was trained on.")(size(command))
 
 
@@ -119,7 +140,8 @@ def take_model(model: Path, options: dict[str, Any]) -> "Predictor":
 
     if options.get("quality_model") and device == "cpu":
         options["quality_model"] = main.load(options["quality_model"], device=device)
-    own = {name: options.pop(name) for name in ("crop", "img_size", "precision", "runtime") if name in options}
+    names = ("crop", "img_size", "cut_points", "precision", "runtime")
+    own = {name: options.pop(name) for name in names if name in options}
     return main.load(model, device=device, **own)
 
 

@@ -1,4 +1,4 @@
-"""Commands that put a model to use: predict, pseudo-label and export."""
+"""Commands that put a model to use: predict, pseudo-label, export and import."""
 
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,17 @@ from aptos.cli.options import (
     PATH,
     Command,
     choice,
+    cut_points_option,
     device_option,
     fellow_eye_option,
+    grades_option,
     id_options,
     legacy_model_options,
+    numbers,
     opens_model,
     overwrite_option,
     per_option,
+    referable_option,
     set_option,
     take_model,
     tta_option,
@@ -52,6 +56,7 @@ def _grading_options(command: Command) -> Command:
     options = (
         click.option("--ids", type=PATH, help="Grade only the ids in this CSV file, such as test.csv, in its order."),
         tta_option,
+        cut_points_option,
         adaptation_options,
         on_error_option,
         click.option(
@@ -134,8 +139,9 @@ def predict(
 ) -> None:
     """Grade photographs, and write a submission.
 
-    MODEL is a model file, a run folder (its folds are averaged), an ensemble folder, an exported ONNX file or a
-    2019 checkpoint. IMAGES is a folder or one photograph. A calibrated model has its own --per and --tta as defaults.
+    MODEL is a model file, a run folder (its folds are averaged), an ensemble folder, an exported ONNX file, a
+    2019 checkpoint or hf-hub:OWNER/NAME. IMAGES is a folder or one photograph. A calibrated model has its own --per
+    and --tta as defaults.
     """
     from aptos import main
     from aptos.base.columns import Columns
@@ -153,12 +159,17 @@ def predict(
 
 
 def _predict_as_in_2019(config: Path, model: Path, overrides: tuple[str, ...], **options: Any) -> None:
-    if (options.pop("precision"), options.pop("runtime")) != ("fp32", "auto"):
-        raise click.UsageError("--precision and --runtime go with MODEL and IMAGES, not with -c.")
+    size, *more_sizes = options.pop("img_size") or [None]
+    if (
+        more_sizes
+        or options.pop("cut_points")
+        or (options.pop("precision"), options.pop("runtime")) != ("fp32", "auto")
+    ):
+        raise click.UsageError("--precision, --runtime, --cut-points and several sizes need MODEL and IMAGES, not -c.")
     overrides = with_device(overrides, options.pop("device"))
     from aptos.main.legacy import predict_test_set
 
-    stated = {"data.crop": options.pop("crop"), "testing.img_size": options.pop("img_size")}
+    stated = {"data.crop": options.pop("crop"), "testing.img_size": size}
     overrides += tuple(f"{key}={value}" for key, value in stated.items() if value)
     predict_test_set(config, model, overrides=overrides, **options)
 
@@ -204,3 +215,40 @@ def export(model: Path, out: Path, **options: Any) -> None:
     from aptos import main
 
     main.export(model, out, **options)
+
+
+@click.command("import")
+@click.argument("weights", type=PATH)
+@click.option("-o", "--out", type=PATH, required=True, help="The .safetensors file to write.")
+@click.option("--arch", metavar="NAME", help="timm's name for the network. The hub states it, and a file does not.")
+@click.option("--img-size", type=click.IntRange(32, 2048), required=True, help="The size that it was trained at.")
+@click.option(
+    "--crop", metavar="NAME", required=True, help="The crop that it was trained on: none is the whole photograph."
+)
+@click.option(
+    "--head",
+    type=choice("regression", "logits", "ordinal"),
+    required=True,
+    help="Whether it gives one score, a logit for each grade, or a logit for reaching each grade above 0.",
+)
+@click.option(
+    "--fit",
+    type=choice("pad", "stretch"),
+    default="pad",
+    show_default=True,
+    help="How its photographs were made square. A plain resize is stretch.",
+)
+@click.option("--mean", metavar="R,G,B", callback=numbers, help="The mean that was subtracted.  [default: timm's]")
+@click.option("--std", metavar="R,G,B", callback=numbers, help="What was then divided by.  [default: timm's]")
+@grades_option
+@referable_option
+@overwrite_option
+def import_model(**options: Any) -> None:
+    """Make a model file from a timm network that was trained elsewhere.
+
+    WEIGHTS is a file or hf-hub:OWNER/NAME. Look its size and crop up in its training code or its model card, since the
+    size in the hub's config.json is often only ImageNet's.
+    """
+    from aptos import main
+
+    main.import_model(**options)

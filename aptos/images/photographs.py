@@ -160,6 +160,9 @@ class ImageFolder:
             raise PhotographError(id_code, "ambiguous", f"several files have this id ({names}); give each its own name")
         return paths[0]
 
+    def open(self, id_code: str) -> "Photograph":
+        return Photograph(self.find(id_code))
+
     def unlisted(self, ids: Iterable[str]) -> list[str]:
         """The photographs to which none of `ids` leads."""
         listed = {str(path) for id_code in ids for path in self.matches(id_code)}
@@ -175,24 +178,28 @@ def _decoder_for(path: Path, data: bytes) -> Decoder:
     return (array_decoder if path.suffix.lower() == ".npy" else picture_decoder)(path, data)
 
 
+def _read_file(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise PhotographError(path, "too_large", "larger than the limit of 200 MB")
+        if not path.is_file():  # a pipe or a device may never end
+            raise PhotographError(path, "unreadable", "not a plain file")
+        return path.read_bytes()
+    except OSError as error:
+        raise PhotographError(path, "unreadable", f"cannot be read ({error.strerror})") from error
+
+
 class Photograph:
-    """One image file, read once and decoded on demand.
+    """One image file, read once unless its `content` is given, and decoded on demand.
 
     `size` is the stored (width, height). A `.npy` file holds an (H, W, 3) uint8 RGB array.
     """
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, content: bytes | None = None) -> None:
         self.path = Path(path)
         self._decoded: dict[int, np.ndarray] = {}
         self.located: dict[int, tuple[np.ndarray, tuple[slice, slice]]] = {}  # what `locate` has found, by size
-        try:
-            if self.path.stat().st_size > MAX_BYTES:
-                raise PhotographError(path, "too_large", "larger than the limit of 200 MB")
-            if not self.path.is_file():  # a pipe or a device may never end
-                raise PhotographError(path, "unreadable", "not a plain file")
-            self._data = self.path.read_bytes()
-        except OSError as error:
-            raise PhotographError(path, "unreadable", f"cannot be read ({error.strerror})") from error
+        self._data = content or _read_file(self.path)
         self.size, self._reductions = _decoder_for(self.path, self._data)
         width, height = self.size
         if width * height > MAX_PIXELS:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from aptos.inference.exported.traced import traced
 from aptos.inference.scorer import OnBatch, Scorer
 from aptos.inference.stream import CropStream
 from aptos.inference.torch_member import TorchMember
+from aptos.model.onnx_file import has_onnx
 from aptos.utils.errors import AptosError
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class CpuScoring:
 
     def __init__(self, model: Scorer, may_trace: bool) -> None:
         self.model = model
-        self._may_trace = may_trace and all(map(find_spec, ("onnx", "onnxruntime")))
+        self._may_trace = may_trace and has_onnx()
 
     def scores(self, stream: CropStream, views: int, batch_size: int | None, on_batch: OnBatch) -> np.ndarray:
         """As `Scorer.scores`."""

@@ -4,6 +4,8 @@ torch is imported only for a model that needs it.
 """
 
 import logging
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,12 +17,15 @@ from aptos.base.registry import look_up
 from aptos.base.run import FoldFolder, Run
 from aptos.images.crops import CROPS, crop_signature
 from aptos.inference.ensemble_folder import is_ensemble, read_ensemble
+from aptos.inference.exported.conversion_cache import cache_entry
 from aptos.inference.exported.member import exported_scorer
+from aptos.inference.exported.traced import cached_member
 from aptos.inference.member import Member
 from aptos.inference.run_folds import check_folds
 from aptos.inference.scorer import Scorer
 from aptos.metrics.calibration import mean_calibration
-from aptos.model.onnx_file import is_exported, read_export
+from aptos.model.hub import hub_folder, is_on_hub
+from aptos.model.onnx_file import has_onnx, is_exported, read_export
 from aptos.utils.errors import AptosError
 
 logger = logging.getLogger(__name__)
@@ -28,9 +33,23 @@ logger = logging.getLogger(__name__)
 CROP_TOLERANCE = 0.5  # of 255 levels
 
 
+def on_disk(model: Path) -> Path:
+    """A repository on the hub holds a run, an ensemble, or one model file."""
+    if not is_on_hub(model):
+        return model
+    folder = hub_folder(model, ["*.json", "*.onnx", "*.safetensors"])
+    if is_ensemble(folder) or Run(folder).finished_folds:
+        return folder
+    if len(files := sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.onnx"))) != 1:
+        raise AptosError(
+            f"{model}: must hold a run, an ensemble or one model file. For a timm network, use `aptos import`."
+        )
+    return files[0]
+
+
 def model_files(path: Path) -> list[Path]:
     """The files behind a MODEL that is not an ensemble."""
-    run = Run(path)
+    run = Run(path := on_disk(path))
     if path.is_file():
         return [path]
     if FoldFolder(path).model.is_file():
@@ -75,6 +94,17 @@ def _torch_member(options: LoadOptions, file: Path) -> Member:
     return TorchMember(load_model(file, options.crop, options.img_size), device_config, file)
 
 
+def _member(options: LoadOptions, file: Path) -> Member:
+    """A network that was converted for ONNX Runtime before is taken from the cache, and torch is not imported."""
+    original = partial(_torch_member, options, file)
+    if options.runtime == "torch" or not options.suit_onnx or not has_onnx():
+        return original()
+    entry = cache_entry(file, options)
+    member = cached_member(entry, file, original) or original()
+    member.cache_entry = entry
+    return member
+
+
 def _load_exported(path: Path, options: LoadOptions) -> Scorer:
     if not options.suit_onnx or options.runtime == "torch":
         raise AptosError(
@@ -94,7 +124,7 @@ def _load_ensemble(path: Path, options: LoadOptions) -> Scorer:
 
 def _load_networks(path: Path, options: LoadOptions) -> Scorer:
     files = model_files(path)
-    members = [_torch_member(options, file).with_weight(1 / len(files)) for file in files]
+    members = [_member(options, file).with_weight(1 / len(files)) for file in files]
     common_scale({member.origin: member.description.scale for member in members})
     # The folds of a finished run carry the run's cut points, unless each held out a clinic and has its own.
     cut_points = np.median([member.description.cut_points for member in members], axis=0).tolist()
@@ -116,8 +146,22 @@ def _check_crop(member: Member) -> None:
 
 
 def open_model(path: Path, options: LoadOptions) -> Scorer:
+    path = on_disk(path)
     opener = _load_exported if is_exported(path) else _load_ensemble if is_ensemble(path) else _load_networks
     model = opener(path, options)
     for member in model.members:
         _check_crop(member)
     return model
+
+
+def open_at_sizes(path: Path, options: LoadOptions, sizes: Sequence[int]) -> Scorer:
+    """Each network is a member once for each size. Without `sizes`, each has its own."""
+    if not sizes:
+        return open_model(path, options)
+    path = on_disk(path)
+    models = [open_model(path, options._replace(img_size=size)) for size in sizes]
+    members, calibration = [member for model in models for member in model.members], models[0].calibration
+    decides = calibration and calibration.referral_threshold is not None
+    if calibration and decides and open_model(path, options).crop_specs != [one.crop_spec for one in members]:
+        calibration = calibration.model_copy(update={"outdated": " ".join(f"--img-size {size}" for size in sizes)})
+    return Scorer(members, models[0].cut_points, calibration)

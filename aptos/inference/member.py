@@ -29,6 +29,7 @@ class Member(ABC):
     batch_size: int  # the number of crops that suits one forward pass
     concurrent = False  # a call takes one core, so several batches should be scored at a time
     draws_views = False  # it is given each crop once, and draws and pools views of its own
+    cache_entry: Path | None = None  # where its conversion for ONNX Runtime is kept, if it is ever converted
 
     def __init__(self, description: ModelDescription, origin: object, weight: float = 1) -> None:
         self.description, self.origin, self.weight = description, str(origin), weight

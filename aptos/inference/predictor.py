@@ -16,10 +16,11 @@ from aptos.base.adaptation import AdaptationLike, Online, read_adaptation
 from aptos.base.preprocessing import CropName
 from aptos.base.registry import look_up
 from aptos.images.crops import CROPS
+from aptos.images.in_memory import Pictures, as_folder
 from aptos.inference.both_eyes import fellow_weight, with_fellow_eye
 from aptos.inference.exported.member import OnnxMember
 from aptos.inference.exported.traced import traced
-from aptos.inference.loading import LoadOptions, open_model
+from aptos.inference.loading import LoadOptions, open_at_sizes
 from aptos.inference.quality_model import quality_check
 from aptos.inference.referral import referral_table, threshold_for, with_seen
 from aptos.inference.score_table import score_table
@@ -66,7 +67,7 @@ class Predictor(Scorer):
 
     def predict(
         self,
-        images: Images,
+        images: Images | Pictures,
         *,
         ids: Sequence[str] | None = None,
         tta: str | int | None = None,
@@ -84,6 +85,9 @@ class Predictor(Scorer):
         poor_grade: int | None = None,
     ) -> pd.DataFrame:
         """Grade a folder of photographs, one photograph, or a list of them.
+
+        They may also be PIL images or (H, W, 3) uint8 RGB arrays: one, a list, or a mapping from their ids. Those in a
+        list keep their order, and are named by `ids`, or else numbered from 0.
 
         Returns `id_code`, `score`, `diagnosis` and `status`: one row per id, in the order of `ids`, else sorted.
         A model with a referral threshold adds `decision`. If it was fitted on some of these, `seen` marks them.
@@ -108,8 +112,8 @@ class Predictor(Scorer):
             raise AptosError("The table `patients` needs the columns id_code and patient, and may have eye.")
         if probabilities and self.calibration is None:
             raise AptosError(
-                f"{self.members[0].origin} has no probabilities, because it is from an earlier release or held no "
-                "photographs out. Fit them with `aptos calibrate MODEL IMAGES LABELS -o DIR`, and predict with DIR."
+                f"{self.members[0].origin} has no probabilities, because it was imported, held no photographs out, or "
+                "is from an earlier release. Fit them with `aptos calibrate MODEL IMAGES LABELS -o DIR`, and use DIR."
             )
         if fellow_eye:
             fellow_weight(self)
@@ -123,7 +127,7 @@ class Predictor(Scorer):
         quality = quality_check(quality_model, poor_grade)
         crop_specs = self.crop_specs + (quality.model.crop_specs if quality else [])
         stream = PhotographStream(
-            images, ids, crop_specs, cropped, strict=on_error == "fail", accepted=self.accepted_flags
+            as_folder(images, ids), ids, crop_specs, cropped, strict=on_error == "fail", accepted=self.accepted_flags
         )
         if fellow_eye:
             identify(stream.ids, "eye", table=patients, folder=stream.folder)  # refused now, and not after the work
@@ -169,40 +173,54 @@ class Predictor(Scorer):
         return calibrated
 
 
+def _check_cut_points(cut_points: Sequence[float]) -> None:
+    if not (np.isfinite(cut_points).all() and (np.diff(cut_points) > 0).all()):
+        given = ",".join(map(str, cut_points))
+        raise AptosError(f"--cut-points must be rising numbers, such as 0.5,1.5,2.5,3.5, but are {given}.")
+
+
+def _with_cut_points(model: Scorer, cut_points: Sequence[float], where: object) -> Scorer:
+    if len(cut_points) != model.scale.top:
+        raise AptosError(
+            f"{where} has {model.scale.size} grades, so --cut-points needs {model.scale.top}, not {len(cut_points)}."
+        )
+    calibration = model.calibration and model.calibration.at_most(float(cut_points[model.scale.referable - 1]))
+    return Scorer(model.members, list(map(float, cut_points)), calibration)
+
+
 def load(
     model: PathLike,
     *,
     device: str = "auto",
     precision: str = "fp32",
     crop: CropName | None = None,
-    img_size: int | None = None,
+    img_size: int | Sequence[int] | None = None,
+    cut_points: Sequence[float] | None = None,
     runtime: str = "auto",
 ) -> Predictor:
-    """Open a model for prediction. It needs no config and no network.
+    """Open a model for prediction. It needs no config, and no network unless it is `hf-hub:OWNER/NAME`.
 
-    A run folder averages its folds. `crop` says what a 2019 checkpoint was trained on, which such a file does
-    not record. `img_size` replaces the model's own. `precision` is that of grading without adaptation.
-    `runtime` is `torch` or `onnx`. With `auto`, a large job on a CPU goes to ONNX Runtime, if that is installed.
+    A run folder averages its folds. `crop` says what a 2019 checkpoint was trained on, which such a file does not
+    record. `img_size` and `cut_points` replace the model's own, and the scores of several sizes are averaged.
+    `precision` is that of grading without adaptation. `runtime` is `torch` or `onnx`. With `auto`, a large job on a
+    CPU goes to ONNX Runtime, if that is installed, and so does every later job of the same network.
     """
-    path, options = Path(model), LoadOptions(device, precision, crop, img_size, runtime)
+    path, options = Path(model), LoadOptions(device, precision, crop, None, runtime)
     if runtime not in RUNTIMES:
         raise AptosError(f"runtime cannot be {runtime!r}. {suggest(runtime, RUNTIMES)}")
     if crop:
         look_up(CROPS, crop, "--crop")
+    if cut_points is not None:
+        _check_cut_points(cut_points)
     if runtime == "onnx":
         if not options.suit_onnx:
             raise AptosError("--runtime onnx runs on the CPU in fp32. Leave out --device and --precision.")
         require_onnx("--runtime onnx")
-    stored = open_model(path, options)
+    stored = open_at_sizes(path, options, [] if img_size is None else np.unique(img_size).tolist())
     if crop and (own := {crop_spec.crop for crop_spec in stored.crop_specs} - {crop}):
         logger.warning(f"{path} records its own crop ({', '.join(sorted(own))}), which is used instead of {crop}.")
-    if (
-        img_size
-        and stored.calibration
-        and stored.calibration.referral_threshold is not None
-        and open_model(path, options._replace(img_size=None)).crop_specs != stored.crop_specs
-    ):
-        stored.calibration = stored.calibration.model_copy(update={"outdated": f"--img-size {img_size}"})
+    if cut_points is not None:
+        stored = _with_cut_points(stored, cut_points, path)
     members = traced(stored.members, quick=False) if runtime == "onnx" else stored.members
     predictor = Predictor(members, stored.cut_points, stored.calibration)
     if any(not isinstance(member, OnnxMember) and member.device_config.is_cpu for member in members):

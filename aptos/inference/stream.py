@@ -9,7 +9,7 @@ from aptos.base.preprocessing import CropSpec
 from aptos.base.statuses import LEARNABLE, OK
 from aptos.images.crops import crop_photograph, is_cropped
 from aptos.images.flags import flag
-from aptos.images.photographs import ImageFolder, Photograph, PhotographError
+from aptos.images.photographs import ImageFolder, PhotographError
 from aptos.images.retina import pixel_hash
 from aptos.utils.errors import ProblemsError, first_line, pluralize
 from aptos.utils.files import PathLike
@@ -117,7 +117,7 @@ class PhotographStream(CropStream):
 
     def __init__(
         self,
-        images: Images,
+        images: Images | ImageFolder,
         ids: Sequence[str] | None,
         crop_specs: Iterable[CropSpec],
         cropped: bool | None = None,
@@ -125,13 +125,14 @@ class PhotographStream(CropStream):
         forgiving: bool = False,
         accepted: Collection[str] = (),
     ) -> None:
-        self.folder, self.crop_specs = ImageFolder(images), set(crop_specs)
+        self.folder = images if isinstance(images, ImageFolder) else ImageFolder(images)
+        self.crop_specs = set(crop_specs)
         self.cropped, self.forgiving, self.accepted = cropped, forgiving, accepted
         super().__init__(self.folder.ids if ids is None else ids, self.crop, strict)
 
     def crop(self, id_code: str) -> Crops:
         try:
-            photograph = Photograph(self.folder.find(id_code))
+            photograph = self.folder.open(id_code)
             self.hashes[id_code] = (photograph.digest, pixel_hash(photograph))
             accepted = LEARNABLE if is_cropped(photograph.path, self.cropped) else self.accepted  # crops change colours
             if (status := flag(photograph, accepted)) != OK:

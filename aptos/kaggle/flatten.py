@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -122,19 +123,21 @@ def flatten(
     overwrite: bool = False,
     device: str = "auto",
     crop: CropName | None = None,
-    img_size: int | None = None,
+    img_size: int | Sequence[int] | None = None,
+    cut_points: Sequence[float] | None = None,
     **options: Any,
 ) -> Path:
     """Write `out/kernel/script.py` and `out/dataset/`, each with its Kaggle metadata.
 
-    `options` are the fields of `KernelSettings`, with `adapt` and `come` as for `predict`. In the `trial`, the script
-    runs on `device`, on the first few of `check_images` or on generated photographs, and must agree with `predict`.
+    `options` are the fields of `KernelSettings`, with `adapt` and `come` as for `predict`. `crop`, `img_size` and
+    `cut_points` are as for `load`. In the `trial`, the script runs on `device`, on the first few of `check_images` or
+    on generated photographs, and must agree with `predict`.
     """
     target, settings = KernelFolder(Path(out)), _checked_settings(options)
     name = check_slug(name or default_name(Path(model)), LONGEST_NAME)
     check_folder(target.path, KERNEL_FOLDER, [model, check_images], overwrite)
     owner = known_owner(owner) or NO_OWNER
-    predictor = load(model, device=device, crop=crop, img_size=img_size)
+    predictor = load(model, device=device, crop=crop, img_size=img_size, cut_points=cut_points, runtime="torch")
     predictor.check_grade(settings.fallback_grade, "--fallback-grade")
     if settings.fellow_eye:
         fellow_weight(predictor)

@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from aptos.model.hub import is_on_hub
 from aptos.utils.errors import AptosError, first_line
 from aptos.utils.files import write_json
 
@@ -28,6 +29,8 @@ def slug_of(text: str, longest: int = LONGEST_SLUG) -> str:
 
 def default_name(model: Path) -> str:
     """For the kernel of a MODEL. `model.safetensors` and `fold-0` say little, so their folders speak too."""
+    if is_on_hub(model):
+        return slug_of(model.name, LONGEST_NAME)
     parts = model.resolve().with_suffix("").parts if model.is_file() else model.resolve().parts
     generic = r"model|best|last|model_best|checkpoints|(checkpoint-)?epoch-?\d+|fold-\d+"
     first = max(index for index, part in enumerate(parts) if not re.fullmatch(generic, part))

@@ -15,6 +15,7 @@ from aptos.main.evaluation import evaluate as evaluate
 from aptos.main.explanation import explain as explain
 from aptos.main.kaggle import submit as submit
 from aptos.main.legacy import score_training_set as score_training_set
+from aptos.main.model_import import import_model as import_model
 from aptos.main.onnx_export import export as export
 from aptos.main.prediction import calibrate as calibrate
 from aptos.main.prediction import predict as predict

@@ -1,6 +1,7 @@
 """`export`: a MODEL as one ONNX file, which is written only if it agrees with torch."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from aptos.base.outputs import EXPORT_FILE, check_absent, check_outputs
@@ -21,7 +22,7 @@ def export(
     *,
     int8: Images | None = None,
     crop: CropName | None = None,
-    img_size: int | None = None,
+    img_size: int | Sequence[int] | None = None,
     overwrite: bool = False,
 ) -> Path:
     """Write `out`, a MODEL for ONNX Runtime. `int8` names photographs to quantise it with."""

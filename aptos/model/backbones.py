@@ -40,17 +40,17 @@ def backbone_definition(name: str) -> Callable[..., nn.Module]:
     return BACKBONES.get(name) or timm.models.model_entrypoint(timm_name(name).partition(".")[0])
 
 
-def check_backbone(name: str, where: object) -> None:
+def check_backbone(name: str, where: object, key: str = "arch.type") -> None:
     """Refuse a name that is not registered. That includes timm's `hf-hub:` and `local-dir:` forms."""
     base, _, tag = timm_name(name).partition(".")
     if not is_backbone(name):
         hint = suggest(name, [*timm.list_models(), *EFFICIENTNET_PYTORCH, *BACKBONES])
         raise AptosError(
-            f"{where}: arch.type cannot be {name!r}. {hint} `timm.list_models()` gives timm's names. {ASK_FOR_PLUGIN}"
+            f"{where}: {key} cannot be {name!r}. {hint} `timm.list_models()` gives timm's names. {ASK_FOR_PLUGIN}"
         )
     tagged = timm.list_pretrained(f"{base}.*")
     if tag and timm_name(name) not in tagged:
-        raise AptosError(f"{where}: arch.type {name!r} names weights that timm does not have. {suggest(name, tagged)}")
+        raise AptosError(f"{where}: {key} {name!r} names weights that timm does not have. {suggest(name, tagged)}")
 
 
 def _installed_name(name: str) -> str:
@@ -80,7 +80,7 @@ class TimmBackbone(nn.Module):
             options["img_size"] = img_size
         if drop_path:
             options["drop_path_rate"] = drop_path
-        self.net: Any = timm.create_model(_installed_name(name), num_classes=0, **options)
+        self.net: Any = timm.create_model(_installed_name(name), **{"num_classes": 0, **options})
         self.last_stage: int | None = None
 
     def stop_at(self, stride: int) -> bool:

@@ -47,7 +47,7 @@ def parse_description(text: Any, path: Path) -> ModelDescription:
     except (TypeError, ValueError, RecursionError) as error:
         raise AptosError(
             f"{path}: does not describe a model, so aptos did not write it. "
-            "If it holds ImageNet weights, name it as arch.args.pretrained."
+            "Make a model of a grader from elsewhere with `aptos import`, or start from it as arch.args.pretrained."
         ) from error
     check_version(path, stored, MODEL_VERSION)
     description = validate(ModelDescription, stored, path)

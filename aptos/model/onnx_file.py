@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -55,6 +56,10 @@ def needs_weights(where: object) -> AptosError:
         f"{where} is an exported model, which can only predict, with TTA or voting. "
         "Name the run, ensemble or model file that it was exported from."
     )
+
+
+def has_onnx() -> bool:
+    return all(map(find_spec, ("onnx", "onnxruntime")))
 
 
 def require_onnx(where: object) -> None:

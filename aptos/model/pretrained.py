@@ -31,14 +31,15 @@ _BACKBONE = "backbone.net."
 _OTHER_STARTS = "To start from random weights instead, --set arch.args.pretrained=false."
 
 
-def _read_foreign(path: Path) -> Weights:
+def read_foreign(path: Path, where: object) -> Weights:
+    """Every tensor of a file that another program wrote. `where` names the file in messages."""
     if not path.is_file():
-        raise AptosError(f"arch.args.pretrained: {path} is not a file. Name a file of weights, or true or false.")
+        raise AptosError(f"{where} is not a file. Name a file of weights.")
     stored, metadata = read_safetensors(path) if is_safetensors(path) else (read_torch(path, foreign=True), {})
     if METADATA_KEY in metadata or {"description", "network", "optimizers"} <= stored.keys():
-        raise AptosError(f"arch.args.pretrained: {path} is a model that aptos trained. Fine-tune it with -r instead.")
+        raise AptosError(f"{where} is a model that aptos trained. Predict with it as it is, or fine-tune it with -r.")
     if not (tensors := named_tensors(stored)):
-        raise AptosError(f"arch.args.pretrained: {path} holds no weights. Name another file.")
+        raise AptosError(f"{where} holds no weights. Name another file.")
     return tensors
 
 
@@ -68,7 +69,7 @@ def _own_size(name: str, img_size: int) -> int | None:
 
 def _from_file(name: str, img_size: int, path: Path) -> tuple[Weights, str]:
     """The backbone's tensors under timm's names, and a sentence for the log."""
-    match = _match(name, img_size, _read_foreign(path))
+    match = _match(name, img_size, read_foreign(path, f"arch.args.pretrained: {path}"))
     if objection := match.objection():
         fix = "Check arch.type, and that the file is for timm's network of that name."
         if has_fixed_size(name) and match.only_shapes_differ and match.share > 0.5:

@@ -122,7 +122,7 @@ def read_torch(path: Path, *, foreign: bool = False) -> dict[str, Any]:
             raise AptosError(f"{path}: damaged, or not a file of weights. Copy it again, or name another.") from error
         raise AptosError(
             f"{path}: not a checkpoint, or it holds objects that would run code when loaded. Name a file of tensors "
-            "and plain values. If another program trained it, name it as arch.args.pretrained, which skips objects."
+            "and plain values. If another program trained it, `aptos import` and arch.args.pretrained skip objects."
         ) from error
     except Exception as error:  # a damaged file fails in the zip reader, the unpickler or the storage, in many ways
         fix = "." if foreign else "; or, if it is a run's last.pt, delete it, and --continue trains that fold anew."

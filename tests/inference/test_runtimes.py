@@ -1,7 +1,9 @@
 """`predict` moves a large job to ONNX Runtime by itself, and keeps to the cores that it is given."""
 
 import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ import aptos
 from aptos import AptosError
 from aptos.images.photographs import Photograph
 from aptos.inference import cpu_scoring
-from aptos.inference.exported import writing
+from aptos.inference.exported import conversion_cache, writing
 from aptos.inference.exported.member import OnnxMember
 from aptos.inference.torch_member import TorchMember
 from aptos.utils import devices
@@ -133,3 +135,29 @@ def test_the_command_line_shortens_spinning_unless_the_user_has_chosen(cli, monk
     monkeypatch.setattr(os, "environ", dict(own))
     cli("predict", "--help")
     assert ("GOMP_SPINCOUNT" in os.environ) == (not own)
+
+
+def test_a_converted_network_is_kept_and_then_needs_no_torch(trained_run, photos):
+    first = aptos.load(trained_run, device="cpu").predict(photos, probabilities=True)
+    again = aptos.load(trained_run, device="cpu")
+    assert in_onnx(again) == [True] * 3 and again.predict(photos, probabilities=True).equals(first)
+    assert first["seen"].all() and len(again.predict(photos, adapt="auto")) == 8
+    code = f"import aptos, sys; aptos.load({str(trained_run.path)!r}, device='cpu').predict({str(photos[0])!r})"
+    subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_a_conversion_serves_only_the_same_file_and_options_and_only_whole(photos, monkeypatch):
+    aptos.load(file := tiny_model_file(), device="cpu").predict(photos)
+    assert in_onnx(aptos.load(file, device="cpu")) == [True]
+    for options in ({"img_size": 64}, {"runtime": "torch"}, {"precision": "bf16"}):
+        assert in_onnx(aptos.load(file, device="cpu", **options)) == [False]
+    (entry,) = Path(os.environ["XDG_CACHE_HOME"]).rglob("*.zip")
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:9000] + bytes(50) + whole[9050:])
+    assert in_onnx(aptos.load(file, device="cpu")) == [False]
+    entry.write_bytes(whole)
+    other = aptos.load(tiny_model_file(seed=1), device="cpu")
+    assert in_onnx(other) == [False]
+    monkeypatch.setattr(conversion_cache, "MAX_CACHE_BYTES", 1.5 * len(whole))
+    other.predict(photos)
+    assert not entry.exists() and in_onnx(aptos.load(file, device="cpu")) == [True]

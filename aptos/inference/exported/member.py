@@ -26,35 +26,46 @@ def channels_first(crops: np.ndarray) -> np.ndarray:
     return np.divide(crops.transpose(0, 3, 1, 2), 255, dtype=np.float32, order="C")
 
 
+def _cannot_run(origin: object, error: Exception) -> AptosError:
+    return AptosError(f"{origin}: ONNX Runtime cannot run it ({first_line(error)}). Export it again.")
+
+
+def _own_graph(graph: "ModelProto", entry: ExportedEntry, origin: object) -> "ModelProto":
+    """Without the other members."""
+    from onnx.utils import Extractor
+
+    try:
+        return Extractor(graph).extract_model([entry.input], [entry.output])
+    except Exception as error:
+        raise _cannot_run(origin, error) from error
+
+
 class OnnxMember(Member):
     runtime = "in ONNX Runtime"
     concurrent = True  # a photograph on each core is quicker than all cores on one photograph
 
-    def __init__(self, graph: "ModelProto", entry: ExportedEntry, origin: object) -> None:
+    def __init__(self, graph: bytes, entry: ExportedEntry, origin: object) -> None:
         import onnxruntime
-        from onnx.utils import Extractor
 
         super().__init__(entry.description, origin, entry.weight)
         self.entry, self.batch_size = entry, max(1, PASS_PIXELS // self.crop_spec.img_size**2)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         try:
-            own = Extractor(graph).extract_model([entry.input], [entry.output])
-            self._session = onnxruntime.InferenceSession(own.SerializeToString(), options, ["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors have no common class
-            raise self._damaged(error) from error
-
-    def _damaged(self, error: Exception) -> AptosError:
-        return AptosError(f"{self.origin}: ONNX Runtime cannot run it ({first_line(error)}). Export it again.")
+            raise _cannot_run(origin, error) from error
 
     def _passes(self, batch: np.ndarray) -> list[np.ndarray]:
         return np.split(batch, range(self.batch_size, len(batch), self.batch_size))
 
     def _forward(self, images: np.ndarray) -> np.ndarray:
         try:
-            return self._session.run(None, {self.entry.input: np.ascontiguousarray(images, np.float32)})[0]
+            return self._session.run([self.entry.output], {self.entry.input: np.ascontiguousarray(images, np.float32)})[
+                0
+            ]
         except Exception as error:
-            raise self._damaged(error) from error
+            raise _cannot_run(self.origin, error) from error
 
     def outputs(self, crops: np.ndarray, ids: Sequence[str]) -> np.ndarray:
         # In the predictor's threads, the other cores have batches of their own.
@@ -62,10 +73,8 @@ class OnnxMember(Member):
         return np.concatenate(list(each(self._forward, map(channels_first, self._passes(crops)))))
 
     def save(self, stem: Path) -> Path:
-        from onnx.utils import Extractor
-
         # It is read again, so that prediction need not keep a second copy of the weights.
-        graph = Extractor(read_export(Path(self.origin))[1]).extract_model([self.entry.input], [self.entry.output])
+        graph = _own_graph(read_export(Path(self.origin))[1], self.entry, self.origin)
         describe(graph, ExportManifest(members=[self.entry], cut_points=self.description.cut_points))
         with atomic_file(path := stem.with_suffix(".onnx")) as file:
             file.write(graph.SerializeToString())
@@ -85,6 +94,8 @@ class OnnxMember(Member):
 
 
 def exported_scorer(manifest: ExportManifest, graph: "ModelProto", origin: object) -> Scorer:
-    return Scorer(
-        [OnnxMember(graph, entry, origin) for entry in manifest.members], manifest.cut_points, manifest.calibration
-    )
+    members = []
+    for entry in manifest.members:
+        own = _own_graph(graph, entry, origin) if len(manifest.members) > 1 else graph
+        members.append(OnnxMember(own.SerializeToString(), entry, origin))
+    return Scorer(members, manifest.cut_points, manifest.calibration)
