@@ -24,7 +24,7 @@ from aptos.inference.scorer import Scorer
 from aptos.inference.stream import CropStream, Images
 from aptos.inference.views import VIEW_COUNTS, view_count
 from aptos.labels.label_files import read_labels
-from aptos.metrics.figures import or_none, paired_difference, qwk
+from aptos.metrics.figures import Answers, compare_answers, gain_columns, or_none, qwk
 from aptos.utils.errors import AptosError, pluralize, suggest
 from aptos.utils.files import PathLike
 from aptos.utils.progress import in_threads
@@ -164,23 +164,22 @@ def compare_methods(
                 logger.warning(f"Left out {spec.name}: {error}")
                 continue
             seconds = time.perf_counter() - started
-            grades = to_grades(np.nan_to_num(scores, nan=-np.inf), model.cut_points)
+            known = np.nan_to_num(scores, nan=-np.inf)
+            grades = to_grades(known, model.cut_points)
+            answers = Answers(grades, grades >= model.scale.referable, known, np.ones(len(true), bool))
             if spec is specs[0]:
                 if stream.model_failed:
                     stream.refuse_failures()
-                baseline, baseline_grades = scores, grades
-            paired = paired_difference(true, baseline_grades, grades, groups)
+                baseline, baseline_answers = scores, answers
             yield {
                 "shift": shift.name,
                 "strength": shift.strength,
                 "method": spec.name,
                 "n": len(true),
                 "qwk": or_none(qwk(true, grades)),
-                "gain": paired["difference"],
-                "gain_low": paired["difference_ci"][0],
-                "gain_high": paired["difference_ci"][1],
+                **gain_columns(compare_answers(true, answers, baseline_answers, model.scale, groups)),
                 "accuracy": float((true == grades).mean()),
                 "seconds": seconds / len(true),
                 "notes": _notes(stream, adapter.summary(baseline, scores) if adapter else None),
-                "referable": int((grades >= model.scale.referable).sum()),
+                "referable": int(answers.referred.sum()),
             }

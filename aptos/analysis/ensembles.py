@@ -22,7 +22,7 @@ from aptos.inference.scorer import Scorer
 from aptos.metrics.calibration import mean_calibration
 from aptos.metrics.calibration_fitting import fit_held_out
 from aptos.metrics.cut_points import PARTS
-from aptos.metrics.figures import paired_difference, scale_of, summarize
+from aptos.metrics.figures import answers_of, compare_answers, scale_of, summarize
 from aptos.trainer.results import held_out_results
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike
@@ -124,7 +124,8 @@ def _held_out_by_clinic(runs: list[Run]) -> bool:
 def _rounded_figures(rows: pd.DataFrame, scores: np.ndarray, fitted: np.ndarray, scale: GradeScale) -> dict[str, Any]:
     """The figures of `scores`, and how much the `fitted` ones gain over them."""
     figures = summarize(rows["target"], scale.round(scores), scale, groups=rows["group"])
-    gain = paired_difference(rows["target"], scale.round(scores), scale.round(fitted), rows["group"])
+    own, other = (answers_of(rows[[]].assign(score=one, diagnosis=scale.round(one)), scale) for one in (fitted, scores))
+    gain = compare_answers(rows["target"], own, other, scale, rows["group"])
     return {"qwk": figures["qwk"], "qwk_ci": figures["qwk_ci"], **gain}
 
 

@@ -1,6 +1,8 @@
 """The figures of `evaluate`: predictions against true grades."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,16 +11,18 @@ import pandas as pd
 from aptos.analysis.evaluation_rows import MIXED, Paired, pair_up
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale
-from aptos.base.statuses import FLAGS, GRADED
+from aptos.base.statuses import FLAGS
 from aptos.images.duplicates import connected_groups
 from aptos.images.photographs import ImageFolder
+from aptos.labels.headers import positions_of
 from aptos.labels.id_matching import match_ids
 from aptos.labels.label_files import Labels, is_grade_chance, read_groups, read_labels, read_predictions, scale_doubts
-from aptos.labels.tables import Table, frame_table, read_table
+from aptos.labels.tables import USUAL_COLUMNS, Table, frame_table, read_table
 from aptos.metrics.figures import (
-    Answers,
+    answers_of,
     compare_answers,
     expected_calibration_error,
+    not_graded,
     referral_figures,
     reliability,
     summarize,
@@ -28,6 +32,8 @@ from aptos.utils.files import PathLike
 
 TableLike = PathLike | pd.DataFrame
 MAX_SUBGROUPS = 50
+FACETS = ("clinic", "camera")  # columns by which a report's photographs can be filtered, as can those of `by`
+_MODEL_COLUMNS = ("score", "status", "decision", "p_referable", "seen", "group")
 
 
 class Evaluation(NamedTuple):
@@ -70,27 +76,11 @@ def _resampled_groups(paired: Paired, others: Sequence[pd.DataFrame], groups: Pa
     return connected_groups(len(rows), np.concatenate(links).tolist())
 
 
-def _ungraded(rows: pd.DataFrame) -> np.ndarray:
-    if "decision" in rows:
-        return (rows["decision"] == "retake").to_numpy()
-    return ~rows["status"].isin(GRADED).to_numpy() if "status" in rows else np.zeros(len(rows), bool)
-
-
-def _answers(rows: pd.DataFrame, scale: GradeScale) -> Answers:
-    """A case is referred by its decision where there is one, and else by its grade."""
-    grades, ungraded = rows["diagnosis"].to_numpy(), _ungraded(rows)
-    given = rows.get("score", rows.get("p_referable"))
-    scores = None if given is None or given[~ungraded].isna().any() else given.fillna(0).to_numpy()
-    if "decision" in rows:
-        return Answers(grades, (rows["decision"] == "refer").to_numpy(), scores, ~ungraded)
-    return Answers(grades, grades >= scale.referable, scores, np.ones(len(rows), bool))
-
-
 def _figures_of(rows: pd.DataFrame, scale: GradeScale) -> dict[str, Any]:
     """`rows` are predictions with their true grade `target`, and the `resampled` group of each."""
-    grades, referred, scores, kept = _answers(rows, scale)
+    grades, referred, scores, kept = answers_of(rows, scale)
     sick, groups = (rows["target"] >= scale.referable).to_numpy(), rows["resampled"].to_numpy()
-    decided, ungraded = "decision" in rows, _ungraded(rows)
+    decided, ungraded = "decision" in rows, not_graded(rows)
     figures = summarize(rows["target"], grades, scale, None if decided else scores, groups)
     figures["not_graded"] = {"n": int(ungraded.sum()), "share": float(ungraded.mean())}
     figures["not_graded"]["known"] = decided or "status" in rows
@@ -134,18 +124,17 @@ def _status_notes(name: str, rows: pd.DataFrame, per: str) -> list[str]:
     if "status" not in rows or "decision" in rows:
         return []
     notes, noun = [], "picture" if per == "photograph" else per
-    if fallbacks := _ungraded(rows).sum():
+    if fallbacks := not_graded(rows).sum():
         notes.append(f"Included: {pluralize(fallbacks, 'fallback grade')} in {name}, which the model did not give.")
     if len(flagged := rows["status"][rows["status"].isin(FLAGS)]):
         notes.append(f"Included: {pluralize(len(flagged), noun)} that {name} flags as {' or '.join(flagged.unique())}.")
     return notes
 
 
-def _label_notes(labels: Labels, scale: GradeScale) -> list[str]:
-    notes = scale_doubts(labels.path, labels.rows["diagnosis"], scale)
+def _rounding_notes(labels: Labels) -> list[str]:
     if fractions := int((labels.rows["target"] != labels.rows["diagnosis"]).sum()):
-        notes.append(f"Rounded to the nearest grade, with halves up: {pluralize(fractions, 'row')} of {labels.path}.")
-    return notes
+        return [f"Rounded to the nearest grade, with halves up: {pluralize(fractions, 'row')} of {labels.path}."]
+    return []
 
 
 def _restrict_to_shared(first: Paired, second: Paired) -> None:
@@ -165,10 +154,34 @@ def _checked_predictions(table: Table, scale: GradeScale, by: Sequence[str]) -> 
     return rows.drop(columns=[name for name in filter(is_grade_chance, rows) if name not in by])
 
 
+def _table_of(source: TableLike, name: str, columns: Columns = USUAL_COLUMNS) -> Table:
+    if isinstance(source, pd.DataFrame):
+        return frame_table(source, name)
+    if not isinstance(source, str | os.PathLike):
+        raise AptosError(f"Give {name} as a path or a DataFrame, not as a {type(source).__name__}.")
+    return read_table(source, columns)
+
+
+def _second_opinion(
+    source: TableLike, grade_column: str | None, columns: Columns, scale: GradeScale, ids: Sequence[str]
+) -> tuple[str, pd.DataFrame, list[str]]:
+    """The name, the rows and any notes. What holds only grades is a reader's, and may be any kind of label file."""
+    own = Columns(ungradable=columns.ungradable)
+    own = columns.model_copy(update={"grade_column": grade_column}) if grade_column else own
+    table = _table_of(source, "the other predictions", own)
+    if not grade_column and positions_of(table.header, _MODEL_COLUMNS):
+        return str(table.path), _checked_predictions(table, scale, ()), []
+    reader = read_labels(table, own, scale, images=ids)
+    name = f"{grade_column} of {table.path}" if grade_column else str(table.path)
+    return name, reader.rows[["id_code", "diagnosis"]], _rounding_notes(reader)
+
+
 def evaluate_tables(
-    predictions: Sequence[TableLike],
+    predictions: TableLike,
     labels: TableLike,
+    against: TableLike | None,
     *,
+    against_column: str | None,
     columns: Columns,
     scale: GradeScale,
     per: str,
@@ -176,28 +189,35 @@ def evaluate_tables(
     groups: PathLike | None,
     folder: ImageFolder | None,
 ) -> Evaluation:
-    """Of the first table of `predictions`, and against the second if there is one. `aptos.evaluate` has the details."""
-    tables = [
-        frame_table(one, name) if isinstance(one, pd.DataFrame) else read_table(one)
-        for one, name in zip(predictions, ("the predictions", "the other predictions"), strict=False)
-    ]
-    checked = [_checked_predictions(table, scale, by) for table in tables]
-    source = frame_table(labels, "the labels") if isinstance(labels, pd.DataFrame) else labels
-    truth = read_labels(source, columns, scale, images=checked[0]["id_code"].tolist(), extras=by)
+    """`aptos.evaluate` has the details."""
+    table, extras = _table_of(predictions, "the predictions"), [*by, *(FACETS if folder else ())]
+    checked = _checked_predictions(table, scale, extras)
+    ids, is_folder = checked["id_code"].tolist(), isinstance(labels, str | os.PathLike) and Path(labels).is_dir()
+    source = labels if is_folder else _table_of(labels, "the labels", columns)
+    truth = read_labels(source, columns, scale, images=ids, extras=extras)
     if truth.rows["pseudo"].any():
         raise AptosError(f"{truth.path}: holds pseudo-labels, which are a model's opinion. Evaluate on true grades.")
 
-    pairs = [pair_up(str(table.path), one, truth, per, folder) for table, one in zip(tables, checked, strict=True)]
-    if len(pairs) > 1:
+    notes = scale_doubts(truth.path, truth.rows["diagnosis"], scale) + _rounding_notes(truth)
+    pairs = [pair_up(str(table.path), checked, truth, per, folder)]
+    if against is not None:
+        name, second, more_notes = _second_opinion(against, against_column, columns, scale, ids)
+        pairs.append(pair_up(name, second, truth, per, folder))
         _restrict_to_shared(*pairs)
+        notes += more_notes
     paired, patients = pairs[0], pairs[0].truth["patient"]
     resampled = _resampled_groups(paired, [other.predicted for other in pairs[1:]], groups)
     rows, *others = (one.predicted.assign(target=paired.truth["diagnosis"], resampled=resampled) for one in pairs)
 
     figures = _figures_of(rows, scale)
-    notes = figures.pop("notes") + _label_notes(truth, scale)
+    notes = figures.pop("notes") + notes
     for one in pairs:
         notes += one.notes + _status_notes(one.name, one.predicted, per)
+    if others and (unlike := answers_of(rows, scale).decided != answers_of(others[0], scale).decided).any():
+        notes.append(
+            f"Only one of the two asks to retake {pluralize(unlike.sum(), per)}. Its referral figures leave those out, "
+            "and the other's do not."
+        )
     figures = {
         "data": f"{paired.name} against {truth.path}" + ("" if per == "photograph" else f", for each {per}"),
         "per": per,
@@ -214,6 +234,8 @@ def evaluate_tables(
         both = f"{paired.name} and {truth.path}"
         figures["subgroups"] = {column: _subgroups(paired, rows, column, scale, both) for column in by}
     if others:
-        compared = compare_answers(rows["target"], _answers(rows, scale), _answers(others[0], scale), scale, resampled)
+        compared = compare_answers(
+            rows["target"], answers_of(rows, scale), answers_of(others[0], scale), scale, resampled
+        )
         figures["against"] = {"data": pairs[1].name, **_figures_of(others[0], scale), **compared}
-    return Evaluation(figures, rows.assign(graded=~_ungraded(rows)), paired.members)
+    return Evaluation(figures, rows.assign(graded=~not_graded(rows)), paired.members)

@@ -10,14 +10,14 @@ from typing import Any
 import pandas as pd
 
 from aptos.base.run import RECORD, Run
-from aptos.metrics.figures import paired_difference
+from aptos.metrics.figures import GAIN_COLUMNS, answers_of, compare_answers, gain_columns, scale_of
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
 
 logger = logging.getLogger(__name__)
 
 FIGURES = ["run", "folds", "finished", "n", "qwk", "qwk_low", "qwk_high", "minutes", "notes"]
-GAIN = ["shared", "gain", "gain_low", "gain_high"]
+GAIN = ["shared", *GAIN_COLUMNS]
 # Settings that say nothing about the model.
 _PASSED_OVER = re.compile(r"name|save_dir|data\.(workers|cache_dir)|training\.(save_\w+|tensorboard)|testing\..*")
 
@@ -53,11 +53,14 @@ def _gain(run: Run, baseline: pd.DataFrame) -> dict[str, Any]:
     """On the photographs that both held out, with the same true grade."""
     if not (run.path / "oof.csv").is_file():
         return {}
-    both = baseline.merge(run.oof, on=["id_code", "target"], suffixes=("", "_own"))
+    oof, scale = run.oof, scale_of(run.metrics)
+    both = baseline[["id_code", "target"]].merge(oof[["id_code", "target"]])
     if both.empty:
         return {}
-    paired = paired_difference(both["target"], both["diagnosis"], both["diagnosis_own"], both["group"])
-    return dict(zip(GAIN, [len(both), paired["difference"], *paired["difference_ci"]], strict=True))
+    # A run of an earlier release has no decisions, and then both are referred by their grades.
+    own, other = (both.merge(one[oof.columns.intersection(baseline.columns)]) for one in (oof, baseline))
+    compared = compare_answers(both["target"], answers_of(own, scale), answers_of(other, scale), scale, other["group"])
+    return {"shared": len(both), **gain_columns(compared)}
 
 
 def run_table(folder: Path, against: PathLike | None) -> pd.DataFrame:

@@ -8,9 +8,19 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from aptos.base.grades import DEFAULT_SCALE, GradeScale
 from aptos.base.run import Run
-from aptos.metrics.figures import bootstrap, qwk
-from aptos.metrics.intervals import MIN_RESAMPLED
+from aptos.metrics.figures import (
+    COMPARED,
+    GAIN_COLUMNS,
+    Resampled,
+    answers_of,
+    gain_columns,
+    judge_differences,
+    qwk,
+    resampled_differences,
+    scale_of,
+)
 
 
 def _defined_mean(values: Sequence[float]) -> float:
@@ -30,6 +40,7 @@ class Outcome:
     by_clinic: bool  # each fold held out a clinic
     clinics: Mapping[str, float]  # the QWK of each, if there are several
     minutes: float
+    scale: GradeScale = DEFAULT_SCALE
 
     @classmethod
     def of(cls, run: Run, folds: Sequence[int]) -> "Outcome":
@@ -37,7 +48,7 @@ class Outcome:
         oof = oof[oof["fold"].isin(folds)]
         parts = {name: oof[oof["clinic"] == name] for name in metrics.get("per_clinic", ())}
         clinics = {name: qwk(part["target"], part["diagnosis"]) for name, part in parts.items() if _has_qwk(part)}
-        return cls(oof, metrics.get("fold_by") == "clinic", clinics, run.minutes(folds))
+        return cls(oof, metrics.get("fold_by") == "clinic", clinics, run.minutes(folds), scale_of(metrics))
 
     @property
     def qwk(self) -> float:
@@ -47,27 +58,33 @@ class Outcome:
         return qwk(self.oof["target"], self.oof["diagnosis"])
 
 
-def _paired_gain(firsts: Sequence[Outcome], others: Sequence[Outcome]) -> dict[str, float]:
-    """Seed by seed, on the photographs that both held out. The 95% interval allows for both kinds of chance."""
+def _mean(parts: Sequence[Resampled], groups: int) -> Resampled:
+    samples = np.mean(np.broadcast_arrays(*(one.samples for one in parts)), axis=0)
+    return Resampled(float(np.mean([one.value for one in parts])), samples, groups)
+
+
+def _differences(first: Outcome, other: Outcome, parts: Sequence[pd.DataFrame]) -> dict[str, Resampled]:
+    """Of one seed: each figure's mean over those of the `parts` in which it is defined."""
+    by_part = []
+    for part in parts:
+        own, baseline = (answers_of(one.oof.loc[part.index], one.scale) for one in (other, first))
+        by_part.append(resampled_differences(part["target"], own, baseline, first.scale, part["group"]))
+    defined = {name: [found[name] for found in by_part if name in found] for name in COMPARED}
+    return {name: _mean(found, sum(one.groups for one in found)) for name, found in defined.items() if found}
+
+
+def _paired_gain(firsts: Sequence[Outcome], others: Sequence[Outcome]) -> dict[str, Any]:
+    """Seed by seed, on the photographs that both held out. The 95% intervals allow for both kinds of chance."""
     rows = firsts[0].oof
     rows = rows[rows["target"] == others[0].oof["target"].reindex(rows.index)]
-    parts = [part for _, part in rows.groupby("clinic")] if firsts[0].by_clinic else [rows]
-    if not any(map(_has_qwk, parts)) or firsts[0].by_clinic != others[0].by_clinic:
+    parts = list(filter(_has_qwk, [part for _, part in rows.groupby("clinic")] if firsts[0].by_clinic else [rows]))
+    if not parts or (firsts[0].by_clinic, firsts[0].scale) != (others[0].by_clinic, others[0].scale):
         return {}
-    gains, variances = [], []
-    for part in filter(_has_qwk, parts):
-        grades = [one.oof.loc[part.index, "diagnosis"] for one in (*firsts, *others)]
-        before, after = np.reshape([qwk(part["target"], one) for one in grades], (2, -1))
-        resampled = bootstrap(part["target"], grades, part["group"]).reshape(-1, 2, len(firsts)).mean(axis=2)
-        gains.append(after - before)
-        variances.append(pd.Series(resampled[:, 1] - resampled[:, 0]).var())
-    by_seed = pd.DataFrame(gains).mean()
-    of_photographs = stats.norm.ppf(0.975) * np.sqrt(np.nansum(variances)) / len(variances)
-    of_seeds = stats.t.ppf(0.975, len(by_seed) - 1) * by_seed.sem() if len(by_seed) > 1 else 0
-    gain, margin = by_seed.mean(), np.hypot(of_photographs, of_seeds)
-    if not margin or rows["group"].nunique() < MIN_RESAMPLED:  # it would claim a certainty that is not there
-        margin = np.nan
-    return {"gain": gain, "gain_sd": by_seed.std(), "gain_low": gain - margin, "gain_high": gain + margin}
+    seeds = [_differences(first, other, parts) for first, other in zip(firsts, others, strict=True)]
+    gains = pd.DataFrame([{name: one.value for name, one in found.items()} for found in seeds])
+    margins = (stats.t.ppf(0.975, len(seeds) - 1) * gains.sem()).fillna(0)  # one seed shows no spread
+    means = {name: _mean([found[name] for found in seeds], one.groups) for name, one in seeds[0].items()}
+    return gain_columns(judge_differences(means, dict(margins))) | {"gain_sd": gains["qwk"].std()}
 
 
 def sweep_table(values: Sequence[Mapping[str, str]], outcomes: Sequence[Mapping[int, Outcome | str]]) -> pd.DataFrame:
@@ -84,7 +101,7 @@ def sweep_table(values: Sequence[Mapping[str, str]], outcomes: Sequence[Mapping[
                 "seeds": len(done),
                 "qwk": scores.mean(),
                 "qwk_sd": scores.std(),
-                **dict.fromkeys(("gain", "gain_sd", "gain_low", "gain_high"), np.nan),
+                **dict.fromkeys(("gain", "gain_sd", *GAIN_COLUMNS[1:]), np.nan),
                 **(_paired_gain([finished[0][s] for s in shared], [done[s] for s in shared]) if shared else {}),
                 **{
                     f"{name}_qwk": _defined_mean([one.clinics.get(name, np.nan) for one in done.values()])

@@ -34,6 +34,11 @@ def _print(figures: dict[str, Any], as_json: bool = False) -> None:
     help="Also score this second file, of a model or a reader, and test the differences.",
 )
 @click.option(
+    "--against-column",
+    metavar="NAME",
+    help="The header of a second reader's grades, in LABELS or else in the file that --against names.",
+)
+@click.option(
     "--groups",
     type=PATH,
     help="The intervals treat each group in this id_code,group file, such as duplicates.csv, as one case.",

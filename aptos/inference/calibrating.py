@@ -28,7 +28,7 @@ from aptos.labels.patients import join_scores
 from aptos.labels.units import match_units
 from aptos.metrics.calibration_fitting import fit_clinic
 from aptos.metrics.cut_points import PARTS, cross_parts
-from aptos.metrics.figures import expected_calibration_error, paired_difference, referral_figures, summarize
+from aptos.metrics.figures import answers_of, compare_answers, expected_calibration_error, referral_figures, summarize
 from aptos.metrics.thresholds import SENSITIVITY, referable_needed
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike
@@ -136,7 +136,8 @@ def _scored_units(
     left_out = rows.loc[rows["status"] != OK, "status"]
     causes = "".join(f"; {number:,} {status}" for status, number in left_out.value_counts().items())
     share = f"{len(left_out):,} of {pluralize(len(rows), per)} ({len(left_out) / len(rows):.1%}{causes})"
-    notes.append(f"Left out: {share}.")
+    why = " A patient needs a usable photograph of each eye, and is otherwise never routine, whatever the threshold."
+    notes.append(f"Left out: {share}." + (why if "one_eye_ungraded" in set(left_out) else ""))
     return rows.drop(left_out.index).reset_index(drop=True), hashes, notes
 
 
@@ -185,6 +186,7 @@ def calibrate_model(
     assert calibrated.calibration is not None
     kind = {"views": views, "adaptation": adaptation.model_dump_json() if adaptation else ""}
     calibrated.calibration = calibrated.calibration.model_copy(update=kind).fitted_on(hashes)
+    own, other = answers_of(after, model.scale), answers_of(before, model.scale)
     report = {
         "format_version": REPORT_FORMAT,
         "data": f"{pluralize(len(rows), per)} of {labels}, each graded by a calibration on the other patients",
@@ -196,7 +198,7 @@ def calibrate_model(
         "referral_threshold": {"before": model.referral_threshold, "after": calibrated.referral_threshold},
         "before": _figures(before, model),
         "after": _figures(after, model),
-        **paired_difference(rows["target"], before["diagnosis"], after["diagnosis"], rows["patient"]),
+        **compare_answers(rows["target"], own, other, model.scale, rows["patient"]),
         "notes": notes,
     }
     if out is not None:

@@ -35,8 +35,9 @@ def compare(
     cropped: bool | None = None,
     show: Callable[[str], object] = logger.info,
 ) -> pd.DataFrame:
-    """A row for each shift and method: QWK, its paired gain over plain rot90, accuracy, time and referable grades.
+    """A row for each shift and method: QWK, its paired gains over plain rot90, accuracy, time and referable grades.
 
+    The gains are in QWK, sensitivity, specificity and AUROC, with cases referred by their grades.
     `methods` and `shifts` are as on the command line. Photographs that the model was trained or calibrated on are left
     out, and `limit` takes so many of the others at random. The table is written to `out` after every method, with a
     plot beside it. `show` gets each shift's rows as text.

@@ -21,6 +21,7 @@ def evaluate(
     labels: TableLike,
     *,
     against: TableLike | None = None,
+    against_column: str | None = None,
     groups: PathLike | None = None,
     columns: Columns | None = None,
     grades: int | Sequence[str] = 5,
@@ -32,7 +33,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """QWK, accuracy, the confusion matrix and the figures for referable disease, with 95% intervals.
 
-    `against` adds a second file's figures on the same photographs, and the paired differences. Intervals resample
+    `against` adds the figures of another model or a second reader on the same photographs, and the paired differences.
+    `against_column` is the header of that reader's grades, by default in the label file itself. Intervals resample
     whole groups: patients, a prediction file's `group` column, and the `id_code,group` file that `groups` names.
     `grades` is the number of grades, or their names, and `referable` is the lowest one that is referred.
 
@@ -47,7 +49,8 @@ def evaluate(
 
     - `data`, `per`, `scale`, `n` and `groups` say what was scored, and in how many resampled groups.
     - `qwk`, `qwk_ci`, `accuracy` and `confusion`, whose rows are the true grades.
-    - `referable` has `sensitivity`, `specificity`, `auroc`, `ppv` and `npv`, each with a `_ci` beside it.
+    - `referable` has `sensitivity`, `specificity`, `auroc`, `ppv` and `npv`, each with a `_ci` beside it, and the
+      two-by-two `confusion` of referable (rows) and referred (columns).
     - `referred_by` is `decision` if the predictions have that column, and else `grade`. With decisions,
       `referable_by_grade` has the same figures of the same cases, had they been referred by their grades.
     - `not_graded` has `n`, `share`, and whether that is `known`. With retakes it also has how many were `referable`,
@@ -57,20 +60,22 @@ def evaluate(
       `without_prediction`, `seen`, `labels_left_out`, `analysed` and `patients`.
     - `subgroups`, given `by`, has the figures by column and then by value.
     - `against` has the second file's figures, and `differences` in `qwk`, `sensitivity`, `specificity` and `auroc`,
-      first less second, each with a `_ci`. `better` and `worse` name those beyond chance, and `noise` says that there
-      are none. `difference` and `difference_ci` repeat those of QWK.
+      first less second, each with a `_ci`. `better` and `worse` name those beyond chance, `noise` says that there
+      are none, and `verdict` puts it in words. `difference` and `difference_ci` repeat those of QWK.
     - `notes` says what else to know, such as which rows were left out.
     """
-    given = [predictions] if against is None else [predictions, against]
+    against = labels if against is None and against_column else against
     if report:
-        files = [one for one in (*given, labels) if not isinstance(one, pd.DataFrame)]
+        files = [one for one in (predictions, against, labels) if not isinstance(one, pd.DataFrame)]
         check_outputs([report], [groups, images, *files], VALIDATION_PAGE)
     elif images and per == "photograph":
         raise AptosError("--images is for the pictures in the report. Add --report FILE.html, or leave it out.")
     scale, folder = read_scale(grades, referable), ImageFolder(images) if images else None
     figures, rows, members = evaluate_tables(
-        given,
+        predictions,
         labels,
+        against,
+        against_column=against_column,
         columns=columns or Columns(),
         scale=scale,
         per=per,

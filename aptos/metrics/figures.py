@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from aptos.base.grades import GradeScale
+from aptos.base.statuses import GRADED
 from aptos.metrics.intervals import (
     MIN_RESAMPLED,
     Interval,
@@ -21,6 +23,13 @@ from aptos.metrics.intervals import (
 
 REFERRAL_FIGURES = ("sensitivity", "specificity", "auroc", "ppv", "npv")
 COMPARED = ("qwk", "sensitivity", "specificity", "auroc")
+# Of a table that compares models: each figure's gain and its bounds, with QWK's first, and what they come to.
+GAIN_NAMES = {name: "gain" if name == "qwk" else f"{name}_gain" for name in COMPARED}
+GAIN_COLUMNS = [*(name + end for name in GAIN_NAMES.values() for end in ("", "_low", "_high")), "verdict"]
+FIGURE_NAMES = {
+    **{"qwk": "QWK", "sensitivity": "sensitivity", "specificity": "specificity"},
+    **{"auroc": "AUROC", "ppv": "PPV", "npv": "NPV"},
+}
 _SHARES = {"sensitivity": (3, 2), "specificity": (0, 1), "ppv": (3, 1), "npv": (0, 2)}  # right and wrong outcomes
 _SCORE_LEVELS = 500  # AUROC is resampled on scores that are merged into this many levels; its own value is exact
 
@@ -91,7 +100,24 @@ class Answers(NamedTuple):
     decided: np.ndarray  # false where a case counts in no referral figure
 
 
-class _Resampled(NamedTuple):
+def not_graded(rows: pd.DataFrame) -> np.ndarray:
+    """Which rows of a table of predictions have to be taken again, or have only a fallback grade."""
+    if "decision" in rows:
+        return (rows["decision"] == "retake").to_numpy()
+    return ~rows["status"].isin(GRADED).to_numpy() if "status" in rows else np.zeros(len(rows), bool)
+
+
+def answers_of(rows: pd.DataFrame, scale: GradeScale) -> Answers:
+    """Of a table of predictions. A case is referred by its decision where there is one, and else by its grade."""
+    grades, ungraded = rows["diagnosis"].to_numpy(), not_graded(rows)
+    given = rows.get("score", rows.get("p_referable"))
+    scores = None if given is None or given[~ungraded].isna().any() else given.fillna(0).to_numpy()
+    if "decision" in rows:
+        return Answers(grades, (rows["decision"] == "refer").to_numpy(), scores, ~ungraded)
+    return Answers(grades, grades >= scale.referable, scores, np.ones(len(rows), bool))
+
+
+class Resampled(NamedTuple):
     value: float
     samples: np.ndarray
     groups: int  # that the figure rests on
@@ -100,7 +126,7 @@ class _Resampled(NamedTuple):
 
 def _resampled_referrals(
     sick: np.ndarray, referred: np.ndarray, scores: np.ndarray | None, decided: np.ndarray, units: np.ndarray
-) -> dict[str, _Resampled]:
+) -> dict[str, Resampled]:
     """The referral figures that are defined. The same `units` give the same draws."""
     outcomes = 2 * sick + referred
     distinct, ranks = np.unique(np.zeros(len(sick)) if scores is None else scores, return_inverse=True)
@@ -114,22 +140,25 @@ def _resampled_referrals(
         if (share := _share(outcomes[rows] == right)) is not None:
             with np.errstate(invalid="ignore"):
                 samples = counts[:, right] / (counts[:, right] + counts[:, wrong])
-            found[name] = _Resampled(share, samples, group_count(units[rows]), int(rows.sum()))
+            found[name] = Resampled(share, samples, group_count(units[rows]), int(rows.sum()))
     if scores is not None and {"sensitivity", "specificity"} <= set(found):
         area = float(_area(np.bincount(2 * ranks + sick, decided, 2 * len(distinct)).reshape(-1, 2)))
         samples = np.full(1, area) if area in (0, 1) else _area(counts[:, 4:spare].reshape(len(counts), levels, 2))
-        found["auroc"] = _Resampled(area, samples, min(found["sensitivity"].groups, found["specificity"].groups))
+        found["auroc"] = Resampled(area, samples, min(found["sensitivity"].groups, found["specificity"].groups))
     return found
 
 
 def referral_figures(
     sick: ArrayLike, referred: ArrayLike, scores: ArrayLike | None = None, groups: ArrayLike | None = None
 ) -> dict[str, Any]:
-    """Sensitivity, specificity, AUROC and the predictive values, each with a `_ci` beside it. None if undefined."""
+    """Sensitivity, specificity, AUROC and the predictive values, each with a `_ci` beside it. None if undefined.
+
+    `confusion` is their two-by-two table, with the referable in its second row and the referred in its second column.
+    """
     sick, referred = np.asarray(sick, bool), np.asarray(referred, bool)
     scores, units = None if scores is None else np.asarray(scores), group_codes(groups, len(sick))
     found = _resampled_referrals(sick, referred, scores, np.ones(len(sick), bool), units)
-    figures: dict[str, Any] = {}
+    figures: dict[str, Any] = {"confusion": confusion(sick, referred, 2).tolist()}
     for name in REFERRAL_FIGURES:
         one = found.get(name)
         figures[name] = one.value if one else None
@@ -208,38 +237,67 @@ def scale_of(figures: Mapping[str, Any]) -> GradeScale:
     return GradeScale(**figures.get("scale", {}))
 
 
+def _resampled_gain(truth: ArrayLike, first: ArrayLike, second: ArrayLike, units: np.ndarray) -> Resampled:
+    samples = bootstrap(truth, [first, second], units)
+    return Resampled(qwk(truth, second) - qwk(truth, first), samples[:, 1] - samples[:, 0], group_count(units))
+
+
 def paired_difference(
     truth: ArrayLike, first: ArrayLike, second: ArrayLike, groups: ArrayLike | None = None
 ) -> dict[str, Any]:
-    """QWK of `second` less that of `first`, on the same photographs. It is `noise` if its interval holds 0."""
-    units = group_codes(groups, len(np.asarray(truth)))
-    samples, difference = bootstrap(truth, [first, second], units), qwk(truth, second) - qwk(truth, first)
-    low, high = difference_interval(difference, samples[:, 1] - samples[:, 0], group_count(units))
-    return {
-        "difference": or_none(difference),
-        "difference_ci": [low, high],
-        "noise": low is None or high is None or low <= 0 <= high,
+    """QWK of `second` less that of `first`, on the same photographs. A verdict needs `compare_answers`."""
+    gain = _resampled_gain(truth, first, second, group_codes(groups, len(np.asarray(truth))))
+    return {"difference": or_none(gain.value), "difference_ci": difference_interval(*gain[:3])}
+
+
+def resampled_differences(
+    truth: ArrayLike, own: Answers, other: Answers, scale: GradeScale, groups: ArrayLike | None
+) -> dict[str, Resampled]:
+    """Those of the `COMPARED` figures that both have: `own` less `other`, in the same draws of whole groups."""
+    sick = np.asarray(truth) >= scale.referable
+    units = group_codes(groups, len(sick))
+    found = {"qwk": _resampled_gain(truth, other.grades, own.grades, units)}
+    ours, theirs = (_resampled_referrals(sick, one.referred, one.scores, one.decided, units) for one in (own, other))
+    for name in COMPARED[1:]:
+        if name in ours and name in theirs:
+            first, second = ours[name], theirs[name]
+            fewest = min(first.groups, second.groups)
+            found[name] = Resampled(first.value - second.value, first.samples - second.samples, fewest)
+    return found
+
+
+def judge_differences(found: Mapping[str, Resampled], margins: Mapping[str, float] | None = None) -> dict[str, Any]:
+    """`differences` has each of the `COMPARED` figures, with a `_ci`. `margins` are those of any other kind of chance.
+
+    `better` and `worse` name the figures whose interval lies above or below 0. Without any, it is all `noise`.
+    `verdict` says the same in words.
+    """
+    differences: dict[str, Any] = {}
+    for name in COMPARED:
+        differences |= {name: None, f"{name}_ci": [None, None]}
+        if one := found.get(name):
+            bounds = difference_interval(one.value, one.samples, one.groups, margins[name] if margins else 0)
+            differences |= {name: or_none(one.value), f"{name}_ci": bounds}
+    known = {name: differences[f"{name}_ci"] for name in COMPARED if None not in differences[f"{name}_ci"]}
+    sides = {
+        "better": [name for name, (low, _) in known.items() if low > 0],
+        "worse": [name for name, (_, high) in known.items() if high < 0],
     }
+    said = [f"{side} in {' and '.join(FIGURE_NAMES[name] for name in names)}" for side, names in sides.items() if names]
+    verdict = ", but ".join(said) or ("noise" if known else "too few patients to tell")
+    kappas = {"difference": differences["qwk"], "difference_ci": differences["qwk_ci"]}
+    return kappas | sides | {"differences": differences, "noise": not said, "verdict": verdict}
 
 
 def compare_answers(
     truth: ArrayLike, own: Answers, other: Answers, scale: GradeScale, groups: ArrayLike | None = None
 ) -> dict[str, Any]:
-    """`differences` has QWK, sensitivity, specificity and AUROC of `own` less those of `other`, each with a `_ci`.
+    """How `own` differs from `other` on the same cases, as `judge_differences` puts it."""
+    return judge_differences(resampled_differences(truth, own, other, scale, groups))
 
-    `better` and `worse` name the figures whose interval lies above or below 0. Without any, it is all `noise`.
-    """
-    sick = np.asarray(truth) >= scale.referable
-    units, kappas = group_codes(groups, len(sick)), paired_difference(truth, other.grades, own.grades, groups)
-    differences = {"qwk": kappas["difference"], "qwk_ci": kappas["difference_ci"]}
-    ours, theirs = (_resampled_referrals(sick, one.referred, one.scores, one.decided, units) for one in (own, other))
-    for name in COMPARED[1:]:
-        differences |= {name: None, f"{name}_ci": [None, None]}
-        if name in ours and name in theirs:
-            first, second = ours[name], theirs[name]
-            gap, fewest = first.value - second.value, min(first.groups, second.groups)
-            differences |= {name: gap, f"{name}_ci": difference_interval(gap, first.samples - second.samples, fewest)}
-    bounds = {name: differences[f"{name}_ci"] for name in COMPARED if None not in differences[f"{name}_ci"]}
-    better = [name for name, (low, _) in bounds.items() if low > 0]
-    worse = [name for name, (_, high) in bounds.items() if high < 0]
-    return kappas | {"differences": differences, "better": better, "worse": worse, "noise": not better and not worse}
+
+def gain_columns(compared: Mapping[str, Any]) -> dict[str, Any]:
+    """What `judge_differences` gave, as the `GAIN_COLUMNS` of one row. What is undefined is NaN."""
+    differences = compared["differences"]
+    numbers = np.array([[differences[name], *differences[f"{name}_ci"]] for name in COMPARED], float)
+    return dict(zip(GAIN_COLUMNS, [*numbers.ravel().tolist(), compared["verdict"]], strict=True))

@@ -70,15 +70,17 @@ def share_interval(share: float, samples: np.ndarray, groups: int, rows: int | N
     return [min(low, lowest), max(high, highest)]
 
 
-def difference_interval(difference: float, samples: np.ndarray, groups: int) -> Interval:
+def difference_interval(difference: float, samples: np.ndarray, groups: int, margin: float = 0) -> Interval:
     """The resamples' interval, for the difference between two answers on the same `groups`.
 
     Resampling cannot find a disagreement that the sample lacks. The interval therefore reaches at least as far to
-    each side as Wilson's does for none in so many groups.
+    each side as Wilson's does for none in so many groups. It is widened by the `margin` of an independent kind of
+    chance, such as the training seed.
     """
     if groups < MIN_RESAMPLED or not np.isfinite(difference):
         return [None, None]
     (low, high), reach = interval(samples), wilson_interval(0.0, groups)[1]
     if low is None or high is None:
         low = high = difference
-    return [min(low, difference - reach), max(high, difference + reach)]
+    below, above = np.hypot([max(difference - low, reach), max(high - difference, reach)], margin).tolist()
+    return [difference - below, difference + above]

@@ -28,7 +28,7 @@ def calibration_text(report: Mapping[str, Any]) -> str:
         f"{'':20}{'Before':{width}}After",
         *(f"{name:20}{before[name]:{width}}{after[name]}" for name in before),
         "",
-        f"QWK changes by {gain}{', which chance could explain' if report['noise'] else ''}.",
+        f"QWK changes by {gain}. The verdict on all the figures: {report['verdict']}.",
     ]
     if report["sensitivity"]:
         old, new = (number(report[when]["referable"]["specificity"]) for when in ("before", "after"))

@@ -9,23 +9,18 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from aptos.reporting.run_plots import GREY, RIGHT, WRONG
-from aptos.reporting.text import number, with_interval
+from aptos.reporting.text import VERDICT_NOTE, aligned, gain_text, number
 
 
 def comparison_text(shift: str, rows: Sequence[Mapping[str, Any]]) -> str:
-    """Of one set of photographs. A star marks a difference that is more than noise."""
-    width = max(len(row["method"]) for row in rows) + 3
-    lines = [
-        f"Shift: {shift}; n = {rows[0]['n']:,}",
-        f"{'Method':{width}}{'QWK':10}{'Gain over rot90 (95%)':29}{'Accuracy':10}{'Referable':11}s/photo",
-    ]
+    """Of one set of photographs."""
+    lines = [["Method", "QWK", "Gain over rot90 (95%)", "Accuracy", "Referable", "s/photo", "Verdict"]]
     for row in rows:
-        low, high = bounds = row["gain_low"], row["gain_high"]
-        gain = with_interval(row["gain"], bounds, "+.3f") + (" *" if low is not None and low * high > 0 else "")
-        figures = f"{number(row['qwk']):10}{'' if row is rows[0] else gain:29}{row['accuracy']:<10.3f}"
-        lines.append(f"{row['method']:{width}}{figures}{row['referable']:<11,}{row['seconds']:.3f}")
+        gain, verdict = ("", "") if row is rows[0] else (gain_text(row), row["verdict"])
+        figures = [number(row["qwk"]), gain, number(row["accuracy"]), f"{row['referable']:,}", number(row["seconds"])]
+        lines.append([row["method"], *figures, verdict])
     notes = [f"{row['method']}: {row['notes']}" for row in rows if row["notes"]]
-    return "\n".join([*lines, "* more than noise", *notes, ""])
+    return "\n".join([f"Shift: {shift}; n = {rows[0]['n']:,}", *aligned(lines), VERDICT_NOTE, *notes, ""])
 
 
 def comparison_plot(table: pd.DataFrame) -> Figure:

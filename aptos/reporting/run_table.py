@@ -4,18 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from aptos.reporting.text import with_interval
-
-
-def _score(row: pd.Series, name: str, spec: str) -> str:
-    if pd.isna(row[name]):
-        return "-"
-    return with_interval(row[name], [row[f"{name}_low"], row[f"{name}_high"]], spec)
-
-
-def aligned(lines: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+from aptos.reporting.text import aligned, gain_text, with_interval
 
 
 def runs_text(table: pd.DataFrame, settings: Sequence[str], baseline: int = 0) -> str:
@@ -23,7 +12,9 @@ def runs_text(table: pd.DataFrame, settings: Sequence[str], baseline: int = 0) -
     values = table[list(settings)].fillna("")
     usual = {key: str(values.loc[baseline, key]) for key in settings}
     paired = "gain" in table
-    lines = [["Run", "Folds", "n", "QWK (95%)", *["Gain (paired 95%)"] * paired, "Minutes", "Differs in"]]
+    lines = [
+        ["Run", "Folds", "n", "QWK (95%)", *["QWK gain (paired 95%)", "Verdict"] * paired, "Minutes", "Differs in"]
+    ]
     for index, row in table.iterrows():
         own = values.loc[index]  # type: ignore[call-overload]
         lines.append(
@@ -31,8 +22,8 @@ def runs_text(table: pd.DataFrame, settings: Sequence[str], baseline: int = 0) -
                 row["run"],
                 row["folds"] if row["finished"] else f"{row['folds']} unfinished".strip(),
                 "-" if pd.isna(row["n"]) else f"{row['n']:,.0f}",
-                _score(row, "qwk", ".3f"),
-                *([_score(row, "gain", "+.3f")] if paired else []),
+                "-" if pd.isna(row["qwk"]) else with_interval(row["qwk"], [row["qwk_low"], row["qwk_high"]]),
+                *([gain_text(row), row.fillna("-")["verdict"]] if paired else []),
                 f"{row['minutes']:.1f}",
                 " ".join(f"{key}={own[key]}" for key in settings if own[key] not in ("", usual[key])),
             ]

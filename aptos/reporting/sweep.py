@@ -11,8 +11,7 @@ from aptos.analysis.sweep_plan import Combination
 from aptos.analysis.sweep_runs import Outcomes
 from aptos.reporting.contact_sheet import save_figure
 from aptos.reporting.run_plots import GREY, RIGHT
-from aptos.reporting.run_table import aligned
-from aptos.reporting.text import with_interval
+from aptos.reporting.text import VERDICT_NOTE, aligned, gain_text
 from aptos.utils.csv_files import write_table
 
 
@@ -28,23 +27,16 @@ def _cell(value: float, spec: str = ".3f") -> str:
     return "-" if pd.isna(value) else format(value, spec)
 
 
-def _gain_cell(row: pd.Series) -> str:
-    if pd.isna(row["gain"]):
-        return "-"
-    noise = ", noise" if row["gain_low"] <= 0 <= row["gain_high"] else ""
-    return with_interval(row["gain"], [row["gain_low"], row["gain_high"]], "+.3f") + noise
-
-
 def sweep_text(table: pd.DataFrame) -> str:
     keys, clinics = _varied_keys(table), _clinic_columns(table)
-    lines = [[*keys, "Seeds", "QWK", "SD", *clinics, "Minutes", "Gain over the first row (95%)"]]
+    lines = [[*keys, "Seeds", "QWK", "SD", *clinics, "Minutes", "Gain over the first row (95%)", "Verdict"]]
     for index, row in table.iterrows():
         figures = [_cell(row[column]) for column in ("qwk", "qwk_sd", *clinics.values())]
-        gain = _gain_cell(row) if index else ""
-        lines.append([*row[keys], str(row["seeds"]), *figures, _cell(row["minutes"], ".1f"), gain])
-    notes = []
+        gain = [gain_text(row), row.fillna("-")["verdict"]] if index else ["", ""]
+        lines.append([*row[keys], str(row["seeds"]), *figures, _cell(row["minutes"], ".1f"), *gain])
+    notes = ["", VERDICT_NOTE] if len(table) > 1 else []
     if len(table) > 1 and table["seeds"].min() == 1:
-        notes = ["", "With one seed, an interval leaves out how much training varies. Run it again with --seeds 3."]
+        notes.append("With one seed, an interval leaves out how much training varies. Run it again with --seeds 3.")
     return "\n".join([*aligned(lines), *notes])
 
 
@@ -59,11 +51,12 @@ def sweep_figure(table: pd.DataFrame, seeds: Sequence[Sequence[float]]) -> Figur
     for number, (name, column) in enumerate(clinics.items(), 1):
         scores.plot(table[column], [place + 0.25 for place in places], "^", color=f"C{number}", label=f" {name}")
     gains.axvline(0, color=GREY, linestyle=":", linewidth=1)
-    gains.errorbar(table["gain"], places, xerr=(table["gain_high"] - table["gain"]).fillna(0), fmt="o", color=RIGHT)
+    gains.hlines(places[1:], table["gain_low"][1:], table["gain_high"][1:], RIGHT)
+    gains.plot(table["gain"], places, "o", color=RIGHT)
     labels = [", ".join(value[:30] for value in row[keys]) for _, row in table.iterrows()]
     scores.set_yticks(places, labels, parse_math=False)
     scores.set(xlabel="QWK on held-out photographs", ylim=(len(table) - 0.4, -0.6))
-    gains.set(xlabel="Gain over the first row, with its 95% interval")
+    gains.set(xlabel="QWK gain over the first row, with its 95% interval")
     figure.suptitle(", ".join(keys), fontsize="medium", parse_math=False)
     for text in figure.legend(loc="outside lower center", ncols=6, frameon=False, fontsize="small").get_texts():
         text.set_parse_math(False)

@@ -5,16 +5,11 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aptos.metrics.figures import COMPARED, scale_of
+from aptos.metrics.figures import COMPARED, FIGURE_NAMES, REFERRAL_FIGURES, scale_of
 from aptos.utils.errors import pluralize
 
-REFERRAL_NAMES = {
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "auroc": "AUROC",
-    "ppv": "PPV",
-    "npv": "NPV",
-}
+HEADINGS = {key: name[0].upper() + name[1:] for key, name in FIGURE_NAMES.items()}
+VERDICT_NOTE = "A verdict is on QWK, sensitivity, specificity and AUROC. It is noise if all their intervals include 0."
 
 
 def number(value: float | None, spec: str = ".3f") -> str:
@@ -39,7 +34,7 @@ def referral_text(referable: Mapping[str, Any], name: str) -> str:
     return with_interval(referable[name], bounds) if bounds else number(referable.get(name))
 
 
-def _padded(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
@@ -47,13 +42,13 @@ def _padded(rows: Sequence[Sequence[str]]) -> list[str]:
 def _parts_table(heading: str, parts: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """A line for each clinic or subgroup."""
     names = ("auroc", "sensitivity", "specificity")
-    rows = [[heading, "n", "QWK (95% interval)", *(REFERRAL_NAMES[name] for name in names)]]
+    rows = [[heading, "n", "QWK (95% interval)", *(HEADINGS[name] for name in names)]]
     for key, part in parts.items():
         referral = (referral_text(part.get("referable", {}), name) for name in names)
         rows.append([" ".join(key.split()), f"{part['n']:,}", _qwk(part), *referral])
     if any(shares := [part.get("not_graded", {}).get("share", 0) for part in parts.values()]):
         rows = [[*row, cell] for row, cell in zip(rows, ["Not graded", *map("{:.1%}".format, shares)], strict=True)]
-    return _padded(rows)
+    return aligned(rows)
 
 
 def _clinics(figures: Mapping[str, Any]) -> list[str]:
@@ -89,8 +84,15 @@ def referral_rule(figures: Mapping[str, Any]) -> str:
     return rule
 
 
-def _gain(figures: Mapping[str, Any]) -> str:
-    return with_interval(figures["difference"], figures["difference_ci"], "+.3f")
+def gain_text(row: Any) -> str:
+    """The gain in QWK, from a row that has the `GAIN_COLUMNS`."""
+    return "-" if math.isnan(row["gain"]) else with_interval(row["gain"], [row["gain_low"], row["gain_high"]], "+.3f")
+
+
+def member_gain(figures: Mapping[str, Any]) -> str:
+    """What an ensemble gains in QWK over one member, and the verdict, which those of earlier releases lack."""
+    gain = with_interval(figures["difference"], figures["difference_ci"], "+.3f")
+    return f"{gain}, {figures['verdict']}" if "verdict" in figures else gain
 
 
 def cut_points_text(cuts: Mapping[str, Any]) -> str:
@@ -117,22 +119,16 @@ def _threshold(figures: Mapping[str, Any]) -> str:
 
 
 def _comparison(against: Mapping[str, Any]) -> list[str]:
-    names, differences = {"qwk": "QWK", **REFERRAL_NAMES}, against["differences"]
+    differences = against["differences"]
     rows = [["", "Second file", "First less second"]]
     for name in COMPARED:
         other = _qwk(against) if name == "qwk" else referral_text(against["referable"], name)
-        rows.append([names[name], other, with_interval(differences[name], differences[f"{name}_ci"], "+.3f")])
-    verdicts = [
-        f"The {which} file is better in {' and '.join(map(names.__getitem__, won))}, by more than noise."
-        for which, won in (("first", against["better"]), ("second", against["worse"]))
-        if won
-    ]
-    return [
-        "",
-        f"Against {against['data']}, on the same photographs:",
-        *_padded(rows),
-        *(verdicts or ["No interval excludes 0: as far as these photographs show, the difference is noise."]),
-    ]
+        rows.append([HEADINGS[name], other, with_interval(differences[name], differences[f"{name}_ci"], "+.3f")])
+    verdict = f"The first file is {against['verdict']}, by more than noise."
+    if against["noise"]:
+        told = "the difference is noise" if against["verdict"] == "noise" else f"there are {against['verdict']}"
+        verdict = f"No interval excludes 0: as far as these photographs show, {told}."
+    return ["", f"Against {against['data']}, on the same photographs:", *aligned(rows), verdict]
 
 
 def _members(figures: Mapping[str, Any]) -> list[str]:
@@ -142,7 +138,7 @@ def _members(figures: Mapping[str, Any]) -> list[str]:
     return [
         "",
         f"{'With plain rounding':{width}}{'QWK':26}Fitted weights gain",
-        *(f"{name:{width}}{_qwk(row):26}{_gain(row)}{', noise' if row['noise'] else ''}" for name, row in rows),
+        *(f"{name:{width}}{_qwk(row):26}{member_gain(row)}" for name, row in rows),
         f"{'fitted weights':{width}}{_qwk(figures['fitted_weights'])}",
     ]
 
@@ -150,14 +146,16 @@ def _members(figures: Mapping[str, Any]) -> list[str]:
 def figures_text(figures: Mapping[str, Any]) -> str:
     """What `evaluate`, `train` and `ensemble` print."""
     referable, scale = figures["referable"], scale_of(figures)
-    shown = [name for name in REFERRAL_NAMES if name in referable and (name != "auroc" or referable[name] is not None)]
+    shown = [
+        name for name in REFERRAL_FIGURES if name in referable and (name != "auroc" or referable[name] is not None)
+    ]
     lines = [
         *(_clinics(figures) if figures.get("per_clinic") else []),
         f"Measured on  {figures['data']}",
         f"QWK          {_qwk(figures)}, 95% interval, n = {figures['n']:,}",
         f"Accuracy     {figures['accuracy']:.3f}",
         f"Referable    {referral_rule(figures)}",
-        *(f"{REFERRAL_NAMES[name]:13}{referral_text(referable, name)}" for name in shown),
+        *(f"{HEADINGS[name]:13}{referral_text(referable, name)}" for name in shown),
     ]
     if "referable_by_grade" in figures:
         lines.append(_by_grade(figures["referable_by_grade"]))

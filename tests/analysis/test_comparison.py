@@ -31,7 +31,7 @@ def test_the_table_holds_the_kappa_of_what_predict_gives(compare, able_model, da
     methods["tent+come,lr=0.1,batch_size=8"] = {"adapt": {"method": "tent", "lr": 0.1, "batch_size": 8}, "come": True}
     output = compare(*(word for name in methods for word in ("-m", name)), model=able_model)
     table, truth = pd.read_csv("comparison.csv").set_index("method"), read_csv(dataset / "train.csv")
-    model = aptos.load(able_model)
+    model, found = aptos.load(able_model), {}
     for name, options in methods.items():
         grades = model.predict(dataset / "train_images", ids=list(truth["id_code"]), **options)["diagnosis"]
         kappa, row = (
@@ -41,6 +41,8 @@ def test_the_table_holds_the_kappa_of_what_predict_gives(compare, able_model, da
         assert row["qwk"] == pytest.approx(kappa, abs=1e-4)
         assert row["gain"] == pytest.approx(kappa - table.loc["rot90", "qwk"], abs=1e-4)
         assert row["gain_low"] <= row["gain"] <= row["gain_high"]
+        found[name] = (grades >= 2)[truth["diagnosis"] >= 2].mean()
+        assert row["sensitivity_gain"] == pytest.approx(found[name] - found["rot90"], abs=1e-4)
         assert row["accuracy"] == pytest.approx((grades == truth["diagnosis"]).mean(), abs=1e-4)
         assert row["referable"] == (grades >= 2).sum()
         assert name in output

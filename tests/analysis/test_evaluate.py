@@ -74,6 +74,38 @@ def test_what_the_model_has_seen_is_left_out(clinic):
 def test_a_dataframe_is_checked_as_a_file_is(clinic):
     with pytest.raises(AptosError, match="the predictions, row 1: id '0_l1' has the score ''"):
         aptos.evaluate(clinic[1].assign(score=np.nan), "labels.csv")
+    labels, scores = clinic
+    assert aptos.evaluate(scores, labels)["referable"] == aptos.evaluate("scores.csv", "labels.csv")["referable"]
+    for predictions, truth, message in (
+        (scores.drop(columns="diagnosis"), labels, "the predictions: has no column of grades, only id_code, score"),
+        (scores.set_index("id_code"), labels, "the predictions: has no column of ids"),
+        (scores, labels.rename(columns={"grade": "mark"}), "the labels: has no column of grades, only image, mark"),
+        (scores, labels["grade"], "Give the labels as a path or a DataFrame, not as a Series"),
+    ):
+        with pytest.raises(AptosError, match=message):
+            aptos.evaluate(predictions, truth)
+
+
+def test_a_second_reader_may_have_a_column_or_a_file_and_may_leave_gaps(clinic, cli):
+    labels, scores = clinic
+    second = (labels["grade"] + np.random.default_rng(1).choice([-1, 0, 1], 240)).clip(0, 4)
+    cells = ["", "U", *second[2:]]
+    labels.assign(other=cells).to_csv("both.csv", index=False)
+    labels.assign(grade=cells).to_csv("second.csv", index=False)
+    plain = scores.drop(columns="decision")
+    plain.to_csv("plain.csv", index=False)
+    sick = labels["grade"][2:] >= 2
+    model, reader = (reference.recall_score(sick, grades[2:] >= 2) for grades in (plain["diagnosis"], second))
+    for options in (("--against", "second.csv"), ("--against-column", "other")):
+        found = json.loads(cli("evaluate", "plain.csv", "both.csv", *options, "--ungradable", "U", "--json").stdout)
+        differences = found["against"]["differences"]
+        assert (found["n"], differences["sensitivity"], differences["auroc"]) == (
+            238,
+            pytest.approx(model - reader),
+            None,
+        )
+    notes = aptos.evaluate(scores, labels, against=labels)["notes"]
+    assert f"asks to retake {(scores['decision'] == 'retake').sum()} photographs" in notes[-1]
 
 
 def test_ids_that_lost_their_zeros_match_in_either_file():
@@ -93,6 +125,8 @@ def test_referral_comes_from_the_decision_and_retakes_are_stated(clinic, cli):
     expected = reference.recall_score(sick[kept], scores["decision"][kept] == "refer")
     assert figures["referable"]["sensitivity"] == pytest.approx(expected)
     assert figures["referable"]["auroc"] == pytest.approx(reference.roc_auc_score(sick[kept], scores["score"][kept]))
+    table = reference.confusion_matrix(sick[kept], scores["decision"][kept] == "refer")
+    assert figures["referable"]["confusion"] == table.tolist()
     expected = reference.recall_score(sick[kept], scores["diagnosis"][kept] >= 2)
     assert figures["referable_by_grade"]["sensitivity"] == pytest.approx(expected)
     expected = reference.recall_score(~sick, scores["decision"] == "routine")

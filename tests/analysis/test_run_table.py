@@ -20,7 +20,7 @@ def test_runs_are_ranked_and_told_apart(cli, dataset, trained_run):
     other = aptos.train(tiny_config(dataset, {"data.crop": "ben", "name": "other"}), "saved/deep/er", fold=1)
     text = cli("runs", "--against", "saved/base", "-o", "runs.csv").stdout
     table = read_csv("runs.csv")
-    assert table["qwk"].is_monotonic_decreasing and list(table.columns[-2:]) == ["gain_high", "data.crop"]
+    assert table["qwk"].is_monotonic_decreasing and list(table.columns[-2:]) == ["verdict", "data.crop"]
     base, row = (table.set_index("run").loc[name] for name in ("saved/base", "saved/deep/er"))
     assert (base["folds"], base["n"], base["gain"], row["shared"]) == ("0 1 2", 45, 0, len(other.oof))
     assert row["qwk"] == pytest.approx(kappa(other.oof), abs=1e-5)

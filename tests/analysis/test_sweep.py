@@ -13,6 +13,7 @@ from aptos import AptosError, main
 from aptos.analysis.sweep_figures import Outcome, sweep_table
 from aptos.analysis.sweep_plan import checked_combinations, read_varied
 from aptos.base.run import Run
+from aptos.reporting.sweep import sweep_text
 from aptos.trainer.trainer import Trainer
 from aptos.utils.locks import only_process
 from aptos.utils.yaml_files import split_values
@@ -111,6 +112,20 @@ def test_the_gain_is_paired_by_seed_and_averaged_over_clinics():
 
     wider = [{seed: beside_a_healthy_clinic(one) for seed, one in own.items()} for own in (first, alike)]
     pd.testing.assert_frame_equal(sweep_table([{"key": name} for name in "ab"], wider), table.head(2))
+
+
+def test_a_sweep_judges_as_evaluate_does_and_sees_missed_referrals_that_qwk_hides():
+    truth = np.repeat(range(5), [80, 40, 40, 20, 20])
+    cautious, misses = truth.copy(), truth.copy()
+    misses[120:150] = cautious[:30] = 1
+    rows = pd.DataFrame({"id_code": [f"case{chr(300 + row)}" for row in range(200)], "group": range(200)})
+    first, second = (rows.assign(diagnosis=grades) for grades in (cautious, misses))
+    outcomes = [{0: Outcome(one.assign(target=truth), False, {}, 1.0)} for one in (first, second)]
+    table = sweep_table([{"key": name} for name in "ab"], outcomes)
+    expected = main.evaluate(second, rows.assign(diagnosis=truth), against=first)["against"]["differences"]
+    found = table.loc[1, ["sensitivity_gain", "sensitivity_gain_low", "sensitivity_gain_high"]].tolist()
+    assert found == pytest.approx([-30 / 80, *expected["sensitivity_ci"]])
+    assert table["gain_low"][1] < 0 < table["gain_high"][1] and "worse in sensitivity" in sweep_text(table)
 
 
 @pytest.mark.parametrize(

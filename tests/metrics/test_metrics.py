@@ -174,7 +174,7 @@ def test_comparing_two_files_tells_a_gain_from_noise(cli):
     worse = write("worse.csv", DEFAULT_SCALE.round(scores + np.random.default_rng(1).normal(0, 0.6, 300)))
     alike = write("alike.csv", DEFAULT_SCALE.round(scores + np.random.default_rng(1).normal(0, 0.03, 300)))
     assert "first file is better" in cli("evaluate", first, labels, "--against", worse).stdout
-    assert "second file is better" in cli("evaluate", worse, labels, "--against", first).stdout
+    assert "first file is worse in QWK" in cli("evaluate", worse, labels, "--against", first).stdout
     assert "the difference is noise" in cli("evaluate", first, labels, "--against", alike).stdout
 
 
