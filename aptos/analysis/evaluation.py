@@ -213,11 +213,6 @@ def evaluate_tables(
     notes = figures.pop("notes") + notes
     for one in pairs:
         notes += one.notes + _status_notes(one.name, one.predicted, per)
-    if others and (unlike := answers_of(rows, scale).decided != answers_of(others[0], scale).decided).any():
-        notes.append(
-            f"Only one of the two asks to retake {pluralize(unlike.sum(), per)}. Its referral figures leave those out, "
-            "and the other's do not."
-        )
     figures = {
         "data": f"{paired.name} against {truth.path}" + ("" if per == "photograph" else f", for each {per}"),
         "per": per,
@@ -234,8 +229,12 @@ def evaluate_tables(
         both = f"{paired.name} and {truth.path}"
         figures["subgroups"] = {column: _subgroups(paired, rows, column, scale, both) for column in by}
     if others:
-        compared = compare_answers(
-            rows["target"], answers_of(rows, scale), answers_of(others[0], scale), scale, resampled
-        )
+        own, other = answers_of(rows, scale), answers_of(others[0], scale)
+        compared = compare_answers(rows["target"], own, other, scale, resampled)
         figures["against"] = {"data": pairs[1].name, **_figures_of(others[0], scale), **compared}
+        if unlike := int((own.decided != other.decided).sum()):
+            figures["notes"].append(
+                f"Only one of the two asks to retake {pluralize(unlike, per)}. Its referral figures leave those out, "
+                "and the other's do not."
+            )
     return Evaluation(figures, rows.assign(graded=~not_graded(rows)), paired.members)
