@@ -93,16 +93,16 @@ def _ben_tight(retina: np.ndarray, size: int) -> np.ndarray:
 
 
 def _inside_rim(image: np.ndarray, size: int) -> np.ndarray:
-    """(H, W) float32: 1 on the retina, and 0 on its rim and the surround."""
+    """(H, W) uint8: 1 on the retina, and 0 on its rim and the surround."""
     rim = np.ones((2 * (size // 64) + 3,) * 2, np.uint8)
-    return cv2.erode(_disc(retina_mask(image), 1, 0), rim, borderValue=(0,)).astype(np.float32)
+    return cv2.erode(_disc(retina_mask(image), 1, 0), rim, borderValue=(0,))
 
 
 @register("crop", "flat", background=GREY, local_contrast=True)
 def _flat(retina: np.ndarray, size: int) -> np.ndarray:
     """Local contrast on grey. The camera's colour and lighting vanish, and the lesions stay."""
     image = scale_to(retina, round(size / 0.9))
-    inside = _inside_rim(image, size)[..., None]
+    inside = _inside_rim(image, size).astype(np.float32)[..., None]
 
     # The local mean is of the retina alone. With the surround in it, as in `_sharpen`, the rim would glow.
     def smooth(values: np.ndarray) -> np.ndarray:
@@ -126,18 +126,20 @@ def _even(retina: np.ndarray, size: int) -> np.ndarray:
     """As `_flat`, but a hazy photograph and a clear one get the same contrast."""
     image = scale_to(retina, round(size / 0.9))
     height, width = image.shape[:2]
-    inside = cv2.merge([_inside_rim(image, size)] * 3)
+    inside = _inside_rim(image, size)
 
     def smooth(values: np.ndarray) -> np.ndarray:  # at a quarter of the size, which is much quicker
-        small = _resize(values, max(1, width // 4), max(1, height // 4))
+        small = _resize(values.astype(np.float32), max(1, width // 4), max(1, height // 4))
         return cv2.GaussianBlur(small, (0, 0), size / 128, borderType=cv2.BORDER_CONSTANT)
 
-    mean = _resize(smooth(image * inside) / (smooth(inside) + 1e-4), width, height)
-    contrast = 360 * inside * (image - mean) / cv2.merge([cv2.cvtColor(mean, cv2.COLOR_RGB2GRAY) + 10] * 3)
+    mean = _resize(smooth(cv2.copyTo(image, inside)) / cv2.merge([smooth(inside) + 1e-4] * 3), width, height)
     top, left = (max(0, (side - size) // 2) for side in (height, width))
-    contrast = contrast[top : top + size, left : left + size]
-    gain = 5 / (_detail(contrast) + 0.5)  # at most 10, so that a blank photograph's grain stays faint
-    return (GREY + gain * contrast).round().clip(0, 255).astype(np.uint8)
+    image, mean, inside = (one[top : top + size, left : left + size] for one in (image, mean, inside))
+    level = np.where(inside.view(bool), cv2.cvtColor(mean, cv2.COLOR_RGB2GRAY) + 10, np.inf)  # no contrast outside
+    contrast = cv2.divide(image - mean, cv2.merge([level] * 3), scale=360)
+    contrast *= 5 / (_detail(contrast) + 0.5)  # at most 10, so that a blank photograph's grain stays faint
+    contrast += GREY
+    return cv2.convertScaleAbs(contrast.clip(0, 255, out=contrast))
 
 
 def is_cropped(path: Path, stated: bool | None) -> bool:

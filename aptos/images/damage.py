@@ -52,8 +52,10 @@ def checked_jpeg_pixels(path: Path, data: bytes, header: Any, start: int, times:
 
     `header` is Pillow's view of `data`, and `start` is where the coded pixels begin.
     """
-    if (end := data.find(_JPEG_END, start)) >= 0:
-        data = data[:end]
+    coded = np.frombuffer(data, np.uint8)[start:]
+    markers = np.flatnonzero(coded[:-1] == _JPEG_END[0])  # several times as quick as `data.find`
+    if len(ends := markers[coded[markers + 1] == _JPEG_END[1]]):
+        data = data[: start + ends[0]]
     if header.info.get("progressive") and not _has_every_scan(data[start - 16 :], header.layers):
         raise PhotographError(path, "truncated", DAMAGED)
     image = _decode_strictly(path, data, times)

@@ -23,7 +23,16 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from aptos.images.photographs import Photograph
-from aptos.images.retina import THRESHOLD, corner_level, hull_mask, is_filtered, locate, retina_box, retina_mask
+from aptos.images.retina import (
+    THRESHOLD,
+    corner_level,
+    hull_mask,
+    is_filtered,
+    locate,
+    quick_median,
+    retina_box,
+    retina_mask,
+)
 from aptos.utils.progress import progress
 
 # Part of the cache key: raise it whenever a fingerprint gets other values than before.
@@ -97,7 +106,7 @@ def _retina_and_mask(photograph: Photograph) -> tuple[np.ndarray, np.ndarray]:
         box = retina_box(image) or box
     retina = cv2.resize(image[box], (2 * SIDE, 2 * SIDE), interpolation=cv2.INTER_AREA)
     bright = cv2.convertScaleAbs(retina, alpha=max(1, 150 / max(1, cv2.mean(retina)[0])))  # dimming must not shrink it
-    bordered = np.pad(bright, ((6, 6), (6, 6), (0, 0)))  # stands for the surround, which a box may not show
+    bordered = cv2.copyMakeBorder(bright, 6, 6, 6, 6, cv2.BORDER_CONSTANT)  # the surround, which a box may not show
     return retina, np.ascontiguousarray(retina_mask(bordered)[6:-6, 6:-6])
 
 
@@ -126,7 +135,7 @@ def fingerprint(photograph: Photograph) -> np.ndarray:
     detail = (_blur(grey, 0.8) - _blur(grey, 1.6)) * (_KEPT & (inside > 0))
     # Even contrast lets faint vessels count. The strongest edges, of the optic disc or of a surround that
     # is not black, are faded out: different eyes have them in common.
-    floor = 0.1 + np.median(np.abs(detail[_MIDDLE]))
+    floor = 0.1 + np.float32(quick_median(np.abs(detail[_MIDDLE])))
     contrast = np.sqrt(_blur(detail**2, 2) + floor**2)
     weight = 1 / (1 + (contrast / (6 * floor)) ** 2)
     return np.rint(40 * weight * detail / contrast).clip(-127, 127).astype(np.int8)

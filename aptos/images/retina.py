@@ -66,7 +66,7 @@ def is_filtered(image: np.ndarray) -> bool:
 
 def quick_median(values: np.ndarray) -> float:
     """As `np.median`, whose overhead would be a third of the time that finding a retina takes."""
-    ordered = np.sort(values, axis=None, kind="stable")
+    ordered = np.sort(values, axis=None, kind="stable" if values.itemsize == 1 else None)  # the quickest of each
     return (float(ordered[(ordered.size - 1) // 2]) + float(ordered[ordered.size // 2])) / 2
 
 
