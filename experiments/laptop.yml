@@ -19,9 +19,8 @@ augmentation:
   noise: 0.02
   field: 0.1
   degrade: 0.05  # seldom, because it can erase an eye's only lesion
-  artefacts: 0.35
-  dirt: 0.15
-  lesions: 0.2
+  artefacts: 0.5
+  dirt: 0.25
 sampler: {alpha: 0}
 arch: {type: tf_efficientnet_b0.ns_jft_in1k, args: {stride: 16, pooling: peak}}
 loss: {type: smooth_l1, args: {beta: 1}}

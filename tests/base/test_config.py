@@ -113,7 +113,7 @@ def test_the_laptop_preset_is_the_measured_recipe(own_dataset, name):
     main.init(own_dataset / "train.csv", own_dataset / "train_images", "laptop.yml")
     measured, written = main.load_config(ROOT / f"experiments/{name}.yml"), main.load_config("laptop.yml")
     fitted = {"data": {"train", "img_size"}, "training": {"epochs", "start_size"}, "sampler": {"epoch_batches"}}
-    fitted |= {"name": True, "augmentation": {"outlines"}}
+    fitted |= {"name": True}
     assert written.model_dump(exclude=fitted) == measured.model_dump(exclude=fitted)
 
 
