@@ -12,15 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from aptos.base.config import Augmentation
+from aptos.data_loader.artefacts import beside, paint_artefacts
 from aptos.data_loader.transforms import Transform
-from aptos.utils.devices import send
 
 _LUMA = np.array([0.299, 0.587, 0.114])
+_BINOMIAL, _IDENTITY = np.outer([1, 2, 1], [1, 2, 1]) / 16, np.outer([0, 1, 0], [0, 1, 0])
 _AROUND_GREY = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)  # the cross product with the grey axis
-
-
-def _like(images: Tensor, values: np.ndarray) -> Tensor:
-    return send(torch.from_numpy(values.astype(np.float32)), images.device)
 
 
 def _recolour(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> Tensor:
@@ -35,35 +32,34 @@ def _recolour(images: Tensor, settings: Augmentation, rng: np.random.Generator) 
     matrix = brightness * hue @ (saturation * np.eye(3) + (1 - saturation) * _LUMA)
     if settings.tint:
         matrix = matrix * (1 + settings.tint * rng.uniform(-1, 1, (len(images), 3, 1)))
-    images = torch.einsum("bij,bjhw->bihw", _like(images, matrix), images)
+    images = torch.einsum("bij,bjhw->bihw", beside(images, matrix), images)
     if not settings.contrast:
         return images
 
     retina = images.abs().amax(dim=1, keepdim=True) > 0.04
     mean = (images * retina).sum(dim=(2, 3), keepdim=True) / retina.sum(dim=(2, 3), keepdim=True).clamp(min=1)
-    return torch.lerp(mean * retina, images, _like(images, contrast[..., None]))
+    return torch.lerp(mean * retina, images, beside(images, contrast[..., None]))
 
 
 def _frame(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:
     height = images.shape[2]
     from_edge = np.minimum(np.arange(height), np.arange(height)[::-1]) + 0.5
     kept = from_edge >= height * rng.uniform(0, share, (len(images), 1))
-    return images * _like(images, kept[:, None, :, None])
+    return images.mul_(beside(images, kept[:, None, :, None]))
 
 
 def _refocus(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:
     """Move towards or away from a copy that is blurred with the 3 x 3 binomial kernel."""
-    padded = F.pad(images, (1, 1, 1, 1))  # sums of slices, since a CPU is slow to convolve only three channels
-    rows = (padded[:, :, :-2] + padded[:, :, 2:]).add_(padded[:, :, 1:-1], alpha=2)
-    blurred = (rows[..., :-2] + rows[..., 2:]).add_(rows[..., 1:-1], alpha=2).div_(16)
-    return torch.lerp(images, blurred, _like(images, share * rng.uniform(-1, 1, (len(images), 1, 1, 1))))
+    kernels = _IDENTITY + share * rng.uniform(-1, 1, (len(images), 1, 1, 1)) * (_BINOMIAL - _IDENTITY)
+    planes = images.flatten(0, 1)  # as channels of one image, so that each can have its own kernel
+    return F.conv2d(planes, beside(images, kernels.repeat(3, axis=0)), padding=1, groups=len(planes)).view_as(images)
 
 
 def _add_grain(images: Tensor, largest: float, rng: np.random.Generator) -> Tensor:
     """One pattern serves the batch, since the host draws it, and each image is turned its own way afterwards."""
     strength = largest * rng.uniform(-1, 1, (len(images), 1, 1, 1)).clip(min=0)
     grain = rng.standard_normal(images.shape[1:], dtype=np.float32)
-    return (_like(images, strength) * _like(images, grain)).mul_(images.sign().abs_()).add_(images)
+    return images.addcmul_(images.sign().abs_().mul_(beside(images, strength)), beside(images, grain))
 
 
 def _warp(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> Tensor:
@@ -79,7 +75,7 @@ def _warp(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> T
     source = turn * (flips / (zoom * stretch))[:, None]
     ys, xs = ((2 * np.arange(side) + 1) / side - 1 for side in images.shape[2:])  # the pixels' centres
     # `affine_grid` gives the same, by a matrix product that a CPU is slow with.
-    across, down = _like(images, source[..., :1] * xs + shift), _like(images, source[..., 1:] * ys)
+    across, down = beside(images, source[..., :1] * xs + shift), beside(images, source[..., 1:] * ys)
     grid = (across[:, :, None] + down[..., None]).permute(0, 2, 3, 1)
     # Bilinear resampling blurs. A network trained on that scores the sharp images of prediction too low.
     mode = "bilinear" if images.device.type == "mps" else "bicubic"  # MPS has no bicubic
@@ -93,7 +89,7 @@ def _erase(images: Tensor, settings: Augmentation, fill: Tensor, rng: np.random.
     aspect = np.exp(rng.uniform(lowest, highest, (number, 1)))
     extent = (side * np.sqrt(area * aspect ** [1, -1])).clip(max=side)[..., None]  # (B, height and width, 1)
     start = rng.uniform(0, side - extent)
-    rows, columns = _like(images, (np.arange(side) >= start) & (np.arange(side) < start + extent)).bool().unbind(1)
+    rows, columns = beside(images, (np.arange(side) >= start) & (np.arange(side) < start + extent)).bool().unbind(1)
     return torch.where(rows[:, None, :, None] & columns[:, None, None, :], fill, images)
 
 
@@ -109,11 +105,14 @@ def augment(
 
     `extra` are the parts that `settings.extra` names.
     """
-    images = _recolour(images - background, settings, rng)
+    images = images.clone(memory_format=torch.contiguous_format).sub_(background)  # the rest may work in place
+    if settings.artefacts or settings.dirt:
+        paint_artefacts(images, settings, rng.spawn(1)[0])
+    images = _recolour(images, settings, rng)
     for change, amount in ((_frame, settings.field), (_add_grain, settings.noise), (_refocus, settings.sharpness)):
         if amount:
             images = change(images, amount, rng)
-    images = (_warp(images, settings, rng) + background).clamp_(0, 1)
+    images = _warp(images, settings, rng).add_(background).clamp_(0, 1)
     if settings.erase:
         images = _erase(images, settings, fill, rng)
     for transform in extra:

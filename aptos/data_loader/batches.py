@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
+from time import monotonic
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -38,12 +39,13 @@ from aptos.utils.seeds import Stream, generator
 logger = logging.getLogger(__name__)
 
 GRACE_SECONDS = 30
+WATCH_SECONDS, LONG_WAIT = 30, 0.2  # the log tells if training waits for this share of so long a time
 
 
 class Draw(NamedTuple):
     rows: list[int]  # with mixup, the sampled rows and then their partners
     weights: np.ndarray | None = None
-    position: tuple[int, ...] = ()  # in the run, which seeds the degrading and the painting
+    position: tuple[int, ...] = ()  # in the run, which seeds the degrading and the lesions
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,8 @@ class CropDataset(Dataset[Batch | AptosError]):
     """The cached crops of some rows, a batch at a time."""
 
     def __init__(self, rows: pd.DataFrame, data: Data, changes: Augmentation | None = None) -> None:
-        """Of the `changes`, the degrading and the painting are made here. `augment` makes the others."""
-        self.painting = changes if changes and changes.paints else None
+        """Of the `changes`, the degrading and the lesions are made here. `augment` makes the others."""
+        self.painted = changes.lesions if changes else 0
         outlines = changes and changes.lesions and changes.outlines
         self.lesions = read_lesions(outlines, data.crop_spec) if outlines else None
         self.degraded = changes.degrade if changes else 0
@@ -98,9 +100,9 @@ class CropDataset(Dataset[Batch | AptosError]):
         rng = generator(Stream.DEGRADE, *draw.position)
         crops = np.stack([self._crop(row, rng) for row in draw.rows])
         targets = self.targets[draw.rows].numpy()
-        if self.painting:
+        if self.painted:
             rng = generator(Stream.PAINT, *draw.position)
-            crops, targets = paint(crops, targets, self.painting, rng, self.lesions)
+            crops, targets = paint(crops, targets, self.painted, rng, self.lesions)
         return Batch.of(crops, targets, draw.weights)
 
     def __getitem__(self, draw: Draw) -> Batch | AptosError:
@@ -133,6 +135,21 @@ def _started(loader: DataLoader[Any]) -> Iterator[Any]:
         return iter(loader)
     finally:
         sys.modules["__main__"] = script
+
+
+def _watched(batches: Iterator[Any], advice: str) -> Iterator[Any]:
+    """The same batches. If training has to wait long for them, the log says so once."""
+    yield next(batches)  # this one also waits for the workers to start
+    waited, watched = 0.0, 0.0
+    while watched < WATCH_SECONDS or waited < LONG_WAIT * watched:
+        if watched >= WATCH_SECONDS:
+            waited, watched = 0.0, 0.0
+        asked, batch = monotonic(), next(batches)
+        waited += monotonic() - asked
+        yield batch
+        watched += monotonic() - asked
+    logger.warning(f"Warning: training waits for the loader {waited / watched:.0%} of the time. To help it, {advice}.")
+    yield from batches
 
 
 def _row_weights(rows: pd.DataFrame, sampler: Sampler) -> np.ndarray | None:
@@ -192,7 +209,8 @@ class TrainingBatches:
 
     def stream(self, first_step: int, device: torch.device) -> Generator[Batch, None, None]:
         """Endless; close it to stop the workers."""
-        automatic = 0 if device.type == "cpu" else min(8, cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1)
+        cores = cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        automatic = 0 if device.type == "cpu" else min(8, cores - 1)
         workers, plugin = max(0, automatic) if self.workers is None else self.workers, None
         cut = CROPS[self.crops.cache.crop_spec.crop].cut
         if workers and is_own(cut) and multiprocessing.get_start_method() != "fork" and not (plugin := file_of(cut)):
@@ -207,7 +225,13 @@ class TrainingBatches:
             worker_init_fn=partial(_start_worker, plugin),
             generator=torch.Generator(),  # or starting it would draw from the stream that dropout uses
         )
-        for batch in _started(loader):
+        remedies = {
+            f"raise data.workers from {workers} to {(more := min(cores, 2 * workers or 2))}": more > workers,
+            "lower augmentation.degrade": self.crops.degraded,
+            "lower augmentation.lesions": self.crops.painted,
+            "put data.cache_dir on a faster disk": True,
+        }
+        for batch in _watched(_started(loader), ", or ".join(filter(remedies.get, remedies))):
             if isinstance(batch, AptosError):
                 raise batch
             yield batch

@@ -1,8 +1,6 @@
-"""Painting lesions and harmless artefacts onto training crops, so that a network learns to tell them apart.
+"""Painting lesions onto training crops.
 
-One clinic's photographs show few of the things that another camera adds: dust, glare, or a young retina's sheen. Those
-are painted without a change of grade. Painted lesions raise the grade of a photograph whose camera and quality stay the
-same, so that neither gives the grade away.
+They raise the grade of a photograph whose camera and quality stay the same, so that neither gives the grade away.
 
 The crops hold local contrast on grey, so paint is simply added. Colours are (red, green, blue) differences from grey,
 and lengths are in pixels of a crop whose side is `SIDE`.
@@ -14,14 +12,11 @@ from functools import cached_property
 import cv2
 import numpy as np
 
-from aptos.base.config import Augmentation
+from aptos.data_loader.artefacts import SIDE
 from aptos.data_loader.lesions import Lesions, vessel_depth
 from aptos.images.crops import GREY
 
-SIDE = 448
 PAINTED_GRADES = (0.3, 0.45, 0.25)  # how often lesions of grades 1, 2 and 3 are painted
-GLARE, DUST, SHEEN = 0.8, 1.0, 0.5  # how often each is painted, as a share of `augmentation.artefacts`
-LASHES = 0.4  # as a share of `augmentation.dirt`
 
 
 class Canvas:
@@ -56,11 +51,6 @@ class Canvas:
     def smooth_noise(self, cells: int, side: int) -> np.ndarray:
         coarse = self.rng.standard_normal((cells, cells), dtype=np.float32)
         return cv2.resize(coarse, (side, side), interpolation=cv2.INTER_CUBIC)
-
-    def shine(self, light: np.ndarray, colour: np.ndarray) -> None:
-        """Add an (S, S) pattern, less its local mean, which the crop would have taken away."""
-        light = light - cv2.blur(light, (self.side // 9,) * 2)
-        self.pixels += (light * self.retina)[..., None] * colour.astype(np.float32)
 
     def spot(self, place: np.ndarray, radius: float, colour: np.ndarray, edge: float = 2, ragged: bool = False) -> None:
         """An `edge` of 2 fades as a Gaussian does, and higher ones are sharper. A spot must fit into the crop."""
@@ -154,66 +144,6 @@ def paint_lesions(canvas: Canvas, grade: int, real: Lesions | None = None) -> No
                     _PAINTERS[kind](canvas)
 
 
-def paint_glare(canvas: Canvas) -> None:
-    """Groups of large bluish-white reflections, or now and then shadows, often near the middle."""
-    rng, side = canvas.rng, canvas.side
-    for _ in range(rng.integers(1, 4)):
-        centre = canvas.place() if rng.random() < 0.6 else rng.normal(side / 2, side / 20, 2)
-        radius = rng.uniform(5, 20)
-        colour = rng.uniform((0.5, 0.7, 0.9), (1, 1, 1.3)) * (1 if rng.random() < 0.8 else -0.4)
-        for _ in range(rng.integers(1, 5)):
-            place = rng.normal(centre, side / 25)
-            canvas.spot(place, radius * rng.uniform(0.7, 1.3), colour * rng.uniform(15, 70), edge=rng.uniform(2, 5))
-
-
-def paint_dust(canvas: Canvas) -> None:
-    """Round, soft shadows. Unlike blood, dust dims all colours by the same share, and so takes most from red."""
-    rng = canvas.rng
-    radius, colour = rng.uniform(2.5, 6), -rng.uniform((1.1, 1, 0.2), (2, 1, 0.9))
-    for _ in range(rng.integers(1, 14)):
-        canvas.spot(canvas.place(), radius * rng.uniform(0.7, 1.5), colour * rng.uniform(8, 36), edge=rng.uniform(2, 3))
-
-
-def paint_sheen(canvas: Canvas) -> None:
-    """The patchy white reflection that a young retina shows beside its large vessels."""
-    rng, side = canvas.rng, canvas.side
-    vessels = np.maximum(-cv2.GaussianBlur(canvas.pixels[..., 1], (0, 0), canvas.unit) - 8, 0)
-    near = cv2.GaussianBlur(vessels, (0, 0), 5 * canvas.unit)
-    patches = (1 + canvas.smooth_noise(6, side)) * (1 + canvas.smooth_noise(50, side) / 2)
-    sheen = (3 * patches * near / (near.max() + 1e-3) - 0.5).clip(0, 1.3) * (1 - vessels / 6).clip(0, 1)
-    canvas.shine(sheen, rng.uniform(25, 80) * rng.uniform((0.6, 1, 0.8), (1, 1, 1.2)))
-
-
-def _direction(angle: float) -> np.ndarray:
-    return np.array([np.cos(angle), np.sin(angle)])
-
-
-def paint_dirt(canvas: Canvas) -> None:
-    """Specks on the lens, lit by the flash and far out of focus: discs of one size, which the rim squeezes."""
-    rng, light = canvas.rng, np.zeros(canvas.retina.shape, np.float32)
-    width, towards, spread = rng.uniform(8, 22) * canvas.unit, rng.uniform(0, 2 * np.pi), rng.uniform(0.3, 1.5)
-    faint = rng.uniform(4, rng.uniform(15, 50), rng.integers(20, 160) * (rng.random() < 0.6))
-    for strength in sorted([*faint, *rng.uniform(35, 170, rng.integers(1, 12))]):
-        angle, distance, own = rng.normal(towards, spread), rng.random() ** 0.35, width * rng.uniform(0.7, 1.2)
-        centre = canvas.side * (0.5 + 0.54 * distance * _direction(angle))
-        shape = tuple(centre), (own * (1 - 0.55 * distance**4), own), np.degrees(angle)
-        cv2.ellipse(light, shape, (float(strength),), cv2.FILLED)
-    light = cv2.GaussianBlur(light, (0, 0), rng.uniform(0.8, 2) * canvas.unit)
-    canvas.shine(light, rng.uniform((0.85, 0.9, 0.75), (1.15, 1, 1.15)))
-
-
-def paint_lashes(canvas: Canvas) -> None:
-    """Blurred streaks, light or dark, that reach in from one side."""
-    rng, light = canvas.rng, np.zeros(canvas.retina.shape, np.float32)
-    towards = rng.uniform(0, 2 * np.pi)
-    for _ in range(rng.integers(2, 16)):
-        root = canvas.side * (0.5 + 0.56 * _direction(rng.normal(towards, 0.4)))
-        tip = root - canvas.side * rng.uniform(0.1, 0.45) * _direction(rng.normal(towards, 0.25))
-        width = max(1, round(rng.uniform(4, 12) * canvas.unit))
-        cv2.line(light, root.astype(int), tip.astype(int), (rng.uniform(-35, 50),), width)
-    canvas.shine(cv2.GaussianBlur(light, (0, 0), rng.uniform(2, 4) * canvas.unit), np.ones(3))
-
-
 def _grades_to_paint(targets: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
     """For each photograph a grade above its target, or 0 for none.
 
@@ -230,26 +160,14 @@ def _grades_to_paint(targets: np.ndarray, share: float, rng: np.random.Generator
 def paint(
     crops: np.ndarray,
     targets: np.ndarray,
-    settings: Augmentation,
+    share: float,
     rng: np.random.Generator,
     real: Lesions | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Painted copies of (B, S, S, 3) uint8 RGB crops, and their (B,) targets."""
-    crops, grades = crops.copy(), _grades_to_paint(targets, settings.lesions, rng)
-    chances = {
-        paint_glare: GLARE * settings.artefacts,
-        paint_dust: DUST * settings.artefacts,
-        paint_sheen: SHEEN * settings.artefacts,
-        paint_dirt: settings.dirt,
-        paint_lashes: LASHES * settings.dirt,
-    }
-    for crop, grade in zip(crops, grades, strict=True):
-        artefacts = [kind for kind, chance in chances.items() if chance and rng.random() < chance]
-        if grade or artefacts:
-            canvas = Canvas(crop, rng)
-            if grade:
-                paint_lesions(canvas, grade, real)
-            for artefact in artefacts:
-                artefact(canvas)
-            crop[:] = canvas.crop()
+    """Painted copies of (B, S, S, 3) uint8 RGB crops, and their (B,) targets. `share` is `augmentation.lesions`."""
+    crops, grades = crops.copy(), _grades_to_paint(targets, share, rng)
+    for row in np.flatnonzero(grades):
+        canvas = Canvas(crops[row], rng)
+        paint_lesions(canvas, grades[row], real)
+        crops[row] = canvas.crop()
     return crops, np.where(grades > 0, grades, targets).astype(targets.dtype)

@@ -75,10 +75,8 @@ def preview(
     for line in range(1, AUGMENTED_ROWS + 1):
         partners, weights = mixup.draw(chosen, rng) if mixup else ([], None)
         crops = np.stack([crop(row, settings.augmentation.degrade) for row in chosen + partners])
-        if settings.augmentation.paints:
-            crops, _ = paint(
-                crops, rows["diagnosis"].to_numpy()[chosen + partners], settings.augmentation, rng, lesions
-            )
+        if share := settings.augmentation.lesions:
+            crops, _ = paint(crops, rows["diagnosis"].to_numpy()[chosen + partners], share, rng, lesions)
         batch = torch.from_numpy(crops).permute(0, 3, 1, 2) / 255
         batch = augment(batch, settings.augmentation, rng, background, fill, Recipe.of(settings).transforms)
         if weights is not None:

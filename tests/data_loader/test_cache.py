@@ -1,10 +1,12 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
-from helpers import eye, read_csv, save_image, source, spoil, tiny_config
+from helpers import eye, read_csv, save_image, source, spoil, tiny_config, write_yaml
 
 from aptos import AptosError, main
 from aptos.base.preprocessing import CropSpec
@@ -120,3 +122,8 @@ def test_preparing_one_config_leaves_the_crops_of_an_unplugged_disk_alone(own_da
     first = prepare(own_dataset)
     own_dataset.rename("unplugged")
     assert first < prepare(dataset)
+
+
+def test_prepare_needs_no_torch(dataset):
+    code = "import sys, aptos.main; aptos.main.prepare(sys.argv[1]); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, write_yaml(tiny_config(dataset))], check=True)

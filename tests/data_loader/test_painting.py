@@ -1,11 +1,14 @@
 import cv2
 import numpy as np
 import pytest
+import torch
 from helpers import tiny_config
 
 from aptos import main
 from aptos.base.config import Augmentation
-from aptos.data_loader.painting import Canvas, paint, paint_dust, paint_lesions
+from aptos.data_loader.artefacts import Painter, paint_artefacts
+from aptos.data_loader.augmentation import augment
+from aptos.data_loader.painting import paint
 
 
 def retina(side=224):
@@ -13,9 +16,15 @@ def retina(side=224):
     return cv2.circle(np.full((side, side, 3), 128, np.uint8), (side // 2,) * 2, side * 2 // 5, (129,) * 3, cv2.FILLED)
 
 
-def painted(targets, seed=0, crop=None, **settings):
+def painted(targets, seed=0, crop=None, lesions=0):
     crops = np.stack([retina() if crop is None else crop] * len(targets))
-    return paint(crops, np.array(targets, np.float32), Augmentation(**settings), np.random.default_rng(seed))
+    return paint(crops, np.array(targets, np.float32), lesions, np.random.default_rng(seed))
+
+
+def with_artefacts(crop, number, **settings):
+    images = torch.from_numpy(np.stack([crop] * number)).permute(0, 3, 1, 2).contiguous() / 255 - 128 / 255
+    paint_artefacts(images, Augmentation(**settings), np.random.default_rng(0))
+    return (255 * images + 128).round().permute(0, 2, 3, 1).numpy()
 
 
 def changed(crops):
@@ -42,24 +51,50 @@ def test_every_batch_has_about_the_same_mean_grade():
 
 
 @pytest.mark.parametrize("kind", ["artefacts", "dirt"])
-def test_artefacts_keep_the_target_and_the_surround(kind):
-    crops, targets = painted([0, 2] * 6, **{kind: 1})
-    assert targets.tolist() == [0, 2] * 6
+def test_artefacts_keep_to_the_retina(kind):
+    crops = with_artefacts(retina(), 12, **{kind: 1})
     assert np.count_nonzero(changed(crops)) >= (12 if kind == "artefacts" else 9)  # dirt may miss a small retina
     assert (crops[:, retina()[..., 0] == 128] == 128).all()
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_blood_takes_most_from_green_and_dust_from_red(seed):
-    blood, dust = (Canvas(retina(), np.random.default_rng(seed)) for _ in range(2))
-    paint_lesions(blood, 1)
-    paint_dust(dust)
-    assert [canvas.pixels.sum(axis=(0, 1)).argmin() for canvas in (blood, dust)] == [1, 0]
+@pytest.mark.parametrize("kind", ["glare", "dust", "sheen", "dirt", "lashes"])
+def test_only_the_chosen_photographs_are_painted_and_each_in_its_own_way(kind):
+    vessel = torch.zeros(3, 128, 128).index_fill_(1, torch.tensor([63, 64]), -0.2)
+    images = vessel.repeat(5, 1, 1, 1)
+    getattr(Painter(images, np.random.default_rng(0)), kind)(np.array([1, 2, 4]))
+    assert [not torch.equal(image, vessel) for image in images] == [False, True, True, False, True]
+    assert len(images.unique(dim=0)) == 4
+
+
+def test_specks_and_their_blur_are_as_opencv_draws_them():
+    painter, expected = Painter(torch.zeros(1, 3, 448, 448), None), np.zeros((2, 448, 448), np.float32)
+    planes, levels, angles = np.array([1, 0, 1]), np.array([90.0, 50, -30]), np.array([0.5, 2, 1])
+    places, widths = np.array([[200.3, 100], [2, 445], [205, 110]]), np.array([[20.0, 40], [30, 15], [25, 25]])
+    for plane, place, width, angle, level in zip(planes, places, widths, angles, levels, strict=True):
+        cv2.ellipse(expected[plane], (place[::-1], width, np.degrees(angle)), (level,), cv2.FILLED)
+    found = painter._blur(painter._ellipses(planes, places, widths, angles, levels), sigmas := np.array([1.0, 3]))
+    for plane, drawn, sigma in zip(found.numpy(), expected, sigmas, strict=True):
+        assert np.abs(plane - cv2.GaussianBlur(drawn, (0, 0), sigma)).sum() < 0.07 * np.abs(drawn).sum()
+
+
+def test_blood_takes_most_from_green_and_dust_from_red():
+    Painter(dust := torch.zeros(4, 3, 224, 224), np.random.default_rng(0)).dust(np.arange(4))
+    blood = painted([0] * 4, lesions=1)[0].astype(int) - retina()
+    assert dust.sum(dim=(2, 3)).argmin(dim=1).tolist() == [0] * 4
+    assert blood.clip(max=0).sum(axis=(1, 2)).argmin(axis=1).tolist() == [1] * 4
+
+
+def test_augmenting_reads_nothing_back_from_the_device():
+    """A tensor on `meta` has no values, so whatever would make Python wait for a card fails there."""
+    settings = Augmentation(artefacts=1, dirt=1, sharpness=1, noise=0.1, field=0.1, tint=0.1, erase=0.5)
+    images = torch.empty(8, 3, 64, 64, device="meta")
+    assert augment(images, settings, np.random.default_rng(0), 0.5, images[:1, :, :1, :1]).shape == images.shape
 
 
 @pytest.mark.parametrize("crop", [retina(32), np.full((64, 64, 3), 128, np.uint8)], ids=["tiny", "blank"])
 def test_odd_crops_can_be_painted(crop):
-    assert painted([0] * 8, crop=crop, lesions=1, artefacts=1, dirt=1)[0].shape == (8, *crop.shape)
+    assert painted([0] * 8, crop=crop, lesions=1)[0].shape == (8, *crop.shape)
+    assert np.isfinite(with_artefacts(crop, 8, artefacts=1, dirt=1)).all()
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import torch
 from helpers import tiny_config
 
 from aptos import main
-from aptos.data_loader.batches import TrainingBatches
+from aptos.data_loader.batches import CropDataset, TrainingBatches
 from aptos.data_loader.mixup import Mixup, blend
 from aptos.data_loader.sampler import BatchSampler, camera_weights, class_counts
 from aptos.utils.distributed import ProcessGroup
@@ -117,3 +117,19 @@ def test_no_grade_is_starved_by_rounding(size):
     counts = class_counts([1434, 300, 808, 154, 234], 1, size)
     assert counts.sum() == size
     assert counts.min() >= max(1, size // 5 - (size >= 20))
+
+
+@pytest.mark.parametrize(("loading", "warnings"), [(0.5, 0), (3, 1)])
+def test_the_log_says_once_that_training_waits_for_the_loader(dataset, monkeypatch, caplog, loading, warnings):
+    config = main.load_config(tiny_config(dataset, {"augmentation.degrade": 0.01}))
+    seconds, load = [], CropDataset.load
+    monkeypatch.setattr("aptos.data_loader.batches.monotonic", lambda: sum(seconds))
+    monkeypatch.setattr("aptos.data_loader.batches.cpu_count", lambda: 4)
+    monkeypatch.setattr(CropDataset, "load", lambda *args: seconds.append(loading) or load(*args))
+    stream = TrainingBatches(main.prepare(config), config, 0, ProcessGroup()).stream(0, torch.device("cpu"))
+    for _ in range(12):
+        next(stream)
+        seconds.append(7)
+    assert caplog.text.count("waits for the loader") == warnings
+    advice = "30% of the time. To help it, raise data.workers from 0 to 2, or lower augmentation.degrade, or put"
+    assert caplog.text.count(advice) == warnings
