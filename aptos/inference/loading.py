@@ -25,7 +25,7 @@ from aptos.inference.run_folds import check_folds
 from aptos.inference.scorer import Scorer
 from aptos.metrics.calibration import mean_calibration
 from aptos.model.hub import hub_folder, is_on_hub
-from aptos.model.onnx_file import has_onnx, is_exported, read_export
+from aptos.model.onnx_file import has_onnx, is_exported, needs_weights, read_export
 from aptos.utils.errors import AptosError
 
 logger = logging.getLogger(__name__)
@@ -106,10 +106,12 @@ def _member(options: LoadOptions, file: Path) -> Member:
 
 
 def _load_exported(path: Path, options: LoadOptions) -> Scorer:
-    if not options.suit_onnx or options.runtime == "torch":
+    if options.runtime == "torch":
+        raise needs_weights(path)
+    if not options.suit_onnx:
         raise AptosError(
-            f"{path}: an exported model runs on the CPU, as it was exported. Leave out --device, --precision and "
-            "--runtime, or name the model that it was exported from."
+            f"{path}: an exported model runs on the CPU, as it was exported. Leave out --device and --precision, or "
+            "name the model that it was exported from."
         )
     manifest, graph = read_export(path)
     sizes = {entry.description.crop_spec.img_size for entry in manifest.members}

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import math
+import runpy
 from collections.abc import Iterator
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,7 +17,7 @@ from aptos.base.grades import CutPoints
 from aptos.base.schema import Positive, StrictModel, validate
 from aptos.metrics.calibration import Calibration
 from aptos.model.description import MODEL_VERSION, ModelDescription
-from aptos.utils.errors import AptosError, first_line
+from aptos.utils.errors import AptosError
 from aptos.utils.files import check_version
 
 if TYPE_CHECKING:
@@ -63,15 +66,16 @@ def has_onnx() -> bool:
 
 
 def require_onnx(where: object) -> None:
-    """Import the extra, or say how to get it."""
-    try:
-        import onnx  # noqa: F401
-        import onnxruntime  # noqa: F401
-    except ImportError as error:
-        raise AptosError(
-            f"{where}: this needs onnx and onnxruntime ({first_line(error)}). "
-            "In the clone of aptos, run: pip install '.[onnx]'"
-        ) from error
+    if not has_onnx():
+        raise AptosError(f"{where}: this needs onnx and onnxruntime. In the clone of aptos, run: pip install '.[onnx]'")
+
+
+@cache
+def _messages() -> dict[str, Any]:
+    """ONNX's protocol buffers alone. Importing all of `onnx` would nearly double the time for one photograph."""
+    package = find_spec("onnx")
+    assert package and package.origin
+    return runpy.run_path(str(Path(package.origin).with_name("onnx_ml_pb2.py")))
 
 
 def _outside_references(message: Any) -> Iterator[str]:
@@ -115,28 +119,25 @@ def describe(graph: "ModelProto", manifest: ExportManifest) -> None:
 
 
 def _damage(graph: "ModelProto") -> str | None:
-    from onnx import TensorProto, numpy_helper
-
     if any(entry.key == CHECKSUM_KEY and entry.value != _graph_checksum(graph) for entry in graph.metadata_props):
         return "its graph does not match its checksum"
     for tensor in graph.graph.initializer:
-        if tensor.data_type == TensorProto.FLOAT and tensor.dims:
-            try:
-                if not (numpy_helper.to_array(tensor) < np.inf).all():  # an attention mask may hold minus infinity
-                    return f"the weights {tensor.name!r} are not finite"
-            except ValueError:
+        if tensor.data_type == tensor.FLOAT and tensor.dims:
+            stored = tensor.raw_data or np.array(tensor.float_data, "<f4").tobytes()
+            if len(stored) != 4 * math.prod(tensor.dims):
                 return f"the weights {tensor.name!r} are incomplete"
+            if not (np.frombuffer(stored, "<f4") < np.inf).all():  # an attention mask may hold minus infinity
+                return f"the weights {tensor.name!r} are not finite"
     return None
 
 
 def read_export(path: Path) -> tuple[ExportManifest, "ModelProto"]:
     """The manifest and the graph, which is known to be complete in itself."""
     require_onnx(path)
-    import onnx
     from google.protobuf.message import DecodeError
 
     try:
-        graph = onnx.load_model_from_string(path.read_bytes())
+        graph = _messages()["ModelProto"].FromString(path.read_bytes())
     except OSError as error:
         raise AptosError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
     except DecodeError as error:

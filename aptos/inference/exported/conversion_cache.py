@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import json
 import os
 import platform
 import zipfile
@@ -39,11 +38,12 @@ def read_conversion(path: Path) -> tuple[bytes, ExportedEntry] | None:
 
 def keep_conversion(path: Path, graph: bytes, entry: ExportedEntry) -> None:
     """Those that were used longest ago make room. A cache that cannot be written is done without."""
-    stored, packed = entry.model_dump(mode="json"), io.BytesIO()
-    stored["description"]["trained_on"] = entry.description.trained_on  # which no file that is shared may hold
+    if entry.description.trained_on is not None:  # an old file's hashes of ids are never written again
+        return
+    packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         archive.writestr("graph.onnx", graph)
-        archive.writestr("entry.json", json.dumps(stored))
+        archive.writestr("entry.json", entry.model_dump_json())
     with suppress(OSError, AptosError):
         with atomic_file(path, durable=False) as file:
             file.write(packed.getbuffer())
