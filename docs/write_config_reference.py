@@ -3,7 +3,7 @@
 import ast
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -67,12 +67,18 @@ def table(title: str, schema: type[StrictModel]) -> str:
     return "\n".join([f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows(schema), ""])
 
 
-def registry(title: str, parts: dict[str, Any]) -> str:
-    lines = [f"## {title}\n", "| `type` | What it is | `args`, with their defaults |", "|---|---|---|"]
+def registry(title: str, parts: dict[str, Any], shared: Sequence[str] = ()) -> str:
+    """The `shared` settings are the same for all parts, and are described once."""
+    first = next(iter(parts.values()))
+    lines = [f"## {title}\n"]
+    lines += [f"All take `{key}` ({default(first.model_fields[key])}): {meaning(first, key)}\n" for key in shared]
+    lines += ["| `type` | What it is | `args`, with their defaults |", "|---|---|---|"]
     for name, part in parts.items():
         head = f" Head: `{part.head}`." if hasattr(part, "head") else ""
         args = "<br>".join(
-            f"`{key}` ({default(field)}): {meaning(part, key)}" for key, field in part.model_fields.items()
+            f"`{key}` ({default(field)}): {meaning(part, key)}"
+            for key, field in part.model_fields.items()
+            if key not in shared
         )
         lines.append(f"| `{name}` | {part.__doc__}{head} | {args} |")
     return "\n".join([*lines, ""])
@@ -92,7 +98,8 @@ def adaptation() -> str:
 
 def page() -> str:
     tables = [table("Keys", Config), table("A source in `data.train`", Source)]
-    parts = [registry("Losses", LOSSES), registry("Optimisers", OPTIMIZERS), registry("Schedules", SCHEDULES)]
+    optimizers = registry("Optimisers", OPTIMIZERS, ["filter_bias_and_bn", "layer_decay"])
+    parts = [registry("Losses", LOSSES), optimizers, registry("Schedules", SCHEDULES)]
     parts += [registry("Augmentations", TRANSFORMS), registry("Callbacks", CALLBACKS)]
     return "\n".join([INTRODUCTION, *tables, *parts, table("A group in an ensemble file", Group), adaptation()])
 

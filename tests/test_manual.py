@@ -16,13 +16,17 @@ import matplotlib.pyplot as plt
 import nbformat
 import pandas as pd
 import pytest
+import timm
 import yaml
 from click.testing import CliRunner
-from helpers import ROOT, TINY
+from helpers import ROOT, TINY, make_dataset, read_csv
 from kaggle_helpers import site  # noqa: F401
 from matplotlib.figure import Figure
 
-import aptos.main.configs  # noqa: F401  (before `small` replaces a function that it imports)
+# Before `small` replaces a function that they import.
+import aptos.main.configs
+import aptos.main.preparation
+import aptos.trainer.starting
 from aptos.cli import cli
 from aptos.trainer.config_loading import read_config
 
@@ -93,6 +97,12 @@ def follow(name, monkeypatch):
             exec(text, {})
 
 
+def code_cells(path):
+    cells = nbformat.read(path, as_version=4).cells
+    assert not any(cell.get("outputs") for cell in cells), "clear the outputs: they may hold real photographs"
+    return [cell.source for cell in cells if cell.cell_type == "code"]
+
+
 def run_cell(source, names):
     """Returns the value that Jupyter would show under the cell."""
     tree = ast.parse(source.removeprefix("%matplotlib inline\n"))
@@ -153,17 +163,76 @@ def test_a_new_clinic(first_model, monkeypatch):
     assert Path("validation.html").is_file() and Path("saved/tuned/fold-0/model.safetensors").is_file()
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebook/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebook/[!5]*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_draws(path, first_model):
     """In this process, because a Jupyter kernel would spend most of its time importing torch."""
-    notebook = nbformat.read(path, as_version=4)
-    assert not any(cell.get("outputs") for cell in notebook.cells), "clear the outputs: they may hold real photographs"
     names = {}
     plt.close("all")
     with chdir(first_model):
-        shown = [run_cell(cell.source, names) for cell in notebook.cells if cell.cell_type == "code"]
+        shown = [run_cell(cell, names) for cell in code_cells(path)]
         assert eval(NOTEBOOKS[path.stem], names)
     assert plt.get_fignums() or any(isinstance(value, Figure) for value in shown)
+
+
+def test_the_kaggle_notebook_goes_on_from_the_last_ones_output(own_dataset, tmp_path, monkeypatch, forks):
+    """With two cards and no time, then with one, and with the inputs in Kaggle's other layout."""
+    setup, *rest = code_cells(ROOT / "notebook/5-kaggle.ipynb")
+    monkeypatch.setattr("aptos.main.configs.training_time_text", lambda *_: "")
+
+    def session(root, cards, hours):
+        for name in ("working", "tmp"):
+            (root / name).mkdir()
+        monkeypatch.setenv("KAGGLE_INPUT_DIR", str(root / "input"))
+        monkeypatch.setattr("tempfile.tempdir", str(root / "tmp"))
+        monkeypatch.setattr("torch.cuda.device_count", lambda: cards)
+        monkeypatch.chdir(root / "working")
+        exec("\n".join([setup, f"HOURS = {hours}", *rest]), names := {})
+        return names["run"]
+
+    def inputs():
+        return {path: path.is_file() and path.read_bytes() for path in (second / "input").rglob("*")}
+
+    first, second = tmp_path / "first", tmp_path / "second"
+    shutil.copytree(own_dataset, first / "input/aptos2019-blindness-detection")
+    assert not session(first, cards=2, hours=1e-9).is_finished
+    assert "[fold-" in Path("run/train.log").read_text()
+    assert sorted(path.name for path in Path().iterdir()) == ["config.yml", "run"]
+
+    shutil.copytree(own_dataset, second / "input/competitions/aptos2019-blindness-detection")
+    shutil.copytree(first / "working", second / "input/notebooks/someone/earlier")
+    shutil.rmtree(first)
+    for path in inputs():
+        path.chmod(path.stat().st_mode & 0o555)
+    before = inputs()
+    run = session(second, cards=1, hours=11)
+    assert run.finished_folds == [0, 1, 2, 3, 4] and run.metrics["n"] == 24
+    assert "Continuing from step 1" in Path("run/train.log").read_text()
+    assert inputs() == before
+    assert all(path.stat().st_mode & 0o200 for path in Path("run").rglob("*"))
+
+
+def test_the_winners_recipe(own_dataset, forks):
+    init, download, *commands = blocks(ROOT / "docs/recipe.md")[0][1].splitlines()
+    raw = Path(shutil.copytree(own_dataset, "data/raw"))
+    (make_dataset(Path("test"), 8, seed=6) / "train_images").rename(raw / "test_images")
+    run_line(init)
+    text = Path("gold.yml").read_text()
+    assert re.findall(r"^#   (.*)", text, re.MULTILINE) == [download, *commands]
+    assert set(re.findall(r"tf_\S+", text)) <= set(timm.list_pretrained())
+
+    # In place of the download, whose layout the silver recipe uses too.
+    for seed, source in enumerate(read_config(ROOT / "experiments/silver/pretrain.yml").data.train, 7):
+        if source.use == "train":
+            made = make_dataset(Path(f"made-{seed}"), 5, seed)
+            shutil.copytree(made / "train_images", source.images)
+            read_csv(made / "train.csv").set_axis(["image", "level"], axis=1).to_csv(source.labels, index=False)
+    printed = "".join(map(run_line, commands))
+
+    trained_on = aptos.main.continue_run("saved/b4-pseudo").photographs
+    assert trained_on["use"].value_counts().to_dict() == {"both": 24, "train": 10 + 8}
+    assert (trained_on["target"] % 1 > 0).sum() == 8
+    assert "starting weights were trained on" not in printed and "agrees with `aptos predict`" in printed
+    assert aptos.load("upload/entry/dataset").weights.tolist() == pytest.approx([1 / 8] * 8)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

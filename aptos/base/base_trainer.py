@@ -58,6 +58,7 @@ class BaseTrainer(ABC):
         self.callbacks = dict(enumerate(callbacks))  # by their place in the list, and only those of this process
         if not process_group.is_rank_zero:
             self.callbacks = {place: one for place, one in self.callbacks.items() if one.every_process}
+        self.deadline = math.inf  # by `time.time()`; the first step that ends after it is saved, and is the last
         self.step = 0
         self.history: list[Figures] = []
         self._seconds = 0.0  # spent on this epoch before the last save
@@ -117,7 +118,8 @@ class BaseTrainer(ABC):
 
     def _save_if_due(self, stop: Event) -> None:
         overdue = time.monotonic() - self._saved_at >= 60 * self.settings.save_minutes
-        stopping, overdue = self.process_group.all_reduce(torch.tensor([int(stop.is_set()), int(overdue)])).tolist()
+        stopping = stop.is_set() or time.time() >= self.deadline
+        stopping, overdue = self.process_group.all_reduce(torch.tensor([int(stopping), int(overdue)])).tolist()
         if stopping or overdue:
             self.save()
         if stopping:

@@ -259,8 +259,10 @@ class Training(StrictModel):
     """`fit`: use cut points fitted on the held-out scores, if they beat rounding on others."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto`: bf16 on a CUDA card that has it, fp16 on an older one, fp32 elsewhere."""
-    compile: bool | Literal["auto"] = "auto"
+    compile: bool | Literal["auto"] = False
     """`true` uses `torch.compile`, which takes minutes to start. `auto` does so on CUDA from 10,000 batches."""
+    max_hours: Positive | None = None
+    """Save and stop this long after the run was started or continued, so that `--continue` can go on later."""
     save_period: Count | None = None
     """Also keep a model file of every so-many-th epoch."""
     save_minutes: NonNegative = 5
@@ -296,7 +298,7 @@ class Config(StrictModel):
     loss: Component | None = None
     """By default the one that suits the head."""
     optimizer: Component = Component(type="adamw")
-    """The optimiser."""
+    """One of the [optimisers](#optimisers) below, or any other of timm's by its name."""
     lr_scheduler: Component = Component(type="flat_cosine")
     """The learning-rate schedule."""
     loss_optimizer: Component | None = None

@@ -57,6 +57,9 @@ class RunRecord(StrictModel):
     def _is_whole(cls, config: dict[str, Any]) -> dict[str, Any]:
         if not {"name", "arch", "data"} <= config.keys():
             raise ValueError("is damaged. Restore the file from a copy")
+        for part in map(config.get, ("optimizer", "loss_optimizer")):
+            if isinstance(part, dict) and isinstance(part.get("args"), dict):
+                part["args"].setdefault("filter_bias_and_bn", False)  # a run without the key decayed every parameter
         return config
 
 
@@ -167,6 +170,11 @@ class Run:
     @property
     def finished_folds(self) -> list[int]:
         return [number for number in self.begun_folds if self.fold(number).model.exists()]
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether all the folds that were asked for are trained. `training.max_hours` may stop a run before that."""
+        return set(self.record.folds) <= set(self.finished_folds)
 
     @property
     def divergence(self) -> str:

@@ -30,11 +30,12 @@ from aptos.cli.options import (
     type=choice("laptop", "gpu", "competition"),
     default="laptop",
     show_default=True,
-    help="The recipe. laptop suits a CPU, gpu suits one graphics card and one night, and competition trains several "
-    "networks after pretraining on the 2015 set.",
+    help="The recipe. laptop suits a CPU, gpu suits one graphics card and one night, and competition follows the "
+    "winner of APTOS 2019, which takes days on a GPU.",
 )
 @click.option("-o", "--out", type=PATH, default="config.yml", show_default=True, help="The config to write.")
 @click.option("--clinic", metavar="NAME", help="Name the clinic that took the photographs, if you will add others.")
+@click.option("--fold-column", metavar="NAME", help="The header of a column of your own folds, numbered from 0.")
 @grades_option
 @referable_option
 @overwrite_option
@@ -47,12 +48,13 @@ def init(labels: Path | None, images: Path, preset: str, out: Path, columns: dic
     """
     from aptos import main
     from aptos.base.columns import Columns
-    from aptos.trainer.presets import stage_files
+    from aptos.trainer.presets import preset_files
 
+    columns["fold_column"] = options.pop("fold_column")
     number = main.init(labels or images, images, out, preset=preset, columns=Columns(**columns), **options)
-    files = [str(file) for file in stage_files(out, preset)]
+    files = [str(file) for file in preset_files(out, preset).values()]
     step = f"the commands at the top of {out}" if len(files) > 1 else f"aptos train -c {shlex.quote(str(out))}"
-    click.echo(f"Wrote {' and '.join(files)} for {number:,} photographs. Next: {step}")
+    click.echo(f"Wrote {', '.join(files)} for {number:,} photographs. Next: {step}")
 
 
 @click.command()

@@ -47,14 +47,14 @@ jobs_option = click.option(
     type=click.IntRange(1),
     default=1,
     show_default=True,
-    help="How many folds to train at a time. On a CPU that is a little quicker, but each needs its own memory.",
+    help="How many folds to train at a time. Each needs its own memory, and takes its own GPU if one is free.",
 )
 
 
 def _print(run: "Run") -> None:
     from aptos.reporting.text import figures_text
 
-    if shows_progress():
+    if shows_progress() and run.is_finished:
         held_out = (run.path / "metrics.json").exists()
         click.echo(f"\n{figures_text(run.metrics) if held_out else 'Nothing was held out, so there is no score.'}\n")
         if held_out and run.metrics.get("fold_by") == "clinic":
@@ -92,7 +92,7 @@ def _print(run: "Run") -> None:
     "interrupted",
     type=PATH,
     metavar="RUN",
-    help="Continue this run from where it stopped. With --fold, add folds to it.",
+    help="Continue this run from where it stopped. With --fold, add folds to it. With -o, go on in a copy.",
 )
 @jobs_option
 @set_option
@@ -113,10 +113,8 @@ def train(
 
     The photographs are split into parts, called folds. A model trains on all but one, which is held out to score it.
     """
-    if interrupted and (out or start or overwrite or len(configs) > 1):
-        raise click.UsageError(
-            "--continue goes on in the run's own folder. Leave out -o, -r, --overwrite and further -c."
-        )
+    if interrupted and (start or overwrite or len(configs) > 1):
+        raise click.UsageError("--continue goes on with one run as it began. Leave out -r, --overwrite and further -c.")
     if out and len(configs) > 1:
         raise click.UsageError("-o names one folder, but there are several configs. Leave it out.")
     overrides = with_device(overrides, device)
@@ -124,7 +122,7 @@ def train(
 
     if interrupted:
         given = next(iter(configs), None)
-        _print(main.continue_run(interrupted, fold=fold, config=given, overrides=overrides, jobs=jobs))
+        _print(main.continue_run(interrupted, out, fold=fold, config=given, overrides=overrides, jobs=jobs))
         return
     if not configs:
         _print(main.train(None, out, fold=fold or 0, overrides=overrides, start=start, overwrite=overwrite, jobs=jobs))

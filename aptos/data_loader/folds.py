@@ -11,7 +11,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 
 from aptos.base.config import Data
 from aptos.images.duplicates import connected_groups, equal_pairs
-from aptos.utils.errors import AptosError, pluralize
+from aptos.utils.errors import AptosError, bullets, pluralize
 
 logger = logging.getLogger(__name__)
 
@@ -99,11 +99,13 @@ def check_own_folds(rows: pd.DataFrame, data: Data) -> None:
 
 
 def _report_crossing(rows: pd.DataFrame, folds: np.ndarray) -> None:
-    crossing = rows["id_code"][pd.Series(folds, rows.index).groupby(rows["group"]).transform("nunique") > 1]
+    rows = rows.assign(fold=folds, line=rows["id_code"] + " in fold " + folds.astype(str))
+    crossing = rows[rows.groupby("group")["fold"].transform("nunique") > 1]
     if len(crossing):
+        lines = crossing.groupby("group")["line"].agg(", ".join).tolist()
         logger.warning(
             f"Warning: `fold_column` parts {pluralize(len(crossing), 'photograph')} from their patient or their "
-            f"duplicates (first: {crossing.iloc[0]}). While one of them is held out, the others are not trained on."
+            f"duplicates. While one of them is held out, the others are not trained on:\n{bullets(lines, most=10)}"
         )
 
 

@@ -123,7 +123,6 @@ def scan_sources(data: Data) -> tuple[pd.DataFrame, list[str], list[str]]:
     parts = [table.assign(origin=_origin(source, data)) for table, source in zip(tables, data.train, strict=True)]
     rows = _told_apart(pd.concat(parts, ignore_index=True))
     rows = rows.assign(late=rows["use"] == "train").sort_values(["late", "id_code"], ignore_index=True)
-    check_own_folds(rows, data)
     bad_rows = [line for lines in problems for line in lines] + _repeated(rows)
     return rows.drop(columns="late"), bad_rows, [line for lines in missing for line in lines]
 
@@ -141,6 +140,7 @@ def prepare_rows(data: Data) -> pd.DataFrame:
     `digest`, `camera`, `group` and `fold`.
     """
     rows, bad_rows, missing = scan_sources(data)
+    check_own_folds(rows, data)
     cache = Cache(data.cache_dir, data.crop_spec)
 
     def prepare(item: tuple[Path, bool]) -> Facts | str:

@@ -227,6 +227,8 @@ def translate(tree: Mapping[str, Any], where: object, overrides: Mapping[str, An
     old = validate(_Config, tree, where)
     loader = resolve(_LOADERS, old.data_loader, "data_loader", where)
     optimizers = _parts(old.optimizer, "optimizer", where)
+    for optimizer in optimizers.values():
+        optimizer["args"].setdefault("filter_bias_and_bn", False)  # 2019 decayed every parameter
     folder, from_png = Path(loader.data_dir), old.data_loader.type.lower() == "pngdataloader"
     if "data.crop" not in overrides:
         logger.warning(

@@ -25,7 +25,8 @@ def train(
 
     `start` fine-tunes: it gives the weights, and also the config if there is none. `overrides` are as for `--set`.
     `jobs` folds train at a time, each in a process of its own with a share of the cores. With `overwrite`, an
-    earlier run in `out` is replaced only when the new one has finished.
+    earlier run in `out` is replaced only when the new one has finished. If `training.max_hours` stops the run, its
+    `is_finished` is false. In a config that is a mapping, and in `overrides`, a source's `labels` may be a DataFrame.
     """
     start = None if start is None else Path(start).absolute()
     if config is None:
@@ -37,11 +38,15 @@ def train(
 
 def continue_run(
     run: PathLike,
+    out: PathLike | None = None,
     *,
     fold: Folds | None = None,
     config: ConfigLike | None = None,
     overrides: Overrides = (),
     jobs: int = 1,
 ) -> Run:
-    """Go on with an interrupted run exactly where it was saved. `fold` adds further folds to it."""
-    return continued_job(Run(run), fold, config, overrides, jobs).complete()
+    """Go on with an interrupted run exactly where it was saved. `fold` adds further folds to it.
+
+    With `out`, it goes on in a copy there, and `run` is only read.
+    """
+    return continued_job(Run(run), fold, config, overrides, jobs, out).complete()

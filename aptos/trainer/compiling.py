@@ -31,6 +31,7 @@ class CompiledForward:
 
     def __init__(self, network: Grader) -> None:
         self.network, self.failed = network, False
+        logger.info("Using torch.compile, so the first step at the full image size may take minutes.")
         self._compiled = torch.compile(network.forward, dynamic=False)
 
     def __call__(self, images: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from aptos.base.registry import look_up
 from aptos.base.schema import validate
 from aptos.images.crops import CROPS
 from aptos.legacy.config import is_legacy, is_legacy_key, translate
+from aptos.trainer.label_frames import store_label_frames
+from aptos.utils.errors import AptosError
 from aptos.utils.yaml_files import read_yaml
 
 logger = logging.getLogger(__name__)
@@ -51,6 +54,11 @@ def _suits(loss: Any, head: Any) -> bool:
 
 def read_config(source: ConfigLike, overrides: Overrides = (), where: object = None) -> Config:
     """A config from a file or a mapping, in this schema or that of 2019, with `key.path=value` overrides."""
+    if not isinstance(source, Config | Mapping | str | os.PathLike):
+        raise AptosError(
+            f"A config is a YAML file or a mapping, not a {type(source).__name__}. A table of labels goes inside it: "
+            '{"data": {"train": {"labels": TABLE, "images": FOLDER}}}.'
+        )
     if isinstance(source, Config):
         tree = source.model_dump(mode="json", exclude_unset=True)
     else:
@@ -73,6 +81,7 @@ def read_config(source: ConfigLike, overrides: Overrides = (), where: object = N
         and not _suits(tree.get("loss"), changed["arch.args.head"])
     ):
         del tree["loss"]  # the new head brings its own
+    store_label_frames(tree)
     where = f"{where} with --set" if overrides else where
     return _without_unfit_paint(validate(Config, tree, where), where)
 

@@ -1,6 +1,8 @@
 """Training the folds of one run, in turn or side by side."""
 
 import logging
+import math
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -31,7 +33,7 @@ from aptos.trainer.run_setup import (
     write_setup,
 )
 from aptos.trainer.trainer import Trainer
-from aptos.utils.devices import DeviceConfig, memory_advice
+from aptos.utils.devices import DeviceConfig, devices_for_jobs, memory_advice
 from aptos.utils.distributed import ProcessGroup
 from aptos.utils.errors import pluralize
 from aptos.utils.files import remove_partials
@@ -46,7 +48,7 @@ _LESS_MEMORY = (
     "a lower training.batch_size (training.accumulate keeps the effective size), a lower data.img_size, "
     "or a smaller arch.type."
 )
-_MEMORY_ADVICE = f"Start a new run with {_LESS_MEMORY}"
+_MEMORY_ADVICE = f"If training.compile is on, continue without it. Otherwise start a new run with {_LESS_MEMORY}"
 _SHARED_MEMORY_ADVICE = (
     "Continue with fewer --jobs. If it runs out without --jobs too, one fold is too large for the card: "
     f"start a new run with {_LESS_MEMORY}"
@@ -82,6 +84,7 @@ class Job:
     device_config: DeviceConfig
     process_group: ProcessGroup
     jobs: int  # how many folds train at a time
+    deadline: float = math.inf  # by `time.time()`, which all processes share
     starts: dict[int, InitialWeights] = field(default_factory=dict)  # by fold, networks that are loaded already
     advice: str = _MEMORY_ADVICE
 
@@ -127,6 +130,7 @@ class Job:
         self.process_group.on_rank_zero(
             lambda: folder.update_record(fingerprint=self.record.fingerprint, checksum=None)
         )
+        trainer.deadline = self.deadline
         if not fresh:
             trainer.restore()
 
@@ -149,11 +153,13 @@ class Job:
                 self.run.fold(fold).update_record(diverged=str(error).strip())
             raise
 
-    def train_apart(self, fold: int, alone: bool, plugins: list[Path]) -> None:
+    def train_apart(self, fold: int, alone: bool, plugins: list[Path], device: str) -> None:
         """In a new process, which has yet to import the user's code and to set its device up."""
         load_plugins(plugins)
         check_same_plugins(self.run, self.config)
-        device_config = DeviceConfig.pick(self.config.device, self.config.training.precision)
+        device_config = DeviceConfig.pick(device, self.config.training.precision)
+        if device_config.device.type == "cuda":
+            torch.cuda.set_device(device_config.device)
         replace(
             self, device_config=device_config, advice=_MEMORY_ADVICE if alone else _SHARED_MEMORY_ADVICE
         ).train_fold(fold, None)
@@ -163,17 +169,16 @@ class Job:
         if (jobs := min(self.jobs, len(self.record.folds))) > 1:
             self.starts.clear()
             plugins = files_to_import(self.config, "--jobs")
-            calls = {
-                self.run.fold(fold).path.name: partial(self.train_apart, fold, len(folds) == 1, plugins)
-                for fold in folds
-            }
-            run_in_processes(calls, jobs, threads=max(1, torch.get_num_threads() // jobs))
+            devices = devices_for_jobs(self.config.device, self.device_config.device, jobs)
+            alone = len(folds) == 1 or len(set(devices)) == jobs
+            calls = {self.run.fold(fold).path.name: partial(self.train_apart, fold, alone, plugins) for fold in folds}
+            run_in_processes(calls, jobs, threads=max(1, torch.get_num_threads() // jobs), devices=devices)
         else:
             for fold in folds:
                 self.train_fold(fold, self.starts.pop(fold, None))
 
     def complete(self) -> Run:
-        """Train the folds that are not finished."""
+        """Train the folds that are not finished, or as much of them as `training.max_hours` allows."""
         run, process_group = self.run, self.process_group
         with ExitStack() as stack:
 
@@ -195,5 +200,8 @@ class Job:
                 process_group.on_rank_zero(lambda: finish_run(run, self.config, self.rows))
             except KeyboardInterrupt:
                 command = run.continue_command + (f" --jobs {self.jobs}" if self.jobs > 1 else "")
-                raise Interrupted(f"Stopped. Go on with: {command}") from None
+                if time.time() < self.deadline or run.is_finished:
+                    raise Interrupted(f"Stopped. Go on with: {command}") from None
+                logger.warning(f"Stopped at training.max_hours, before the run was finished. Go on with: {command}")
+                return run
         return process_group.on_rank_zero(lambda: replace_earlier_run(run))

@@ -62,7 +62,7 @@ def render_preset(preset: str, **values: Any) -> str:
     return templates.get_template(f"{preset}.yml.j2").render(values, crops=list(CROPS))
 
 
-def stage_files(out: PathLike, preset: str) -> list[Path]:
-    """The configs that `init` writes, in the order in which they are trained."""
-    out = Path(out)
-    return [out.parent / f"{out.stem}-pretrain{out.suffix}", out] if preset == "competition" else [out]
+def preset_files(out: PathLike, preset: str) -> dict[str, Path]:
+    """The files that `init` writes, by their templates."""
+    out, stages = Path(out), ("pseudo", "ensemble") if preset == "competition" else ()
+    return {preset: out} | {f"{preset}-{stage}": out.parent / f"{out.stem}-{stage}{out.suffix}" for stage in stages}

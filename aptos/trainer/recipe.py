@@ -13,7 +13,7 @@ from aptos.images.crops import CROPS
 from aptos.model.backbones import backbone_definition, check_backbone, has_fixed_size
 from aptos.model.heads import HEADS
 from aptos.model.losses import LOSSES, Loss
-from aptos.model.optimizers import OPTIMIZERS, Optimizer
+from aptos.model.optimizers import Optimizer, resolve_optimizer
 from aptos.model.schedules import SCHEDULES, Schedule
 from aptos.trainer.callbacks import implied_callbacks
 from aptos.utils.errors import AptosError
@@ -52,9 +52,9 @@ class Recipe:
         callbacks = config.training.callbacks + implied_callbacks(config.training)
         return cls(
             loss,
-            resolve(OPTIMIZERS, config.optimizer, "optimizer", where),
+            resolve_optimizer(config.optimizer, "optimizer", where),
             resolve(SCHEDULES, config.lr_scheduler, "lr_scheduler", where),
-            resolve(OPTIMIZERS, config.loss_optimizer or config.optimizer, "loss_optimizer", where),
+            resolve_optimizer(config.loss_optimizer or config.optimizer, "loss_optimizer", where),
             resolve(SCHEDULES, config.loss_lr_scheduler or config.lr_scheduler, "loss_lr_scheduler", where),
             [
                 resolve(TRANSFORMS, one, f"augmentation.extra.{n}", where)

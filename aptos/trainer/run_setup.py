@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import re
+import shutil
 from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
@@ -15,6 +16,7 @@ from aptos.base.config import Config
 from aptos.base.config_files import absolute_paths, config_text, differences, input_paths
 from aptos.base.output_folders import RUN_FOLDER, check_folder, holds_earlier, lies_inside, real_path
 from aptos.base.run import RECORD, Run, RunRecord
+from aptos.base.schema import Component
 from aptos.trainer.config_loading import load_config
 from aptos.trainer.own_code import plugin_hashes
 from aptos.utils.errors import AptosError, ProblemsError
@@ -34,9 +36,8 @@ logger = logging.getLogger(__name__)
 # Settings that cannot change the weights. The data may move, because it is compared by content.
 _FREE_KEYS = re.compile(
     r"(device|save_dir|data\.(workers|cache_dir|train\.\d+\.(labels|images))"
-    r"|training\.(save_minutes|tensorboard|compile)|testing\.\w+) "
+    r"|training\.(max_hours|save_minutes|tensorboard|compile)|testing\.\w+) "
 )
-_WHAT_CHANGED = {"digest": "its photograph", "target": "its grade"}
 _SUCCESSOR = ".new"
 
 
@@ -106,6 +107,16 @@ def create_run(out: PathLike | None, config: Config, record: RunRecord, rows: pd
     return run
 
 
+def copy_run(run: Run, out: PathLike) -> Run:
+    """A copy that can be written to, even if the original cannot. It appears whole."""
+    files = [path for path in run.path.rglob("[!.]*") if path.is_file()]
+    with atomic_folder(out, replace=False) as folder:
+        for file in files:
+            (copy := folder / file.relative_to(run.path)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+    return Run(out)
+
+
 def replaced_by(run: Run) -> Run | None:
     """The earlier run whose place this one is to take."""
     path = real_path(run) if not run.path.name.endswith(_SUCCESSOR) else run.path
@@ -139,6 +150,15 @@ def config_changes(before: Config, now: Config, data_too: bool = True) -> list[s
     return [line for line in differences(trees[0], trees[1]) if not _FREE_KEYS.match(line)]
 
 
+def with_stored_decay(config: Config, stored: Config) -> Config:
+    """A config that does not say which parameters have weight decay takes that from the run that it continues."""
+    for key in ("optimizer", "loss_optimizer"):
+        if (now := getattr(config, key)) and (before := getattr(stored, key)):
+            args = {"filter_bias_and_bn": before.args["filter_bias_and_bn"]} | now.args
+            config = config.model_copy(update={key: Component(type=now.type, args=args)})
+    return config
+
+
 def check_same_config(run: Run, config: Config) -> None:
     # Read as a config again, so that a key which a later release adds has its default on both sides.
     if changes := config_changes(load_config(run.record.config), config):
@@ -158,9 +178,10 @@ def with_stored_folds(run: Run, rows: pd.DataFrame) -> pd.DataFrame:
     changes = [f"{name}: was removed" for name in before.index.difference(now.index)]
     changes += [f"{name}: is new" for name in now.index.difference(before.index)]
     common = before.index.intersection(now.index)
-    for column, what in _WHAT_CHANGED.items():
-        differing = common[before.loc[common, column] != now.loc[common, column]]
-        changes += [f"{name}: {what} has changed" for name in differing]
+    then, here = before.loc[common], now.loc[common]
+    changes += [f"{name}: its photograph has changed" for name in common[then["digest"] != here["digest"]]]
+    # Older releases of pandas read a fraction back with another last digit.
+    changes += [f"{name}: its grade has changed" for name in common[(then["target"] - here["target"]).abs() > 1e-9]]
     if changes:
         fix = "Put the data back as it was, or start a new run."
         raise ProblemsError(f"{run} cannot be continued, because its data has changed:", changes, fix)

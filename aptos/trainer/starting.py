@@ -1,6 +1,10 @@
 """From a request to train, or to continue, to a checked `Job` with its run folder."""
 
 import logging
+import math
+import os
+import shlex
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -14,7 +18,7 @@ from aptos.data_loader.folds import FoldRows, fold_rows
 from aptos.data_loader.lesions import read_lesions
 from aptos.data_loader.sources import prepare_rows
 from aptos.inference.run_folds import check_folds
-from aptos.trainer.config_loading import load_config
+from aptos.trainer.config_loading import load_config, read_config
 from aptos.trainer.fine_tuning import load_initial_weights, start_digest
 from aptos.trainer.job import Job
 from aptos.trainer.moved_runs import check_data_in_place, follow_move, with_moved_paths
@@ -22,9 +26,11 @@ from aptos.trainer.own_code import check_same_plugins, files_to_import, plugin_h
 from aptos.trainer.run_setup import (
     check_destination,
     check_same_config,
+    copy_run,
     create_run,
     run_fingerprint,
     successor,
+    with_stored_decay,
     with_stored_folds,
 )
 from aptos.utils.devices import DeviceConfig
@@ -68,11 +74,16 @@ def _check_fold(parts: FoldRows, config: Config) -> None:
         raise AptosError(f"training.monitor is {training.monitor}, but {fix}")
 
 
+def _deadline(config: Config, process_group: ProcessGroup) -> float:
+    return process_group.on_rank_zero(time.time) + 3600 * (config.training.max_hours or math.inf)
+
+
 def new_job(config: Config, out: PathLike | None, fold: Folds, start: Path | None, overwrite: bool, jobs: int) -> Job:
     """Everything is checked before the run folder is made."""
     folds, saved = chosen_folds(fold, config), absolute_paths(config)
     device_config = DeviceConfig.pick(config.device, config.training.precision)
     process_group = init_process_group(device_config.device)
+    deadline = _deadline(config, process_group)
     _check_jobs(jobs, process_group, config)
     process_group.on_rank_zero(lambda: check_destination(out, config, start, overwrite))
     record = RunRecord(
@@ -92,12 +103,19 @@ def new_job(config: Config, out: PathLike | None, fold: Folds, start: Path | Non
         _check_fold(fold_rows(rows, number, config.data), config)
     record = record.model_copy(update={"fingerprint": run_fingerprint(config, rows, start)})
     run = process_group.on_rank_zero(lambda: create_run(out, config, record, rows, overwrite))
-    return Job(run, config, run.record, rows, device_config, process_group, jobs, starts)
+    return Job(run, config, run.record, rows, device_config, process_group, jobs, deadline, starts)
 
 
-def continued_job(run: Run, fold: Folds | None, config: ConfigLike | None, overrides: Overrides, jobs: int) -> Job:
-    """The run must go on as it began: with the same settings, data, starting weights and number of processes."""
+def continued_job(
+    run: Run, fold: Folds | None, config: ConfigLike | None, overrides: Overrides, jobs: int, out: PathLike | None
+) -> Job:
+    """The run must go on as it began: with the same settings, data, starting weights and number of processes.
+
+    With `out`, it goes on in a copy there, which is made once everything is checked.
+    """
     record = run.record
+    if out is None and not os.access(run, os.W_OK):
+        raise AptosError(f"{run}: cannot be written. To go on in a copy of it, name a new folder with -o.")
     if run.divergence:
         raise AptosError(run.divergence)
     check_folds(run)
@@ -109,16 +127,21 @@ def continued_job(run: Run, fold: Folds | None, config: ConfigLike | None, overr
         raise AptosError(
             f"{error}\nThe run's own command is: {run.continue_command}" if record.plugins else error
         ) from None
-    settings = absolute_paths(load_config(run.config_file if config is None else config, overrides))
+    given = read_config(run.config_file if config is None else config, overrides)
+    settings = absolute_paths(load_config(with_stored_decay(given, before)))
     check_same_config(run, settings)
     check_same_plugins(run, settings)
     settings = with_moved_paths(before, settings)
     start = record.start and follow_move(record.start, before, settings)
     device_config = DeviceConfig.pick(settings.device, settings.training.precision)
     process_group = init_process_group(device_config.device)
+    deadline = _deadline(settings, process_group)
     _check_jobs(jobs, process_group, settings)
     folds = sorted({*record.folds, *([] if fold is None else chosen_folds(fold, settings))})
     more = "" if fold is None else f" --fold {','.join(map(str, folds))}"
+    if out is not None:
+        more += f" -o {shlex.quote(str(out))}"
+        process_group.on_rank_zero(lambda: check_destination(out, settings, start, overwrite=False))
     check_data_in_place(run, settings, run.continue_command + more)
     if process_group.size != record.processes:
         raise AptosError(f"{run} was started with {record.processes} processes, not {process_group.size}. Use as many.")
@@ -136,4 +159,7 @@ def continued_job(run: Run, fold: Folds | None, config: ConfigLike | None, overr
     rows = with_stored_folds(run, rows)
     changes = {"folds": folds, "start": start, "start_digests": digests, "config": settings.model_dump(mode="json")}
     record = record.model_copy(update=changes | {"plugins": plugin_hashes(settings)})
-    return Job(run, settings, record, rows, device_config, process_group, jobs)
+    if out is not None:
+        run = process_group.on_rank_zero(lambda: copy_run(run, out))
+        record = record.model_copy(update={"replacing": False})
+    return Job(run, settings, record, rows, device_config, process_group, jobs, deadline)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import TypeVar
 
 import torch
@@ -63,6 +64,12 @@ def _pick_device(name: str) -> torch.device:
     if kind == "cuda" and (fault := _gpu_fault(f"cuda:{number}")):
         raise AptosError(f"torch cannot use cuda:{number} ({fault}). Install a torch built for that card, or use cpu.")
     return torch.device(kind, number) if kind == "cuda" else torch.device(kind)
+
+
+def devices_for_jobs(name: str, picked: torch.device, jobs: int) -> list[str]:
+    """A card of its own for each job, as far as there are enough, unless `name` asks for a particular one."""
+    cards = usable_gpus() if picked.type == "cuda" and ":" not in name else [str(picked)]
+    return list(islice(cycle(cards), jobs))
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

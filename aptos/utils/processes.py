@@ -13,9 +13,11 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TextIO
 
 from aptos.utils.allocator import explain_lack_of_memory
@@ -29,8 +31,13 @@ _STOPPED = 130
 _STOPPED_ON_WINDOWS = 0xC000013A  # by Ctrl-C, before Python could handle it
 
 
-def run_in_processes(calls: Mapping[str, Callable[[], object]], jobs: int, threads: int) -> None:
-    """`jobs` at a time, with `threads` each. A failure or a signal sends SIGTERM to all, and waits for them."""
+def run_in_processes(
+    calls: Mapping[str, Callable[..., object]], jobs: int, threads: int, devices: Sequence[str] = ()
+) -> None:
+    """`jobs` at a time, with `threads` each. A failure or a signal sends SIGTERM to all, and waits for them.
+
+    `devices`, if given, has one for each job. A call then gets a free one as its argument.
+    """
     environment = os.environ | {
         "OMP_NUM_THREADS": str(threads),
         "MKL_NUM_THREADS": str(threads),
@@ -40,18 +47,25 @@ def run_in_processes(calls: Mapping[str, Callable[[], object]], jobs: int, threa
     }
     # All read one pipe, to which nothing is written. Its closing reaches them even when this process is killed.
     reading, writing = os.pipe()
+    free = SimpleQueue[str]()
+    for device in devices:
+        free.put(device)
 
     def run(name: str) -> None:
         if stop.is_set():
             raise Interrupted
+        taken = [free.get()] if devices else []
         try:
-            (call := Path(folder, name)).write_bytes(pickle.dumps(calls[name]))
+            (call := Path(folder, name)).write_bytes(pickle.dumps(partial(calls[name], *taken)))
             command = [sys.executable, "-P", "-X", "faulthandler", "-m", __name__, str(call)]
             with subprocess.Popen(command, stdin=reading, stdout=subprocess.PIPE, env=environment) as process:
                 _follow(name, process, alone=min(jobs, len(calls)) == 1)
         except BaseException:
             stop.set()
             raise
+        finally:
+            for device in taken:
+                free.put(device)
 
     with (
         os.fdopen(reading),

@@ -1,5 +1,4 @@
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -7,13 +6,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-import timm
-from helpers import ROOT, TINY, eye, save_image, tiny_config, write_yaml
+from helpers import ROOT, save_image, tiny_config, write_yaml
 
 from aptos import AptosError, main
 from aptos.analysis.ensembles import read_ensemble_config
 from aptos.base.config_files import config_text
-from aptos.base.run import Run
 from aptos.trainer.presets import PRESETS, fitted_values
 
 CONFIG = tiny_config(Path("nowhere"))
@@ -37,6 +34,9 @@ CONFIG = tiny_config(Path("nowhere"))
         ("arch.args.pooling=gme", ["arch.args.pooling", "'gem'"]),
         ("optimizer.type=rangr", ["optimizer.type", "'ranger'"]),
         ("optimizer.args.weight_decy=0", ["optimizer.args.weight_decy", "'weight_decay'"]),
+        ("optimizer={type: lamb, args: {trust_clp: true}}", ["optimizer.args", "'trust_clp'", "'trust_clip'"]),
+        ("optimizer={type: lion, args: {betas: [2, 2]}}", ["optimizer.args", "beta"]),
+        ("optimizer.type=adahessian", ["optimizer.type", "second derivatives"]),
         ("optimizer.args.lr=.nan", ["optimizer.args.lr"]),
         ("lr_scheduler=StepLR", ["lr_scheduler.args.step_size", "required"]),
         ("loss=wasserstein", ["loss.type", "arch.args.head: logits"]),
@@ -131,32 +131,13 @@ def test_init_says_how_long_training_will_take(cli, own_dataset, monkeypatch):
     assert 3 < float(re.search(r"30 epochs at 96 px will take roughly ([\d.]+) hours a fold", printed)[1]) < 5.3
 
 
-def test_the_competition_presets_own_commands_pretrain_and_fine_tune(cli, dataset):
+def test_the_competition_preset_replaces_none_of_its_files_unasked(cli, dataset):
     init = ("init", "--labels", dataset / "train.csv", "--images", dataset / "train_images", "--preset", "competition")
-    Path("my own-pretrain.yml").write_text("mine")
-    assert "my own-pretrain.yml exists" in cli(*init, "-o", "my own.yml", status=1).stderr
+    Path("my own-pseudo.yml").write_text("mine")
+    assert "my own-pseudo.yml exists" in cli(*init, "-o", "my own.yml", status=1).stderr
     assert not Path("my own.yml").exists()
     cli(*init, "-o", "my own.yml", "--overwrite")
-
-    extra = main.load_config("my own-pretrain.yml").data.train[1:]
-    silver = main.load_config(ROOT / "experiments/silver/pretrain.yml").data.train
-    assert {(one.labels, one.images) for one in extra} == {
-        (one.labels, one.images) for one in silver if one.use == "train"
-    }
-    for part, source in enumerate(extra):
-        grades = {f"{part}{number}_left": number % 5 for number in range(10)}
-        for seed, (name, grade) in enumerate(grades.items(), 1000 + 10 * part):
-            save_image(source.images / f"{name}.jpeg", eye(grade, seed))
-        source.labels.write_text("image,level\n" + "".join(f"{name},{grade}\n" for name, grade in grades.items()))
-
-    header = Path("my own.yml").read_text()
-    assert set(re.search(r"for net in (.*); do", header)[1].split()) <= set(timm.list_pretrained())
-    small = ("arch.args.pretrained=false", "data.img_size=48", "data.folds=2", "training.epochs=1")
-    for command in re.findall(r"#\s+aptos (train .*)", header):
-        cli(*shlex.split(command.replace("$net", TINY)), *(f"--set={setting}" for setting in small))
-    metrics = Run(f"saved/fine-{TINY}").metrics
-    assert metrics["n"] == 45
-    assert not any("flatter" in note for note in metrics["notes"])
+    assert "aptos train -c 'my own-pseudo.yml' -r" in Path("my own.yml").read_text()
 
 
 def test_a_logging_yml_in_the_working_folder_is_used(cli, dataset):

@@ -180,7 +180,7 @@ def test_a_fold_that_is_too_large_for_the_card_is_not_just_told_to_run_alone(cop
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(Trainer, "fit", full)
-    monkeypatch.setattr(job, "run_in_processes", lambda calls, *_, **__: [call() for call in calls.values()])
+    monkeypatch.setattr(job, "run_in_processes", lambda calls, *_, **__: [call("cpu") for call in calls.values()])
     for fold in (2, 1):
         copy.fold(fold).model.unlink()
         with pytest.raises(AptosError, match=r"training\.batch_size") as error:

@@ -109,8 +109,17 @@ def test_own_folds_are_used_as_they_are_and_a_parted_patient_is_reported(dataset
     folds, ids = [0, 1, 2, -1, 2] * 9, read_csv(dataset / "train.csv")["id_code"]
     rows = main.prepare(with_own_folds(dataset, folds, patient=[0, *range(44)]))
     assert rows.set_index("id_code")["fold"][ids].tolist() == folds
-    assert "parts 2 photographs" in caplog.text
+    assert "parts 2 photographs" in caplog.text and f"{ids[1]} in fold 1" in caplog.text
     assert ids[1] not in set(split(rows, 0)[0]["id_code"])
+
+
+def test_init_counts_the_folds_of_a_column(cli, dataset):
+    with_own_folds(dataset, [0, 1, 2] * 15)
+    init = ("init", "--labels", "own.csv", "--images", dataset / "train_images", "--preset", "competition")
+    assert "has no column 'prat'" in cli(*init, "--fold-column", "prat", status=1).stderr
+    cli(*init, "--fold-column", "part")
+    data = main.load_config("config.yml").data
+    assert (data.folds, data.train[0].fold_column) == (3, "part")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 import pytest
+import timm.optim
 import torch
+from helpers import tiny_network
 
-from aptos.model.optimizers import OPTIMIZERS
+from aptos.base.schema import Component
+from aptos.model.optimizers import OPTIMIZERS, resolve_optimizer
 from aptos.model.schedules import SCHEDULES, Position
 
 
@@ -35,6 +38,23 @@ def test_ranger_without_lookahead_is_torchs_radam():
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimiser_descends(name):
     assert abs(descend(name, 400, lr=0.05)[-1]) < 0.1
+
+
+def settings_by_parameter(optimizer, module):
+    groups = {weight: group for group in optimizer.param_groups for weight in group["params"]}
+    return [(groups[one]["weight_decay"], groups[one].get("lr_scale", 1)) for one in module.parameters()]
+
+
+@pytest.mark.parametrize("layer_decay", [None, 0.8])
+@pytest.mark.parametrize(("backbone", "name"), [("test_efficientnet", "adamw"), ("test_vit", "lamb")])
+def test_a_grader_is_grouped_as_timm_groups_its_own_classifier(backbone, name, layer_decay):
+    args, network = {"weight_decay": 0.05, "layer_decay": layer_decay}, tiny_network(backbone=backbone)
+    keys = list(network.state_dict())
+    ours = resolve_optimizer(Component(type=name, args=args), "optimizer", "test").for_module(network)
+    theirs = timm.optim.create_optimizer_v2(plain := timm.create_model(backbone, num_classes=1), name, **args)
+    assert type(ours) is type(theirs)
+    assert settings_by_parameter(ours, network) == settings_by_parameter(theirs, plain)
+    assert list(network.state_dict()) == keys
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -96,6 +97,29 @@ def test_ctrl_c_at_any_step(dataset, unbroken, monkeypatch):
             main.continue_run(run)
         assert torch.load(run.fold((step - 1) // 15).last)["step"] == (step - 1) % 15 + 1
     assert_same_run(main.continue_run(run), unbroken)
+
+
+def test_max_hours_stops_cleanly_and_a_copy_ends_as_the_unbroken_run(dataset, unbroken, cli):
+    config = write_yaml(tiny_config(dataset, RECIPE | {"training.max_hours": 1e-9}))
+    stopped = cli("train", "-c", config, "-o", "run", "--fold", "0,1")
+    assert "aptos train --continue run" in stopped.stderr and not stopped.stdout
+    cli("train", "--continue", "run")
+    assert "already holds a run" in cli("train", "--continue", "run", "-o", "run", status=1).stderr
+    cli("train", "--continue", "run", "-o", "copy", "--set", "training.max_hours=1", "--set", "training.compile=auto")
+    assert_same_run(Run("copy"), unbroken)
+    assert torch.load(Run("run").fold(0).last)["step"] == 2 and not Run("run").is_finished
+
+
+def test_a_table_of_fractions_and_an_optimiser_of_timm_continue_exactly(dataset, monkeypatch):
+    table = read_csv(dataset / "train.csv").set_index("id_code")
+    table["diagnosis"] = (table["diagnosis"] + np.random.default_rng(0).normal(0, 0.2, len(table))).clip(0, 4)
+    optimizer = {"type": "lookahead_lamb", "args": {"weight_decay": 0.1, "layer_decay": 0.7, "trust_clip": True}}
+    config = tiny_config(dataset, {"data.train.0.labels": table, "optimizer": optimizer})
+    run = main.continue_run(interrupted(config, monkeypatch, steps=7))
+    assert_same_run(run, aptos.train(config, "unbroken"))
+    assert run.photographs.set_index("id_code")["target"].to_dict() == pytest.approx(table["diagnosis"].to_dict())
+    *lower, head = sorted({group["lr"] for group in torch.load(run.fold(0).last)["optimizers"][0]["param_groups"]})
+    assert lower[-2:] == pytest.approx([0.49 * head, 0.7 * head], rel=1e-6, abs=0)
 
 
 class Killed(BaseException):

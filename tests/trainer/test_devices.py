@@ -15,7 +15,7 @@ from aptos.model.optimizers import OPTIMIZERS
 from aptos.trainer.compiling import CompiledForward
 from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.trainer import CHECK_EVERY, Trainer
-from aptos.utils.devices import DeviceConfig, usable_gpus
+from aptos.utils.devices import DeviceConfig, devices_for_jobs, usable_gpus
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 RECIPE = {"optimizer.type": "ranger", "training.ema": 0.9, "training.mixup": 0.4, "training.clip_norm": 1}
@@ -149,6 +149,15 @@ def test_a_card_that_torch_has_no_code_for_is_not_picked(monkeypatch, caplog):
     assert "without cuda:1 (CUDA error: no kernel image" in caplog.text
     with pytest.raises(aptos.AptosError, match=r"cannot use cuda:0 .*or use cpu"):
         DeviceConfig.pick("cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "picked", "expected"),
+    [("auto", "cuda:0", [0, 2, 0]), ("cuda", "cuda:0", [0, 2, 0]), ("cuda:2", "cuda:2", [2, 2, 2])],
+)
+def test_jobs_are_spread_over_the_cards_unless_one_is_named(monkeypatch, name, picked, expected):
+    monkeypatch.setattr("aptos.utils.devices.usable_gpus", lambda: ["cuda:0", "cuda:2"])
+    assert devices_for_jobs(name, torch.device(picked), 3) == [f"cuda:{number}" for number in expected]
 
 
 @pytest.mark.parametrize("fill", [partial(bytearray, 2**60), partial(torch.empty, 2**58)])

@@ -66,6 +66,17 @@ def test_a_failure_lets_the_others_save_and_starts_no_more(how, message):
     assert not Path("started").exists()
 
 
+def hold(name, until_started, device):
+    Path(name).write_text(device)
+    until(Path(until_started).exists)
+
+
+def test_a_call_takes_the_device_that_has_become_free(forks):
+    calls = {name: partial(hold, name, other) for name, other in {"a": "c", "b": "a", "c": "a"}.items()}
+    run_in_processes(calls, jobs=2, threads=1, devices=["cuda:0", "cuda:1"])
+    assert Path("a").read_text() != Path("b").read_text() == Path("c").read_text()
+
+
 def test_a_call_sees_only_its_share_of_the_cores():
     run_in_processes({"a": count_cores}, jobs=2, threads=1)
     assert Path("cores").read_text() == "1"
