@@ -12,14 +12,33 @@ from helpers import ROOT
 
 import aptos.cli
 
-
-def test_the_config_reference_is_current():
-    page = runpy.run_path(ROOT / "docs/write_config_reference.py")["page"]()
-    assert (ROOT / "docs/config.md").read_text() == page, "run: python docs/write_config_reference.py"
-    assert "| None" not in page, "a setting has no description"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("name", ["config", "python"])
+def test_a_reference_is_current(name):
+    page = runpy.run_path(ROOT / f"docs/write_{name}_reference.py")["page"]()
+    assert (ROOT / f"docs/{name}.md").read_text() == page, f"run: python docs/write_{name}_reference.py"
+    assert "| None" not in page and "\nNone\n" not in page, "a setting or a function has no description"
+
+
+def test_the_manual_uses_every_recipe_and_benchmark():
+    manual = "".join(page.read_text() for page in PAGES)
+    scripts = {path: path.read_text() for path in ROOT.glob("benchmarks/*.py")}
+    commands = [
+        path for path, text in scripts.items() if not any(f"{path.stem} import" in one for one in scripts.values())
+    ]
+    assert [path.name for path in [*ROOT.glob("experiments/**/*.yml"), *commands] if path.name not in manual] == []
+
+
+def test_a_long_help_has_every_option_once_and_the_usual_ones_first(cli):
+    usual, _, others = (text := cli("predict", "--help").stdout).partition("How a score is made:")
+    assert "  --scores" in usual and "  --come" in others.partition("Adapting without labels:")[2]
+    for option in aptos.cli.cli.commands["predict"].params[2:]:
+        assert len(re.findall(rf"^  {option.opts[0]}[ ,\n]", text, re.MULTILINE)) == 1, option.name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_docs_name_real_files_commands_and_options(page):
     text = page.read_text()
     links = [link for link in re.findall(r"\]\(([^)#]+)", text) if not link.startswith("http")]

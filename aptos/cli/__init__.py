@@ -1,6 +1,7 @@
 """The command line. It parses and prints; each command imports its work only when it runs, so `--help` is quick."""
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from aptos import __version__
 from aptos.base.plugin_files import load_plugins, raised_in_plugin
 from aptos.cli import adaptation, audit, calibrate, data, kaggle, prediction, reports, scoring, sweep, training
 from aptos.cli.options import PATH, device_name
+from aptos.cli.sections import LONG, format_sections
 from aptos.utils.allocator import collect_garbage_seldom, explain_lack_of_memory, keep_freed_memory
 from aptos.utils.errors import AptosError
 from aptos.utils.logs import configure_logging
@@ -59,6 +61,8 @@ def _take_plugins(command: click.Command) -> None:
 for _command in COMMANDS:
     if _command.name not in _NEED_NO_PARTS:
         _take_plugins(_command)
+    if len(_command.params) > LONG:
+        _command.format_options = partial(format_sections, _command)  # type: ignore[method-assign, assignment]
 
 
 class _Group(click.Group):
