@@ -4,6 +4,7 @@ from pathlib import Path
 
 from aptos.base.config_files import ConfigLike, Overrides
 from aptos.base.run import Run
+from aptos.inference.loading import on_disk
 from aptos.trainer.config_loading import load_config
 from aptos.trainer.fine_tuning import config_of
 from aptos.trainer.starting import Folds, continued_job, new_job
@@ -28,7 +29,7 @@ def train(
     earlier run in `out` is replaced only when the new one has finished. If `training.max_hours` stops the run, its
     `is_finished` is false. In a config that is a mapping, and in `overrides`, a source's `labels` may be a DataFrame.
     """
-    start = None if start is None else Path(start).absolute()
+    start = None if start is None else on_disk(Path(start)).absolute()
     if config is None:
         if start is None:
             raise AptosError("Nothing to train. Name a config with -c, a model with -r, or a run with --continue.")

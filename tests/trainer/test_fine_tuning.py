@@ -27,6 +27,12 @@ def test_fold_k_starts_from_fold_k_with_a_fresh_optimiser(trained_run, dataset, 
     assert "flatter" not in caplog.text
 
 
+def test_a_model_on_the_hub_is_fine_tuned(trained_run, dataset, monkeypatch):
+    monkeypatch.setattr("aptos.inference.loading.hub_folder", lambda *_: trained_run.path)
+    run = aptos.train(tiny_config(dataset, STILL), "run", fold=1, start="hf-hub:them/grader")
+    assert torch.equal(weights(run, 1)[STEM], weights(trained_run, 1)[STEM])
+
+
 def test_another_size_head_and_pooling_keep_the_backbone(trained_run, dataset):
     changes = {"data.img_size": 64, "arch.args.head": "ordinal", "arch.args.pooling": "gem"}
     run = aptos.train(tiny_config(dataset, STILL | changes), "run", start=trained_run.fold(0).model)
