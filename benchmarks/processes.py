@@ -14,6 +14,7 @@ import click
 HERE = Path(__file__).absolute().parent
 # Every side gets all cores, whatever the shell says.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+CACHE = Path("user-cache")  # in the working folder, so that the user's own converted networks play no part
 
 
 class Measured(NamedTuple):
@@ -24,9 +25,10 @@ class Measured(NamedTuple):
 
 def python(*arguments: object) -> Measured:
     command = [sys.executable, *map(str, arguments)]
+    environment = ENVIRONMENT | {"XDG_CACHE_HOME": str(CACHE.absolute())}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=out, stderr=log, env=ENVIRONMENT)
+        process = subprocess.Popen(command, stdout=out, stderr=log, env=environment)
         _, process.returncode, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
         out.seek(0), log.seek(0)

@@ -1,4 +1,4 @@
-"""This package's speed on a CPU, as one Markdown table. It takes about seven minutes on two cores.
+"""This package's speed on a CPU, as one Markdown table. It takes about eight minutes on two cores.
 
 Every side runs in a process of its own, with all cores, and each row is printed as soon as it is known.
 """
@@ -6,114 +6,93 @@ Every side runs in a process of its own, with all cores, and each row is printed
 import contextlib
 import platform
 import re
-import subprocess
-import sys
+import shutil
 import tempfile
+from ast import literal_eval
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import click
 import speed_jobs as jobs
 from joblib import cpu_count
-from processes import HERE, Measured, aptos, python
-from speed_jobs import B2, LAPTOP
+from processes import CACHE, HERE, aptos, python
+from speed_jobs import FULL, TRIAL, Plan
 from table import per_second, print_header, print_row, rate_row
 
 HEADER = ("Job", "aptos", "The 2019 way", "Bare timm", "Another yardstick")
-GRADED = 300  # photographs in a whole command
 Row = tuple[str, ...]
 
 
-def rate(job: Callable[..., float], *arguments: object) -> float:
+def run(job: Callable[..., object], *arguments: object) -> Any:
     plain = [tuple(one) if isinstance(one, jobs.Case) else one for one in arguments]
-    return float(python(HERE / "speed_jobs.py", job.__name__, plain).printed)
+    return literal_eval(python(HERE / "speed_jobs.py", job.__name__, plain).printed)
 
 
-def seconds_row(job: str, ours: float, yardstick: str, theirs: float) -> Row:
-    return job, f"{ours:.1f} s", "", "", f"{yardstick} {theirs:.1f} s: {ours / theirs:.2f}x the time"
+def against_rate(yardstick: str, ours: float, theirs: float) -> str:
+    return f"{yardstick} {per_second(theirs)}: {ours / theirs:.2f}x"
 
 
-def prepare() -> Iterator[Row]:
-    ours, old, decoder = rate(jobs.prepare, LAPTOP), rate(jobs.prepare_2019), rate(jobs.decode, "jpeg")
-    yield *rate_row("Prepare JPEGs", ours, old, None), f"Decoding alone {per_second(decoder)}: {ours / decoder:.2f}x"
+def cost_row(job: str, ours: float, yardstick: str, theirs: float, unit: str, cost: str = "time") -> Row:
+    return job, f"{ours:,.0f} {unit}", "", "", f"{yardstick} {theirs:,.0f} {unit}: {ours / theirs:.2f}x the {cost}"
 
 
-@contextlib.contextmanager
-def one_core_busy() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
-        try:
-            yield
-        finally:
-            other.kill()
-
-
-def train() -> Iterator[Row]:
-    for case in (B2, LAPTOP):
-        idle = rate(jobs.train, case)
-        others = (rate(jobs.train_2019, case), rate(jobs.train_timm, case)) if case is B2 else (None, None)
-        yield rate_row(f"Train {case}", idle, *others, None)
-        yield rate_row("The same with `training.precision=bf16`", rate(jobs.train, case, "bf16"), *others, None)
-        with one_core_busy():
-            busy = rate(jobs.train, case)
-        title = "The same in fp32, while another program keeps a core busy"
-        yield *rate_row(title, busy, None, None), f"On an idle machine: {idle / busy:.2f}x the time"
-
-
-def predict() -> Iterator[Row]:
-    others = rate(jobs.predict_2019, B2), rate(jobs.predict_timm, B2), None
-    yield rate_row(f"Grade JPEGs with {B2}, in ONNX Runtime", rate(jobs.predict, B2, B2.model, "onnx"), *others)
-    yield rate_row("The same in torch", rate(jobs.predict, B2, B2.model, "torch"), *others)
-    yield rate_row("The same with `--precision bf16`", rate(jobs.predict, B2, B2.model, "torch", "bf16"), *others)
-    aptos("export", B2.model, "-o", "int8.onnx", "--int8", "few")
-    yield rate_row("The same, exported with `--int8`", rate(jobs.predict, B2, "int8.onnx", "onnx"), *others)
-    seconds = aptos("predict", B2.model, "many", "-d", "cpu").seconds
-    yield rate_row(f"The whole command on {GRADED}, with no options", GRADED / seconds, *others)
-
-
-def folds() -> Iterator[Row]:
-    one, five = (aptos("predict", run, "many", "-d", "cpu").seconds for run in ("run/fold-0", "run"))
-    yield seconds_row(f"The whole command on {GRADED}, five folds of {LAPTOP}", five, "One fold", one)
-
-
-def start() -> Iterator[Row]:
-    def in_turns(model: str, modules: str) -> Iterator[float]:
-        sides = partial(aptos, "predict", model, "many/0.jpg", "-d", "cpu"), partial(python, "-c", f"import {modules}")
-        return map(median, zip(*([side().seconds for side in sides] for _ in range(3)), strict=True))
-
-    ours, importing = in_turns(LAPTOP.model, "torch, timm")
-    yield seconds_row(f"The whole command on one photograph, {LAPTOP}", ours, "Importing torch and timm", importing)
-    aptos("export", LAPTOP.model, "-o", "laptop.onnx")
-    ours, importing = in_turns("laptop.onnx", "onnxruntime")
-    yield seconds_row("The same, exported", ours, "Importing ONNX Runtime", importing)
-
-
-def scaling(number: int) -> Iterator[Row]:
-    python(HERE / "scaling.py", number)
-    aptos("train", "-c", "other.yml", "-o", "other-run", "-d", "cpu")
-    commands = {
-        "prepare": "-c {0}.yml",
-        "train": "-c {0}.yml -o {0}-run -d cpu",
-        "predict": "other-run {0} -o {0}-grades.csv --tta none -d cpu --scores {0}-scores.csv",
-        "audit": "--labels {0}.csv --images {0} -o {0}-audit",
-        "calibrate": "other-run {0} {0}.csv -o {0}-clinic --tta none -d cpu",
-        "evaluate --report": "{0}.html {0}-scores.csv {0}.csv --images {0}",
-    }
-    for command, arguments in commands.items():
-        few, many = (aptos(*f"{command} {arguments.format(name)}".split()) for name in ("1x", "10x"))
-        yield f"`{command}` on {10 * number:,} small photographs", _cost(many), "", "", _growth(number, few, many)
-
-
-def _cost(run: Measured) -> str:
-    return f"{run.seconds:.1f} s, {run.megabytes:,.0f} MB"
-
-
-def _growth(number: int, few: Measured, many: Measured) -> str:
-    return (
-        f"On {number:,}: {many.seconds / few.seconds:.1f}x the time, {many.megabytes / few.megabytes:.2f}x the memory"
+def load(plan: Plan) -> Iterator[Row]:
+    size, ours, plain = run(jobs.load_preset, plan.changes)
+    yield cost_row(
+        f"Load 32 crops with the `gpu` preset at {size} px, on one core", ours, "The plain load", plain, "ms"
     )
+
+
+def laptop(plan: Plan) -> Iterator[Row]:
+    size, ours, in_memory = run(jobs.train_laptop, plan.changes)
+    title = f"Train the `laptop` preset at up to {size} px, augmentation included"
+    yield *rate_row(title, ours, None, None), against_rate("On tensors in memory", ours, in_memory)
+
+
+def train(plan: Plan) -> Iterator[Row]:
+    rates = (run(job, plan.large) for job in (jobs.train, jobs.train_2019, jobs.train_timm))
+    yield rate_row(f"Train {plan.large} with no options", *rates, None)
+
+
+def predict(plan: Plan) -> Iterator[Row]:
+    case = plan.large
+    others = run(jobs.predict_2019, case), run(jobs.predict_timm, case), None
+    shutil.rmtree(CACHE, ignore_errors=True)
+    for title in (f"The whole `predict` command on {plan.graded} JPEGs with {case}, the first time", "A later time"):
+        yield rate_row(title, plan.graded / aptos("predict", case.model, "many", "-d", "cpu").seconds, *others)
+    aptos("export", case.model, "-o", "int8.onnx", "--int8", "few")
+    for title, model, runtime in (
+        ("The same without its start, in ONNX Runtime", case.model, "onnx"),
+        ("The same in torch", case.model, "torch"),
+        ("The same, exported with `--int8`", "int8.onnx", "onnx"),
+    ):
+        yield rate_row(title, run(jobs.predict, case, model, runtime), *others)
+
+
+def prepare(plan: Plan) -> Iterator[Row]:
+    old = run(jobs.prepare_2019)
+    for size, times in ((288, 8), (512, 4)):
+        ours, decoder = run(jobs.prepare_and_decode, size, times)
+        yardstick = against_rate(f"Decoding alone, at 1/{times} of the size,", ours, decoder)
+        yield *rate_row(f"Prepare 12-megapixel JPEGs at {size} px", ours, old, None), yardstick
+
+
+def start(plan: Plan) -> Iterator[Row]:
+    aptos("export", plan.small.model, "-o", "small.onnx")
+    sides = partial(aptos, "predict", "small.onnx", "many/0.jpg"), partial(python, "-c", "import onnxruntime")
+    ours, importing = map(median, zip(*([1000 * side().seconds for side in sides] for _ in range(5)), strict=True))
+    yield cost_row(f"One photograph with an exported {plan.small}", ours, "Importing ONNX Runtime", importing, "ms")
+
+
+def memory(plan: Plan) -> Iterator[Row]:
+    python(HERE / "speed_data.py", "thumbnails", plan.thumbnails)
+    few, many = (aptos("prepare", "-c", f"{name}.yml").megabytes for name in ("tenth", "thumbnails"))
+    title = f"Memory of `prepare` on {plan.thumbnails:,} small photographs"
+    yield cost_row(title, many, "On a tenth of them", few, "MB", "memory")
 
 
 def machine() -> str:
@@ -124,7 +103,7 @@ def machine() -> str:
     return f"Measured on {cpu_count()} cores ({processor}), with {libraries}."
 
 
-PARTS = {part.__name__: part for part in (prepare, train, predict, folds, start, scaling)}
+PARTS = {part.__name__: part for part in (load, laptop, train, predict, prepare, start, memory)}
 
 
 @click.command(help=__doc__)
@@ -132,18 +111,17 @@ PARTS = {part.__name__: part for part in (prepare, train, predict, folds, start,
 @click.option(
     "--photographs",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    help="A folder of at least 16 full-size JPEGs.  [default: generated ones]",
+    help="A folder of at least 16 JPEGs of about 12 megapixels.  [default: generated ones]",
 )
-@click.option("--scale", default=400, type=click.IntRange(50), show_default=True, help="Scaling's smaller number.")
-def main(parts: tuple[str, ...], photographs: Path | None, scale: int) -> None:
+@click.option("--trial", is_flag=True, help="Try the script itself, at a tiny size.")
+def main(parts: tuple[str, ...], photographs: Path | None, trial: bool) -> None:
     print_header(machine(), HEADER)
     failed = []
     with tempfile.TemporaryDirectory(prefix="aptos-") as folder, contextlib.chdir(folder):
-        if parts != ("scaling",):
-            python(HERE / "speed_data.py", GRADED, *filter(None, [photographs]))
+        python(HERE / "speed_data.py", "trial" if trial else "full", *filter(None, [photographs]))
         for part in parts or PARTS:
             try:
-                for row in scaling(scale) if part == "scaling" else PARTS[part]():
+                for row in PARTS[part](TRIAL if trial else FULL):
                     print_row(row)
             except click.ClickException as error:  # the other parts still run
                 error.show()

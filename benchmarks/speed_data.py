@@ -1,6 +1,7 @@
 """Fills the working folder with the photographs and models that the speed benchmarks time.
 
-python benchmarks/speed_data.py NUMBER [PHOTOGRAPHS]
+python benchmarks/speed_data.py full|trial [PHOTOGRAPHS]
+python benchmarks/speed_data.py thumbnails NUMBER
 """
 
 import sys
@@ -11,7 +12,8 @@ import cv2
 import numpy as np
 import pandas as pd
 import torch
-from speed_jobs import B2, LAPTOP, Case, config, files
+import yaml
+from speed_jobs import FULL, TRIAL, Case, config, files
 
 from aptos import main
 from aptos.images.crops import crop_photograph
@@ -42,10 +44,10 @@ def write_photographs(number: int, source: Path | None) -> None:
         raise SystemExit(f"Error: {source} has no JPEG files. Name a folder of full-size photographs.")
     for folder in ("jpeg", "many", "few"):
         Path(folder).mkdir()
-    for index, path in enumerate(5 * found):
+    for index, path in enumerate(5 * found[:number]):
         # Bytes after a picture's end are ignored, and keep the cache from knowing a repeat.
         Path(f"jpeg/{index}.jpg").write_bytes(path.read_bytes() + bytes(index))
-    ids = np.arange(5 * len(found))
+    ids = np.arange(5 * len(found[:number]))
     pd.DataFrame({"id_code": ids, "diagnosis": ids % 5}).to_csv("jpeg.csv", index=False)
     for index, path in enumerate(islice(cycle(files("jpeg")), number)):
         Path(f"many/{index}.jpg").hardlink_to(path)
@@ -63,10 +65,21 @@ def write_model_file(case: Case) -> None:
     write_model(case.model, network.description, network.state_dict())
 
 
+def write_thumbnails(number: int) -> None:
+    """Small photographs, with a config for all of them and one for a tenth."""
+    table = generate_photographs(Path("thumbnails"), number, seed=0, height=128, suffix=".jpg")
+    for name, rows in (("thumbnails", table), ("tenth", table[: number // 10])):
+        rows.to_csv(f"{name}.csv", index=False)
+        source = {"labels": f"{name}.csv", "images": "thumbnails"}
+        data = {"train": [source], "img_size": 128, "cache_dir": f"{name}-cache"}
+        Path(f"{name}.yml").write_text(yaml.safe_dump({"data": data}))
+
+
 if __name__ == "__main__":
-    write_photographs(int(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2:] else None)
-    write_model_file(B2)
-    write_model_file(LAPTOP)
-    for fold in range(5):
-        Path(f"run/fold-{fold}").mkdir(parents=True)
-        Path(f"run/fold-{fold}/model.safetensors").hardlink_to(LAPTOP.model)
+    if sys.argv[1] == "thumbnails":
+        write_thumbnails(int(sys.argv[2]))
+    else:
+        plan = TRIAL if sys.argv[1] == "trial" else FULL
+        write_photographs(plan.graded, Path(sys.argv[2]) if sys.argv[2:] else None)
+        write_model_file(plan.large)
+        write_model_file(plan.small)

@@ -77,7 +77,7 @@ def machine(case: Case) -> str:
 
 
 def train(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
-    ours, unloaded = run(jobs.train_and_unloaded, case, "auto") or (None, None)
+    ours, unloaded = run(jobs.train_and_unloaded, case, False) or (None, None)
     others = known[case] = run(jobs.train_2019, case), run(jobs.train_timm, case)
     yield rate_row(f"Train {case}, batches of {case.batch}", ours, *others, unloaded)
 
@@ -102,7 +102,7 @@ def gpu_preset(clinics: Path, overrides: list[str]) -> Config:
     from aptos.trainer.presets import render_preset
 
     settings = parse_yaml(
-        render_preset("gpu", name="gpu", sources=[{"labels": "", "images": ""}], img_size=448, epochs=8), "gpu"
+        render_preset("gpu", name="gpu", sources=[{"labels": "", "images": ""}], img_size=512, epochs=8), "gpu"
     )
     settings["data"]["train"] = [source.model_dump() for source in read_config(clinics).data.train]
     config = absolute_paths(load_config(settings, overrides))
@@ -120,24 +120,19 @@ def preset(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
     yield f"The `gpu` preset, fold 0, {config.arch.type} at {config.data.img_size} px", result, "", "", ""
 
 
-def plain(run: Runner, case: Case, known: dict, compile: bool = False) -> Iterator[tuple]:
-    ours, unloaded = run(jobs.train_and_unloaded, case, compile, limit=600 if compile else 60) or (None, None)
-    title = f"Train {case}, `training.compile={str(compile).lower()}`"
-    yield rate_row(title, ours, *known.get(case, (None, None)), unloaded)
-
-
 def bf16(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
     ours, unloaded = run(jobs.predict_and_unloaded, case, "bf16") or (None, None)
     yield rate_row(f"JPEGs to grades, `--precision bf16`, {case}", ours, None, None, unloaded)
 
 
 def compiled(run: Runner, case: Case, known: dict) -> Iterator[tuple]:
-    return plain(run, case, known, compile=True)
+    ours, unloaded = run(jobs.train_and_unloaded, case, True, limit=600) or (None, None)
+    yield rate_row(f"Train {case}, `training.compile=true`", ours, *known.get(case, (None, None)), unloaded)
 
 
 # In the order of their worth, since time may run out. The number says how many of the networks a part is for.
 PARTS = {part.__name__: (part, number) for part, number in ((train, 2), (predict, 2), (decode, 1), (memo, 1))}
-PARTS |= {part.__name__: (part, number) for part, number in ((preset, 1), (plain, 2), (bf16, 2), (compiled, 1))}
+PARTS |= {part.__name__: (part, number) for part, number in ((preset, 1), (bf16, 2), (compiled, 1))}
 
 
 @click.command(help=__doc__)

@@ -1,6 +1,6 @@
 """The timed jobs of `speed.py` and `speed_gpu.py`, which run each in a process of its own.
 
-A job works in the folder that `speed_data.py` filled, and gives photographs per second. It imports what it needs
+A job works in the folder that `speed_data.py` filled, and most give photographs per second. It imports what it needs
 itself, so that no side pays for another's libraries or gains from its settings.
 """
 
@@ -10,6 +10,8 @@ import time
 from ast import literal_eval
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import count, repeat
 from pathlib import Path
 from statistics import median
@@ -20,7 +22,7 @@ from aptos.utils.threads import shorten_spinning
 
 
 class Case(NamedTuple):
-    """An EfficientNet or the `laptop` preset's network, and where it runs."""
+    """An EfficientNet or a MobileNet, and where it runs."""
 
     name: str = "b2"
     size: int = 256
@@ -28,14 +30,25 @@ class Case(NamedTuple):
     device: str = "cpu"
 
     def __str__(self) -> str:
-        return f"{'MobileNetV3' if self.name == 'laptop' else self.name.upper()} at {self.size} px"
+        return f"{'MobileNetV3' if self.name == 'mobile' else self.name.upper()} at {self.size} px"
 
     @property
     def model(self) -> str:
         return f"{self.name}.safetensors"
 
 
-B2, LAPTOP = Case(), Case("laptop", 288, 16)
+class Plan(NamedTuple):
+    """How large the jobs of `speed.py` are."""
+
+    large: Case
+    small: Case
+    graded: int  # photographs in a whole `predict` command
+    thumbnails: int
+    changes: list[str]  # to the presets
+
+
+FULL = Plan(Case(), Case("mobile", 288), 300, 4000, [])
+TRIAL = Plan(Case("b0", 32, 2), Case("mobile", 32), 4, 200, ["data.img_size=64", "training.start_size=32"])
 
 
 def _as_the_command_line(huge: bool = True) -> None:
@@ -58,10 +71,16 @@ def rate(work: Callable[[], object], photographs: int, rounds: int = 3, warm_up:
     return photographs / median(seconds[warm_up:])
 
 
-def step_rate(step: Callable[[], object], case: Case) -> float:
+def in_turns(*sides: Callable[[], object], rounds: int) -> list[float]:
+    """The median seconds of each, after a warm-up. Taking turns spreads the machine's moods over all."""
+    seconds = [[1 / rate(side, 1, rounds=1, warm_up=0) for side in sides] for _ in range(1 + rounds)]
+    return [median(own) for own in zip(*seconds[1:], strict=True)]
+
+
+def step_rate(step: Callable[[], object], case: Case, cpu_rounds: int = 5) -> float:
     """On a GPU a round has many steps, and waits for the card only at its end."""
     if case.device == "cpu":
-        return rate(step, case.batch, rounds=9 if case.name == "laptop" else 3, warm_up=2)
+        return rate(step, case.batch, cpu_rounds)
     import torch
 
     def steps() -> None:
@@ -76,7 +95,7 @@ def config(case: Case, folder: str, **training: object) -> dict:
     """The 2019 project's settings, with this package's usual augmentation and erasing."""
     data = {"train": [{"labels": f"{folder}.csv", "images": folder}], "img_size": case.size, "holdout": 0}
     arch = {"type": f"tf_efficientnet_{case.name}", "args": {"pretrained": False, "dropout": 0.3, "drop_path": 0.2}}
-    if case.name == "laptop":
+    if case.name == "mobile":
         arch = {"type": "mobilenetv3_large_100", "args": {"pretrained": False, "stride": 16, "pooling": "peak"}}
     return {
         "device": case.device,
@@ -88,16 +107,56 @@ def config(case: Case, folder: str, **training: object) -> dict:
     }
 
 
-def prepare(case: Case) -> float:
-    """All of `aptos prepare`: also the labels, the search for duplicates and the folds."""
+def preset(name: str, changes: list[str]):
+    """The config that `aptos init` writes for the full-size JPEGs, with random weights."""
+    from aptos.trainer.config_loading import load_config
+    from aptos.trainer.presets import fitted_values, render_preset
+    from aptos.utils.yaml_files import parse_yaml
+
+    sources = [{"labels": "jpeg.csv", "images": "jpeg"}]
+    text = render_preset(name, name=name, sources=sources, **fitted_values(name, files("jpeg")))
+    return load_config(parse_yaml(text, name), ["device=cpu", "data.holdout=0", "arch.args.pretrained=false", *changes])
+
+
+def cached_rows(settings):
+    """32 rows, with all in the cache that `degrade` would put there in the first epochs."""
+    from aptos.data_loader.cache import Cache
+    from aptos.data_loader.sources import prepare_rows
+
+    rows = prepare_rows(settings.data).sample(32, replace=True, random_state=0)
+    cache = Cache(settings.data.cache_dir, settings.data.crop_spec)
+    for path, digest in zip(rows["path"], rows["digest"], strict=True):
+        cache.retina(path, digest)
+    return rows.reset_index(drop=True)
+
+
+def load_preset(changes: list[str]) -> tuple[int, float, float]:
+    """The image size, and a worker's mean milliseconds for a batch: with the `gpu` preset, and with no augmentation."""
+    _as_the_command_line()
+    from aptos.data_loader.batches import CropDataset, Draw
+
+    settings = preset("gpu", changes)
+    rows, draws = cached_rows(settings), [Draw(list(range(32)), position=(number,)) for number in range(20)]
+
+    def load(crops: CropDataset) -> None:
+        for draw in draws:
+            crops.load(draw)
+
+    sides = (partial(load, CropDataset(rows, settings.data, one)) for one in (settings.augmentation, None))
+    return settings.data.img_size, *(1000 * seconds / len(draws) for seconds in in_turns(*sides, rounds=3))
+
+
+def prepare_and_decode(size: int, times: int) -> tuple[float, float]:
+    """All of `aptos prepare`, with the labels, the search for duplicates and the folds; and `decode`."""
     _as_the_command_line(huge=False)
     from aptos.base.config import Config
     from aptos.data_loader.sources import prepare_rows
 
-    data, caches = Config(**config(case, "jpeg")).data, count()
+    data, caches = Config(**config(Case(size=size), "jpeg")).data, count()
     with tempfile.TemporaryDirectory() as root:
         fresh = (data.model_copy(update={"cache_dir": Path(root, str(number))}) for number in caches)
-        return rate(lambda: prepare_rows(next(fresh)), len(files("jpeg")))
+        ours, theirs = in_turns(lambda: prepare_rows(next(fresh)), partial(_decode, files("jpeg"), times), rounds=3)
+    return len(files("jpeg")) / ours, len(files("jpeg")) / theirs
 
 
 def prepare_2019() -> float:
@@ -107,14 +166,18 @@ def prepare_2019() -> float:
         return rate(lambda: way_2019.prepare(files("few"), Path(out)), len(files("few")), rounds=1, warm_up=0)
 
 
-def decode(folder: str) -> float:
-    """On every core, and at an eighth of their size, the least that the format allows."""
+def _decode(paths: list[Path], times: int) -> None:
+    """On every core, and `times` smaller. An eighth is the least that the format allows."""
     import cv2
 
     from aptos.utils.progress import in_threads
 
-    paths, flags = files(folder), cv2.IMREAD_REDUCED_COLOR_8
-    return rate(lambda: list(in_threads(lambda path: cv2.imread(str(path), flags).shape, paths)), len(paths))
+    flags = getattr(cv2, f"IMREAD_REDUCED_COLOR_{times}")
+    list(in_threads(lambda path: cv2.imread(str(path), flags).shape, paths))
+
+
+def decode(folder: str) -> float:
+    return rate(partial(_decode, files(folder), 8), len(files(folder)))
 
 
 def decode_torchvision(case: Case) -> float:
@@ -134,22 +197,18 @@ def decode_torchvision(case: Case) -> float:
 
 
 @contextmanager
-def training(case: Case, compile: bool | str = "auto", precision: str = "auto") -> Iterator:
+def training(settings, rows) -> Iterator:
     """The package's own trainer, and a function that takes its next step."""
-    _as_the_command_line()
-    from aptos.base.config import Config
     from aptos.base.run import FoldFolder
     from aptos.data_loader.batches import TrainingBatches
-    from aptos.data_loader.sources import prepare_rows
     from aptos.trainer.fine_tuning import load_initial_weights
     from aptos.trainer.trainer import Trainer
     from aptos.utils.devices import DeviceConfig
     from aptos.utils.distributed import ProcessGroup
 
-    settings = Config(**config(case, "small", compile=compile))
-    rows, network = prepare_rows(settings.data), load_initial_weights(settings, 0, None).network
+    network = load_initial_weights(settings, 0, None).network
     batches = TrainingBatches(rows, settings, 0, ProcessGroup())
-    device_config = DeviceConfig.pick(case.device, precision)
+    device_config = DeviceConfig.pick(settings.device, settings.training.precision)
     trainer = Trainer(network, batches, rows[:0], settings, device_config, FoldFolder(Path("fold")))
 
     def step() -> None:
@@ -162,17 +221,53 @@ def training(case: Case, compile: bool | str = "auto", precision: str = "auto") 
         raise RuntimeError("The steps could not be compiled.")
 
 
-def train(case: Case, precision: str = "auto") -> float:
-    with training(case, precision=precision) as (_, step):
+def _training_case(case: Case, compile: bool = False):
+    _as_the_command_line()
+    from aptos.base.config import Config
+    from aptos.data_loader.sources import prepare_rows
+
+    settings = Config(**config(case, "small", compile=compile))
+    return training(settings, prepare_rows(settings.data))
+
+
+def train(case: Case) -> float:
+    with _training_case(case) as (_, step):
         return step_rate(step, case)
 
 
-def train_and_unloaded(case: Case, compile: bool | str) -> tuple[float, float]:
+def train_and_unloaded(case: Case, compile: bool) -> tuple[float, float]:
     """The second rate is of the same loop on one batch, which is already on the device."""
-    with training(case, compile) as (trainer, step):
+    with _training_case(case, compile) as (trainer, step):
         loaded, batch = step_rate(step, case), next(trainer.stream)
-        trainer.stream = repeat(batch._replace(crops=batch.crops.to(case.device)))
+        trainer.stream = repeat(replace(batch, crops=batch.crops.to(case.device)))
         return loaded, step_rate(step, case)
+
+
+def train_laptop(changes: list[str]) -> tuple[int, float, float]:
+    """The final image size, the preset's rate, and that of the same steps with nothing to load or to augment.
+
+    The images grow during a run, so steps are timed in the middle of each third of it.
+    """
+    _as_the_command_line()
+    from unittest.mock import patch
+
+    settings, seconds = preset("laptop", ["sampler.epoch_batches=200", *changes]), []
+    with training(settings, cached_rows(settings)) as (trainer, _):
+
+        def step_in_memory() -> None:
+            inputs = trainer.inputs, trainer.inputs.new_ones(len(trainer.inputs))
+            with patch.multiple(trainer, stream=repeat(None), _inputs=lambda *_: inputs):
+                trainer.train_step()
+
+        def step() -> None:
+            trainer.step += 1
+            trainer.train_step()
+
+        for sixths in (1, 3, 5):
+            trainer.step = settings.training.epochs * trainer.epoch_steps * sixths // 6
+            seconds.append(in_turns(step, step_in_memory, rounds=4))
+    rates = (len(seconds) * settings.training.batch_size / sum(side) for side in zip(*seconds, strict=True))
+    return settings.data.img_size, *rates
 
 
 def train_preset(settings: object) -> tuple[float, dict]:
@@ -194,7 +289,7 @@ def train_2019(case: Case) -> float:
         way_2019.prepare(files("small"), Path(crops))
         steps = way_2019.training_steps(files(crops), case.name, case.size, case.batch, torch.device(case.device))
         with closing(steps):
-            return step_rate(lambda: next(steps), case)
+            return step_rate(lambda: next(steps), case, cpu_rounds=2)
 
 
 def _timm(case: Case):
@@ -238,13 +333,13 @@ def _grading(case: Case, model: str, **options: str) -> tuple[object, Callable[[
     import aptos
 
     predictor, on_cpu = aptos.load(model, device=case.device, **options), case.device == "cpu"
-    paths = files("many")[: 40 if on_cpu else None]
+    paths = files("many")[: 32 if on_cpu else None]
     predictor.predict(paths)
     return predictor, lambda: rate(lambda: predictor.predict(paths), len(paths), rounds=3 if on_cpu else 1, warm_up=0)
 
 
-def predict(case: Case, model: str, runtime: str, precision: str = "fp32") -> float:
-    return _grading(case, model, runtime=runtime, precision=precision)[1]()
+def predict(case: Case, model: str, runtime: str) -> float:
+    return _grading(case, model, runtime=runtime)[1]()
 
 
 def predict_and_unloaded(case: Case, precision: str) -> tuple[float, float]:
