@@ -42,9 +42,8 @@ def cost_row(job: str, ours: float, yardstick: str, theirs: float, unit: str, co
 
 def load(plan: Plan) -> Iterator[Row]:
     size, ours, plain = run(jobs.load_preset, plan.changes)
-    yield cost_row(
-        f"Load 32 crops with the `gpu` preset at {size} px, on one core", ours, "The plain load", plain, "ms"
-    )
+    title = f"Load 32 crops with the `gpu` preset at {size} px, on one core"
+    yield cost_row(title, ours, "The plain load", plain, "ms")
 
 
 def laptop(plan: Plan) -> Iterator[Row]:

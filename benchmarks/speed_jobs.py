@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 
 
 FULL = Plan(Case(), Case("mobile", 288), 300, 4000, [])
-TRIAL = Plan(Case("b0", 32, 2), Case("mobile", 32), 4, 200, ["data.img_size=64", "training.start_size=32"])
+TRIAL = Plan(Case("b0", 32, 2), Case("mobile", 32), 16, 200, ["data.img_size=64", "training.start_size=32"])
 
 
 def _as_the_command_line(huge: bool = True) -> None:
@@ -80,7 +80,7 @@ def in_turns(*sides: Callable[[], object], rounds: int) -> list[float]:
 def step_rate(step: Callable[[], object], case: Case, cpu_rounds: int = 5) -> float:
     """On a GPU a round has many steps, and waits for the card only at its end."""
     if case.device == "cpu":
-        return rate(step, case.batch, cpu_rounds)
+        return rate(step, case.batch, cpu_rounds, warm_up=2)
     import torch
 
     def steps() -> None:
@@ -252,19 +252,16 @@ def train_laptop(changes: list[str]) -> tuple[int, float, float]:
     from unittest.mock import patch
 
     settings, seconds = preset("laptop", ["sampler.epoch_batches=200", *changes]), []
-    with training(settings, cached_rows(settings)) as (trainer, _):
+    with training(settings, cached_rows(settings)) as (trainer, step):
 
         def step_in_memory() -> None:
             inputs = trainer.inputs, trainer.inputs.new_ones(len(trainer.inputs))
             with patch.multiple(trainer, stream=repeat(None), _inputs=lambda *_: inputs):
                 trainer.train_step()
 
-        def step() -> None:
-            trainer.step += 1
-            trainer.train_step()
-
         for sixths in (1, 3, 5):
             trainer.step = settings.training.epochs * trainer.epoch_steps * sixths // 6
+            trainer.stream = trainer.batches.stream(trainer.step, trainer.device_config.device)
             seconds.append(in_turns(step, step_in_memory, rounds=4))
     rates = (len(seconds) * settings.training.batch_size / sum(side) for side in zip(*seconds, strict=True))
     return settings.data.img_size, *rates

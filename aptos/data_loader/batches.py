@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from joblib import cpu_count
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -42,10 +43,20 @@ GRACE_SECONDS = 30
 WATCH_SECONDS, LONG_WAIT = 30, 0.2  # the log tells if training waits for this share of so long a time
 
 
+def image_size(config: Config, epoch: int) -> int:
+    """The size to train at in an epoch, counted from 0. It grows in multiples of 16."""
+    start, final = config.training.start_size, config.data.img_size
+    growing = 2 * config.training.epochs // 3
+    if start is None or epoch >= growing:
+        return final
+    return start + (final - start) * epoch // growing // 16 * 16
+
+
 class Draw(NamedTuple):
     rows: list[int]  # with mixup, the sampled rows and then their partners
     weights: np.ndarray | None = None
     position: tuple[int, ...] = ()  # in the run, which seeds the degrading and the lesions
+    size: int | None = None  # to which the crops are reduced
 
 
 @dataclass(frozen=True)
@@ -103,7 +114,12 @@ class CropDataset(Dataset[Batch | AptosError]):
         if self.painted:
             rng = generator(Stream.PAINT, *draw.position)
             crops, targets = paint(crops, targets, self.painted, rng, self.lesions)
-        return Batch.of(crops, targets, draw.weights)
+        batch = Batch.of(crops, targets, draw.weights)
+        if draw.size in (None, crops.shape[1]):
+            return batch
+        # Here rather than on the device, because a CPU reduces bytes ten times as fast as floats.
+        smaller = F.interpolate(batch.crops.permute(0, 3, 1, 2), draw.size, mode="bilinear", antialias=True)
+        return replace(batch, crops=smaller.permute(0, 2, 3, 1))
 
     def __getitem__(self, draw: Draw) -> Batch | AptosError:
         try:
@@ -170,7 +186,7 @@ class TrainingBatches:
     def __init__(self, rows: pd.DataFrame, config: Config, fold: int, process_group: ProcessGroup) -> None:
         grades, training = rows["diagnosis"].to_numpy(), config.training
         self.crops = CropDataset(rows, config.data, config.augmentation)
-        self.process_group, self.seed = process_group, (config.seed, fold)
+        self.config, self.process_group, self.seed = config, process_group, (config.seed, fold)
         self.workers, self.accumulate = config.data.workers, training.accumulate
         weights = _row_weights(rows, config.sampler)
         self.sampler = BatchSampler(
@@ -200,12 +216,12 @@ class TrainingBatches:
             self.sampler.set_epoch(epoch)
             start = self.process_group.rank + (skipped * self.per_step if epoch == first_epoch else 0)
             for index, rows in list(enumerate(self.sampler))[start :: self.process_group.size]:
-                position = (*self.seed, epoch, index)
+                position, size = (*self.seed, epoch, index), image_size(self.config, epoch)
                 if self.mixup is None:
-                    yield Draw(rows, None, position)
+                    yield Draw(rows, None, position, size)
                 else:
                     partners, weights = self.mixup.draw(rows, generator(Stream.MIXUP, *position))
-                    yield Draw(rows + partners, weights, position)
+                    yield Draw(rows + partners, weights, position, size)
 
     def stream(self, first_step: int, device: torch.device) -> Generator[Batch, None, None]:
         """Endless; close it to stop the workers."""

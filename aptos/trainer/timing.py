@@ -5,10 +5,10 @@ import time
 import torch
 
 from aptos.base.config import Config
+from aptos.data_loader.batches import image_size
 from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.early_stages import EarlyStages
 from aptos.trainer.fine_tuning import load_initial_weights
-from aptos.trainer.trainer import image_size
 from aptos.utils.devices import DeviceConfig, training_kernels
 
 SCORING_COST = 0.35  # of a photograph's training step, for each view of it that is scored

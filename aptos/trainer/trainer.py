@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -36,15 +35,6 @@ from aptos.utils.errors import AptosError
 from aptos.utils.seeds import Stream, generator, seed_torch
 
 CHECK_EVERY = 25  # steps between looks at the loss on a GPU
-
-
-def image_size(config: Config, epoch: int) -> int:
-    """The size to train at in an epoch, counted from 0. It grows in multiples of 16."""
-    start, final = config.training.start_size, config.data.img_size
-    growing = 2 * config.training.epochs // 3
-    if start is None or epoch >= growing:
-        return final
-    return start + (final - start) * epoch // growing // 16 * 16
 
 
 class Objective(nn.Module):
@@ -165,7 +155,7 @@ class Trainer(BaseTrainer):
         seed_torch(rng)
 
         for remaining in reversed(range(self.settings.accumulate)):
-            images, targets = self._inputs(next(self.stream), at, rng)
+            images, targets = self._inputs(next(self.stream), rng)
             noise = torch.tensor(rng.normal(0, self.settings.label_noise, len(targets)), dtype=torch.float32)
             with (
                 self.objective.no_sync()
@@ -183,10 +173,8 @@ class Trainer(BaseTrainer):
             self._check_finite(self.process_group.all_reduce(self._earlier_totals.value()))
             self._earlier_totals = Readback(self.metrics.totals)
 
-    def _inputs(self, batch: Batch, at: Position, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def _inputs(self, batch: Batch, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         images, targets = self.device_config.images(batch.crops), send(batch.targets, self.device_config.device)
-        if (size := image_size(self.config, at.epoch)) != images.shape[-1]:
-            images = F.interpolate(images, size, mode="bilinear", antialias=self.device_config.device.type != "mps")
         background = CROPS[self.config.data.crop].background / 255
         images = augment(images, self.config.augmentation, rng, background, self.network.mean, self.transforms)
         if batch.weights is not None:
