@@ -63,13 +63,8 @@ def predict(plan: Plan) -> Iterator[Row]:
     shutil.rmtree(CACHE, ignore_errors=True)
     for title in (f"The whole `predict` command on {plan.graded} JPEGs with {case}, the first time", "A later time"):
         yield rate_row(title, plan.graded / aptos("predict", case.model, "many", "-d", "cpu").seconds, *others)
-    aptos("export", case.model, "-o", "int8.onnx", "--int8", "few")
-    for title, model, runtime in (
-        ("The same without its start, in ONNX Runtime", case.model, "onnx"),
-        ("The same in torch", case.model, "torch"),
-        ("The same, exported with `--int8`", "int8.onnx", "onnx"),
-    ):
-        yield rate_row(title, run(jobs.predict, case, model, runtime), *others)
+    for title, runtime in (("The same without its start, in ONNX Runtime", "onnx"), ("The same in torch", "torch")):
+        yield rate_row(title, run(jobs.predict, case, runtime), *others)
 
 
 def prepare(plan: Plan) -> Iterator[Row]:

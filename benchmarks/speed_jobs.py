@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 
 
 FULL = Plan(Case(), Case("mobile", 288), 300, 4000, [])
-TRIAL = Plan(Case("b0", 32, 2), Case("mobile", 32), 16, 200, ["data.img_size=64", "training.start_size=32"])
+TRIAL = Plan(Case("b0", 32, 2), Case("mobile", 32), 4, 200, ["data.img_size=64", "training.start_size=32"])
 
 
 def _as_the_command_line(huge: bool = True) -> None:
@@ -324,26 +324,26 @@ def train_timm(case: Case) -> float:
     return step_rate(step, case)
 
 
-def _grading(case: Case, model: str, **options: str) -> tuple[object, Callable[[], float]]:
+def _grading(case: Case, **options: str) -> tuple[object, Callable[[], float]]:
     """A model that is loaded and warmed up, and a function that times it."""
     _as_the_command_line()
     import aptos
 
-    predictor, on_cpu = aptos.load(model, device=case.device, **options), case.device == "cpu"
+    predictor, on_cpu = aptos.load(case.model, device=case.device, **options), case.device == "cpu"
     paths = files("many")[: 32 if on_cpu else None]
     predictor.predict(paths)
     return predictor, lambda: rate(lambda: predictor.predict(paths), len(paths), rounds=3 if on_cpu else 1, warm_up=0)
 
 
-def predict(case: Case, model: str, runtime: str) -> float:
-    return _grading(case, model, runtime=runtime)[1]()
+def predict(case: Case, runtime: str) -> float:
+    return _grading(case, runtime=runtime)[1]()
 
 
 def predict_and_unloaded(case: Case, precision: str) -> tuple[float, float]:
     """The second rate is on a crop that is already made."""
     from aptos.inference.stream import PhotographStream
 
-    predictor, measure = _grading(case, case.model, precision=precision)
+    predictor, measure = _grading(case, precision=precision)
     loaded, crops = measure(), predictor.stream("many").crop("0")
     PhotographStream.crop = lambda self, id_code: crops
     return loaded, measure()

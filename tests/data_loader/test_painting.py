@@ -91,6 +91,14 @@ def test_augmenting_reads_nothing_back_from_the_device():
     assert augment(images, settings, np.random.default_rng(0), 0.5, images[:1, :, :1, :1]).shape == images.shape
 
 
+@pytest.mark.gpu
+def test_a_card_augments_as_a_cpu_does():
+    settings = Augmentation(artefacts=1, dirt=1, sharpness=1, field=0.1, tint=0.1)
+    images = torch.from_numpy(np.stack([retina()] * 8)).permute(0, 3, 1, 2) / 255
+    cpu, card = (augment(one, settings, np.random.default_rng(0), 128 / 255, None) for one in (images, images.cuda()))
+    assert (card.cpu() - cpu).abs().mean() < 0.02 * (cpu - 128 / 255).abs().mean()
+
+
 @pytest.mark.parametrize("crop", [retina(32), np.full((64, 64, 3), 128, np.uint8)], ids=["tiny", "blank"])
 def test_odd_crops_can_be_painted(crop):
     assert painted([0] * 8, crop=crop, lesions=1)[0].shape == (8, *crop.shape)

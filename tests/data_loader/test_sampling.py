@@ -133,3 +133,10 @@ def test_the_log_says_once_that_training_waits_for_the_loader(dataset, monkeypat
     assert caplog.text.count("waits for the loader") == warnings
     advice = "30% of the time. To help it, raise data.workers from 0 to 2, or lower augmentation.degrade, or put"
     assert caplog.text.count(advice) == warnings
+
+
+def test_the_crops_grow_from_the_start_size(dataset):
+    config = main.load_config(tiny_config(dataset, {"training.start_size": 32, "training.epochs": 3}))
+    batches, cpu = TrainingBatches(main.prepare(config), config, 0, ProcessGroup()), torch.device("cpu")
+    shapes = [next(batches.stream(step, cpu)).crops.shape for step in (0, 2 * batches.epoch_steps)]
+    assert shapes == [(8, 32, 32, 3), (8, 48, 48, 3)]

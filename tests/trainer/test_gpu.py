@@ -27,6 +27,7 @@ RECIPE = {
     "sampler": {"alpha": 0.7, "epoch_batches": 5},
     "arch": {"type": "tf_efficientnet_b0", "args": {"pretrained": False, "dropout": 0.2, "drop_path": 0.1}},
     "augmentation": {"erase": 0.5, "sharpness": 0.5, "noise": 0.02, "field": 0.1, "artefacts": 0.5, "lesions": 0.3},
+    "augmentation.dirt": 0.5,
     "data.crop": "even",
     "data.img_size": 64,
     "data.workers": 2,
