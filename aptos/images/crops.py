@@ -136,7 +136,7 @@ def _even(retina: np.ndarray, size: int) -> np.ndarray:
     top, left = (max(0, (side - size) // 2) for side in (height, width))
     image, mean, inside = (one[top : top + size, left : left + size] for one in (image, mean, inside))
     level = np.where(inside.view(bool), cv2.cvtColor(mean, cv2.COLOR_RGB2GRAY) + 10, np.inf)  # no contrast outside
-    contrast = cv2.divide(image - mean, cv2.merge([level] * 3), scale=360)
+    contrast: np.ndarray = cv2.divide(image - mean, cv2.merge([level] * 3), scale=360)
     contrast *= 5 / (_detail(contrast) + 0.5)  # at most 10, so that a blank photograph's grain stays faint
     contrast += GREY
     return cv2.convertScaleAbs(contrast.clip(0, 255, out=contrast))
