@@ -261,9 +261,16 @@ def resampled_differences(
     for name in COMPARED[1:]:
         if name in ours and name in theirs:
             first, second = ours[name], theirs[name]
-            fewest = min(first.groups, second.groups)
-            found[name] = Resampled(first.value - second.value, first.samples - second.samples, fewest)
+            number = min(first.groups, second.groups)
+            if name == "auroc" and number >= MIN_RESAMPLED:  # unlike a share, it rests on the sick and the healthy
+                number = group_count(units)
+            found[name] = Resampled(first.value - second.value, first.samples - second.samples, number)
     return found
+
+
+def _in_words(figures: Sequence[str]) -> str:
+    *first, last = (FIGURE_NAMES[name] for name in figures)
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def judge_differences(found: Mapping[str, Resampled], margins: Mapping[str, float] | None = None) -> dict[str, Any]:
@@ -283,7 +290,7 @@ def judge_differences(found: Mapping[str, Resampled], margins: Mapping[str, floa
         "better": [name for name, (low, _) in known.items() if low > 0],
         "worse": [name for name, (_, high) in known.items() if high < 0],
     }
-    said = [f"{side} in {' and '.join(FIGURE_NAMES[name] for name in names)}" for side, names in sides.items() if names]
+    said = [f"{side} in {_in_words(names)}" for side, names in sides.items() if names]
     verdict = ", but ".join(said) or ("noise" if known else "too few patients to tell")
     kappas = {"difference": differences["qwk"], "difference_ci": differences["qwk_ci"]}
     return kappas | sides | {"differences": differences, "noise": not said, "verdict": verdict}
