@@ -131,8 +131,6 @@ def _rounded_figures(rows: pd.DataFrame, scores: np.ndarray, fitted: np.ndarray,
 
 def fitted(runs: Sequence[PathLike]) -> tuple[Scorer, pd.DataFrame, dict[str, Any]]:
     """With non-negative weights from the runs' out-of-fold scores. Also gives its own such scores and figures."""
-    if len({Path(run).resolve() for run in runs}) < max(2, len(runs)):
-        raise AptosError("An ensemble needs two or more different runs. Name each once.")
     folders = [Run(run) for run in runs]
     scale = common_scale({str(run): scale_of(run.metrics) for run in folders})
     by_clinic = _held_out_by_clinic(folders)

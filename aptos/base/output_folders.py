@@ -40,7 +40,7 @@ class FolderKind(NamedTuple):
 
 _MODEL_FOLDER_FILES = ("ensemble.json", "member-#.safetensors", "member-#.onnx", "calibration.json")
 RUN_FOLDER = FolderKind("a run", RUN_FILES)
-ENSEMBLE_FOLDER = FolderKind("an ensemble", (*_MODEL_FOLDER_FILES, "oof.csv", "metrics.json"))
+ENSEMBLE_FOLDER = FolderKind("an ensemble", (*_MODEL_FOLDER_FILES, "oof.csv", "metrics.json", "README.md"))
 KERNEL_FOLDER = FolderKind(
     "a flattened model",
     (

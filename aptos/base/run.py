@@ -27,6 +27,7 @@ RUN_FILES = (
     *(f"fold-#/{name}" for name in ("model.safetensors", "best.safetensors", "epoch-#.safetensors", "last.pt")),
     *(f"fold-#/{name}" for name in ("fold.json", "history.csv", "scores.csv", "validation.csv", HASHES)),
     "fold-#/tensorboard/events.out.tfevents.*",
+    "README.md",
 )
 _FOLD_NAME = re.compile(r"fold-(0|[1-9][0-9]*)")
 

@@ -13,6 +13,7 @@ from aptos.base.grades import GradeScale
 from aptos.base.run import METRICS_VERSION, Run
 from aptos.data_loader.folds import fold_rows
 from aptos.inference.checkpoints import read_model
+from aptos.inference.model_card import write_card
 from aptos.labels.patients import tell_people
 from aptos.metrics.calibration import Calibration, mean_calibration
 from aptos.metrics.calibration_fitting import fit_held_out
@@ -199,10 +200,11 @@ def finish_run(run: Run, config: Config, rows: pd.DataFrame) -> None:
     cuts, calibrations, thresholds = _fit_folds(run, config, rows, scored)
     calibration = mean_calibration(list(calibrations.values()))
 
-    epochs = {}
+    epochs, networks = {}, []
     for number in folds:
         description, weights = read_model(run.fold(number).model)
         epochs[str(number)] = description.epoch
+        networks.append((description, str(run.fold(number).model)))
         settled = description.model_copy(
             update={"cut_points": cuts.of_fold(number), "calibration": calibrations[number]}
         )
@@ -225,3 +227,4 @@ def finish_run(run: Run, config: Config, rows: pd.DataFrame) -> None:
     )
     write_checked(run.path / "oof.csv", oof)
     write_checked(run.path / "metrics.json", metrics)
+    write_card(run.path, config.name, networks, metrics)
