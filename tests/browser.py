@@ -1,42 +1,42 @@
 """Opens a report in Chromium, and tells what a reader would meet there."""
 
+import json
+import re
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Page, sync_playwright
 
 LAPTOP, PHONE = 1280, 360
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
 
 
-@dataclass(frozen=True)
-class Page:
-    text: str
-    overflow: int  # pixels by which the page is wider than the window
-    images: int
-    broken_images: list[str]  # their `alt` texts
-    outside_requests: list[str]  # addresses other than the file itself; none is fetched
+def review_data(path: Path | str) -> dict:
+    """What a report holds about its photographs."""
+    return json.loads(re.search('<script id="review-data".*?>(.*?)</script>', Path(path).read_text())[1])
 
 
-def open_page(path: Path, width: int, screenshot: Path | None = None) -> Page:
-    """Skips the calling test if there is no Chromium."""
+@contextmanager
+def browse(path: Path, width: int) -> Iterator[Page]:
+    """Afterwards, the page must fit its window, and have had no error, broken image or request to the outside.
+
+    Skips the calling test if there is no Chromium.
+    """
     chromium = next(filter(None, map(shutil.which, _NAMES)), None)
     if chromium is None:
         pytest.skip(f"needs one of {', '.join(_NAMES)} on PATH")
-    address, requests = path.resolve().as_uri(), []
+    address, requests, errors = path.resolve().as_uri(), [], []
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        # With the page's own security policy in force, a stray request would go unnoticed.
-        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True, bypass_csp=True)
+        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
         page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", errors.append)
+        # A request that the page's own security policy stops shows up here.
+        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.goto(address)
-        if screenshot:
-            page.screenshot(path=screenshot, full_page=True)
-        return Page(
-            text=page.inner_text("body"),
-            overflow=page.evaluate("document.documentElement.scrollWidth - document.documentElement.clientWidth"),
-            images=page.evaluate("document.images.length"),
-            broken_images=page.evaluate("[...document.images].filter(i => !i.naturalWidth).map(i => i.alt)"),
-            outside_requests=[url for url in requests if url != address],
-        )
+        yield page
+        assert page.evaluate("document.documentElement.scrollWidth <= document.documentElement.clientWidth")
+        page.evaluate("Promise.all([...document.images].map(image => image.decode()))")
+        assert (errors, [url for url in requests if url != address]) == ([], [])

@@ -146,6 +146,13 @@ def test_a_kaggle_submission(first_model, site, monkeypatch, forks):  # noqa: F8
     assert [submission["valid"] for submission in site.state["submissions"]] == [True]
 
 
+def test_mistakes_and_wrong_labels(first_model, monkeypatch):
+    monkeypatch.chdir(first_model)
+    shutil.copy("test_labels.csv", "test_labels-corrected.csv")  # what the browser would download
+    follow("mistakes.md", monkeypatch)
+    assert '"heat": "data:image' in Path("mistakes.html").read_text() and Path("suspects.csv").is_file()
+
+
 def test_several_clinics(first_model, monkeypatch):
     monkeypatch.chdir(first_model)
     follow("clinics.md", monkeypatch)

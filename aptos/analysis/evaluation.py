@@ -1,7 +1,8 @@
 """The figures of `evaluate`: predictions against true grades."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,14 +10,16 @@ import numpy as np
 import pandas as pd
 
 from aptos.analysis.evaluation_rows import MIXED, Paired, pair_up
+from aptos.analysis.review import FILTER, Opened, Review
 from aptos.base.columns import Columns
 from aptos.base.grades import GradeScale
 from aptos.base.statuses import FLAGS
 from aptos.images.duplicates import connected_groups
-from aptos.images.photographs import ImageFolder
+from aptos.images.photographs import ImageFolder, Photograph
 from aptos.labels.headers import positions_of
 from aptos.labels.id_matching import match_ids
 from aptos.labels.label_files import Labels, is_grade_chance, read_groups, read_labels, read_predictions, scale_doubts
+from aptos.labels.label_sheets import read_sheet
 from aptos.labels.tables import USUAL_COLUMNS, Table, frame_table, read_table
 from aptos.metrics.figures import (
     answers_of,
@@ -25,6 +28,7 @@ from aptos.metrics.figures import (
     not_graded,
     referral_figures,
     reliability,
+    scale_of,
     summarize,
 )
 from aptos.utils.errors import AptosError, pluralize
@@ -32,14 +36,15 @@ from aptos.utils.files import PathLike
 
 TableLike = PathLike | pd.DataFrame
 MAX_SUBGROUPS = 50
-FACETS = ("clinic", "camera")  # columns by which a report's photographs can be filtered, as can those of `by`
+FILTERS = ("clinic", "camera")  # columns by which the photographs of a report can be filtered
 _MODEL_COLUMNS = ("score", "status", "decision", "p_referable", "seen", "group")
 
 
 class Evaluation(NamedTuple):
     figures: dict[str, Any]
-    rows: pd.DataFrame  # the predictions that were analysed, with their true grade `target`, and whether `graded`
-    members: pd.DataFrame  # the `unit` of each photograph's `id_code`
+    rows: pd.DataFrame  # the predictions that were analysed, with their true grade `target`
+    paired: Paired
+    labels: PathLike | Table
 
 
 def _check_scale(name: str, table: pd.DataFrame, scale: GradeScale) -> None:
@@ -99,13 +104,7 @@ def _figures_of(rows: pd.DataFrame, scale: GradeScale) -> dict[str, Any]:
 
 
 def _subgroups(paired: Paired, rows: pd.DataFrame, column: str, scale: GradeScale, files: str) -> dict[str, Any]:
-    if f"by:{column}" in paired.truth:
-        values = paired.truth[f"by:{column}"]
-    elif column in paired.predicted:
-        values = paired.predicted[column]
-    elif column.lower() == "eye" and (paired.truth["eye"] != "").any():
-        values = paired.truth["eye"]
-    else:
+    if (values := paired.column(column)) is None:
         raise AptosError(f"--by: neither of {files} has a column {column!r}. Name one by its header.")
     parts = rows.groupby(values.astype(str).replace("", "(empty)").to_numpy())
     if parts.ngroups > MAX_SUBGROUPS:
@@ -190,10 +189,10 @@ def evaluate_tables(
     folder: ImageFolder | None,
 ) -> Evaluation:
     """`aptos.evaluate` has the details."""
-    table, extras = _table_of(predictions, "the predictions"), [*by, *(FACETS if folder else ())]
+    table, extras = _table_of(predictions, "the predictions"), [*by, *(FILTERS if folder else ())]
     checked = _checked_predictions(table, scale, extras)
     ids, is_folder = checked["id_code"].tolist(), isinstance(labels, str | os.PathLike) and Path(labels).is_dir()
-    source = labels if is_folder else _table_of(labels, "the labels", columns)
+    source = Path(str(labels)) if is_folder else _table_of(labels, "the labels", columns)
     truth = read_labels(source, columns, scale, images=ids, extras=extras)
     if truth.rows["pseudo"].any():
         raise AptosError(f"{truth.path}: holds pseudo-labels, which are a model's opinion. Evaluate on true grades.")
@@ -237,4 +236,29 @@ def evaluate_tables(
                 f"Only one of the two asks to retake {pluralize(unlike, per)}. Its referral figures leave those out, "
                 "and the other's do not."
             )
-    return Evaluation(figures, rows.assign(graded=~not_graded(rows)), paired.members)
+    return Evaluation(figures, rows, paired, source)
+
+
+def evaluation_review(
+    evaluation: Evaluation,
+    columns: Columns,
+    by: Sequence[str],
+    folder: ImageFolder,
+    heat_map: Callable[[Photograph], np.ndarray] | None,
+) -> Review:
+    """The photographs of what was analysed. One without a label of its own has that of its eye or patient."""
+    figures, rows, paired, labels = evaluation
+    filters = {FILTER + name.lower(): paired.column(name) for name in (*FILTERS, "status", *by)}
+    rows = rows.filter(["id_code", "target", "diagnosis", "score", "status", "decision"])
+    rows = rows.assign(**{name: values.astype(str) for name, values in filters.items() if values is not None})
+    rows = paired.members[["id_code", "unit"]].merge(rows.rename(columns={"id_code": "unit"}))
+    sheet = read_sheet(labels, columns, scale_of(figures), paired.members["id_code"].tolist())
+    own, shared = match_ids(rows["id_code"], sheet.places["id_code"]), pd.Index(sheet.places["id_code"])
+    at = np.where(own >= 0, own, shared.get_indexer(rows["unit"]))
+    places = sheet.places.drop(columns="id_code").iloc[at].set_axis(rows.index)
+
+    def open_row(row: Any) -> Opened:
+        photograph = folder.open(row["id_code"])
+        return Opened(photograph, partial(heat_map, photograph) if heat_map else None)
+
+    return Review(rows.join(places).assign(sheet=0)[at >= 0], [sheet], open_row)

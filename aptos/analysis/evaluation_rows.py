@@ -26,6 +26,12 @@ class Paired:
     counts: dict[str, int | str]
     notes: list[str]
 
+    def column(self, name: str) -> pd.Series | None:
+        """Each unit's value in a further column of the labels, or else of the predictions."""
+        if name.lower() == "eye" and (self.truth["eye"] != "").any():
+            return self.truth.get(f"by:{name}", self.predicted.get(name, self.truth["eye"]))
+        return self.truth.get(f"by:{name}", self.predicted.get(name))
+
     def keep(self, rows: pd.Series) -> None:
         self.truth, self.predicted = (table[rows].reset_index(drop=True) for table in (self.truth, self.predicted))
         self.counts["analysed"] = len(self.truth)

@@ -19,7 +19,9 @@ logger = logging.getLogger(__name__)
 FIGURES = ["run", "folds", "finished", "n", "qwk", "qwk_low", "qwk_high", "minutes", "notes"]
 GAIN = ["shared", *GAIN_COLUMNS]
 # Settings that say nothing about the model.
-_PASSED_OVER = re.compile(r"name|save_dir|data\.(workers|cache_dir)|training\.(save_\w+|tensorboard)|testing\..*")
+_PASSED_OVER = re.compile(
+    r"name|save_dir|data\.(workers|cache_dir)|training\.(save_\w+|tensorboard|max_hours)|testing\..*"
+)
 
 
 def dotted_settings(tree: Any, path: str = "") -> Iterator[tuple[str, str]]:

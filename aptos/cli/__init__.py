@@ -40,7 +40,7 @@ TASKS: dict[str, list[click.Command]] = {
 }
 COMMANDS = tuple(command for commands in TASKS.values() for command in commands)
 _RUN_NO_NETWORK = ("init", "audit", "prepare", "preview", "runs", "evaluate", "download", "upload")
-_NEED_NO_PARTS = ("demo", "init", "audit", "runs", "evaluate", "download")
+_NEED_NO_PARTS = ("demo", "init", "audit", "runs", "download")
 
 
 def _take_plugins(command: click.Command) -> None:

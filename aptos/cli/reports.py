@@ -1,11 +1,18 @@
 """Commands that draw results: report and explain."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
 from aptos.cli.options import PATH, device_name, device_option, id_options, opens_model
+
+mistakes_option = click.option(
+    "--mistakes",
+    type=click.IntRange(0),
+    default=200,
+    show_default=True,
+    help="The most photographs to show, the worst mistakes first. With 0, the page holds no photograph or id.",
+)
 
 
 @click.command()
@@ -19,23 +26,19 @@ from aptos.cli.options import PATH, device_name, device_option, id_options, open
     metavar="DIR",
     help="The folder of the photographs, if they have moved or RUN is an ensemble.",
 )
-@click.option(
-    "--mistakes",
-    type=click.IntRange(0),
-    default=12,
-    show_default=True,
-    help="How many of the worst mistakes to show. With 0, the page holds no photographs.",
-)
+@click.option("--suspects", type=PATH, metavar="CSV", help="Also list the labels that may be wrong, likeliest first.")
+@mistakes_option
 @device_option
-def report(run: Path, out: Path, images: Path | None, mistakes: int, device: str | None) -> None:
+def report(device: str | None, **options: Any) -> None:
     """Write an HTML page about a run or a fitted ensemble.
 
-    It has the score with its interval, curves, results per grade and camera, and the worst mistakes with heat maps.
+    It has the figures with their intervals and plots. On it you can go through the held-out photographs with their heat
+    maps, and correct their labels.
     """
     device = device_name(device) or "auto"
     from aptos import main
 
-    main.report(run, out, images=images, mistakes=mistakes, device=device)
+    main.report(device=device, **options)
 
 
 @click.command()

@@ -17,6 +17,7 @@ from aptos.cli.options import (
     set_option,
     with_device,
 )
+from aptos.cli.reports import mistakes_option
 
 
 def _print(figures: dict[str, Any], as_json: bool = False) -> None:
@@ -55,8 +56,10 @@ def _print(figures: dict[str, Any], as_json: bool = False) -> None:
     "--images",
     type=PATH,
     metavar="DIR",
-    help="Show the worst disagreements in the report, with photographs from this folder.",
+    help="The folder of the photographs, so that you can go through them in the report and correct their labels.",
 )
+@click.option("--model", type=PATH, metavar="MODEL", help="The model that made the predictions, for their heat maps.")
+@mistakes_option
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
 @grades_option
 @referable_option
@@ -108,7 +111,8 @@ def ensemble(
 ) -> None:
     """Combine several models into one, which averages their scores.
 
-    With RUN folders, the weights are fitted on the photographs that all the runs held out. With -c, you set them.
+    With RUN folders, the weights are fitted on the photographs that all the runs held out. If any is another kind
+    of MODEL, such as an imported one, the weights are equal. With -c, you set them.
     """
     if bool(runs) == bool(config) or (overrides and not config):
         raise click.UsageError("Give either run folders, to fit their weights, or -c ENSEMBLE.yml (and --set).")
@@ -116,8 +120,8 @@ def ensemble(
 
     if config:
         main.ensemble_from_config(config, out, overrides=overrides, overwrite=overwrite)
-    else:
-        _print(main.ensemble_from_runs(runs, out, overwrite=overwrite))
+    elif figures := main.ensemble_from_runs(runs, out, overwrite=overwrite):
+        _print(figures)
 
 
 @click.command()

@@ -1,19 +1,33 @@
 """`evaluate`: prediction files against true grades."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
-from aptos.analysis.evaluation import TableLike, evaluate_tables
+from aptos.analysis.evaluation import TableLike, evaluate_tables, evaluation_review
+from aptos.analysis.review import SHOWN
 from aptos.base.columns import Columns, listed_headers
 from aptos.base.grades import read_scale
 from aptos.base.outputs import check_outputs, page_kind
-from aptos.images.photographs import ImageFolder
+from aptos.images.photographs import ImageFolder, Photograph
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike, write_text
 
+if TYPE_CHECKING:
+    from aptos.inference.predictor import Predictor
+
 VALIDATION_PAGE = page_kind("a validation report", "aptos validation")
+
+
+def _heat_maps_of(model: "Predictor | PathLike") -> Callable[[Photograph], np.ndarray]:
+    from aptos.inference.heat_maps import check_explainable, heat_map
+    from aptos.main.prediction import loaded
+
+    check_explainable(model := loaded(model))
+    return partial(heat_map, model)
 
 
 def evaluate(
@@ -30,6 +44,8 @@ def evaluate(
     by: str | Sequence[str] | None = None,
     report: PathLike | None = None,
     images: PathLike | None = None,
+    model: "Predictor | PathLike | None" = None,
+    mistakes: int = SHOWN,
 ) -> dict[str, Any]:
     """QWK, accuracy, the confusion matrix and the figures for referable disease, with 95% intervals.
 
@@ -39,7 +55,8 @@ def evaluate(
     `grades` is the number of grades, or their names, and `referable` is the lowest one that is referred.
 
     `per` is `photograph`, `eye` or `patient`. `by` names columns of either file, whose values are subgroups. `report`
-    is an HTML file to write. It shows the worst disagreements if `images` is the folder of the photographs.
+    is an HTML file to write. If `images` is the folder of the photographs, it shows at most `mistakes` of them, the
+    worst first, and with the `model` that made the predictions also their heat maps.
 
     Each table is a file or a DataFrame. A patient has the prediction of the worse eye, as in `predict`. If an eye has
     several scores, pass the output of `predict --per`. The true grade of an eye or a patient is the worst among its
@@ -70,21 +87,26 @@ def evaluate(
         check_outputs([report], [groups, images, *files], VALIDATION_PAGE)
     elif images and per == "photograph":
         raise AptosError("--images is for the pictures in the report. Add --report FILE.html, or leave it out.")
+    if model and not (report and images):
+        raise AptosError("--model is for the heat maps in the report. Add --report and --images, or leave it out.")
     scale, folder = read_scale(grades, referable), ImageFolder(images) if images else None
-    figures, rows, members = evaluate_tables(
+    columns, by = columns or Columns(), listed_headers(by)
+    evaluation = evaluate_tables(
         predictions,
         labels,
         against,
         against_column=against_column,
-        columns=columns or Columns(),
+        columns=columns,
         scale=scale,
         per=per,
-        by=listed_headers(by),
+        by=by,
         groups=groups,
         folder=folder,
     )
     if report:
         from aptos.reporting.validation_report import render_validation
 
-        write_text(report, render_validation(figures, rows, members, folder))
-    return figures
+        draw = _heat_maps_of(model) if model else None
+        review = evaluation_review(evaluation, columns, by, folder, draw) if folder and mistakes else None
+        write_text(report, render_validation(evaluation.figures, evaluation.rows, review, mistakes))
+    return evaluation.figures

@@ -6,25 +6,29 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from aptos.base.columns import Columns
 from aptos.base.grades import to_grades
 from aptos.base.outputs import PLOT_FILE, check_outputs
 from aptos.images.photographs import PhotographError, without_suffix
-from aptos.inference.heat_maps import Explanation, explain_stream
+from aptos.images.uncropping import retina_picture
+from aptos.inference.heat_maps import check_explainable, heat_map
 from aptos.inference.predictor import Predictor
 from aptos.inference.stream import Images, PhotographStream
+from aptos.inference.views import VIEW_COUNTS
 from aptos.labels.label_files import read_id_rows
 from aptos.main.prediction import loaded
 from aptos.reporting.contact_sheet import save_figure
 from aptos.reporting.heat_pictures import heat_figure
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike
+from aptos.utils.progress import progress
 
 logger = logging.getLogger(__name__)
 
-SUFFIX = ".heat.png"
+SUFFIX, PICTURE_SIZE = ".heat.png", 768
 
 
 def _picture_paths(stream: PhotographStream, images: Images, out: Path) -> dict[str, Path]:
@@ -58,18 +62,19 @@ def explain(
     Returns `id_code`, `score`, `diagnosis` and `picture`. Photographs that cannot be graded are an error, once
     the others have been drawn.
     """
-    model = loaded(model)
+    check_explainable(model := loaded(model))
     stream = model.stream(
         images, read_id_rows(ids, columns or Columns())["id_code"].tolist() if ids else None, strict=False
     )
     pictures, rows = _picture_paths(stream, images, Path(out)), []
 
-    def draw(id_code: str, found: Explanation) -> None:
-        grade = int(to_grades(found.score, model.cut_points))
-        save_figure(heat_figure(id_code, found.score, grade, model.scale, found.maps), pictures[id_code])
-        rows.append((id_code, found.score, grade, pictures[id_code]))
-
-    explain_stream(model, stream, draw)
+    scores = model.scores(stream, VIEW_COUNTS["rot90"])
+    graded = [(id_code, score) for id_code, score in zip(stream.ids, scores, strict=True) if np.isfinite(score)]
+    for id_code, score in progress(graded, "Drawing", len(graded), "photo"):
+        photograph, grade = stream.folder.open(id_code), int(to_grades(score, model.cut_points))
+        picture, heat = retina_picture(photograph, PICTURE_SIZE), heat_map(model, photograph)
+        save_figure(heat_figure(id_code, score, grade, model.scale, picture, heat), pictures[id_code])
+        rows.append((id_code, score, grade, pictures[id_code]))
     logger.info(f"Wrote {pluralize(len(rows), 'picture')} to {out}.")
     stream.refuse_failures()
     return pd.DataFrame(rows, columns=["id_code", "score", "diagnosis", "picture"])

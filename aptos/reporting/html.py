@@ -41,21 +41,15 @@ def _data_uri(file: io.BytesIO, media_type: str) -> str:
 
 
 def image_uri(image: np.ndarray) -> str:
-    """An (H, W, 3) uint8 RGB image as the `src` of an <img>."""
+    """An RGB or RGBA uint8 image as the `src` of an <img>."""
     file = io.BytesIO()
-    Image.fromarray(image).save(file, "JPEG", quality=85)
-    return _data_uri(file, "image/jpeg")
+    Image.fromarray(image).save(file, "WEBP", quality=88, alpha_quality=60, method=2)
+    return _data_uri(file, "image/webp")
 
 
-def thumbnail_uri(image: np.ndarray, size: int) -> str:
-    """As `image_uri`, reduced to at most `size` pixels a side."""
-    small = Image.fromarray(image)
-    small.thumbnail((size, size))
-    return image_uri(np.asarray(small))
-
-
-def figure_uri(figure: "Figure") -> str:
-    """A plot as the `src` of an <img>, sharp at any width."""
-    file = io.BytesIO()
-    figure.savefig(file, format="svg", bbox_inches="tight", metadata={"Date": None})
-    return _data_uri(file, "image/svg+xml")
+def figure_uris(figure: "Figure") -> dict[str, str]:
+    """A plot as an `svg` that is sharp at any width, and as a `png` for print."""
+    svg, png = io.BytesIO(), io.BytesIO()
+    figure.savefig(svg, format="svg", bbox_inches="tight", metadata={"Date": None})
+    figure.savefig(png, format="png", dpi=300)
+    return {"svg": _data_uri(svg, "image/svg+xml"), "png": _data_uri(png, "image/png")}

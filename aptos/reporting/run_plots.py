@@ -1,4 +1,4 @@
-"""The plots of a run's report. Each is small enough to be read on a phone."""
+"""The plots of the reports. Each is small enough to be read on a phone."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +12,8 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import roc_curve
 
 from aptos.base.grades import GradeScale
+from aptos.metrics.figures import answers_of
+from aptos.metrics.intervals import wilson_interval
 
 RIGHT, WRONG, GREY = "#2b6cb0", "#d9640f", "#596273"
 
@@ -54,12 +56,35 @@ def scores_by_grade(oof: pd.DataFrame, cut_points: Sequence[float]) -> Figure:
     return figure
 
 
-def referable_roc(oof: pd.DataFrame, referable: Mapping[str, Any], scale: GradeScale) -> Figure:
-    """`oof` must have photographs on both sides. `referable` is that part of `metrics.json`."""
-    figure, axes = _plot("1 - specificity", "Sensitivity")
-    false_alarms, hits, _ = roc_curve(oof["target"] >= scale.referable, oof["score"])
+def _unit_square(x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    figure, axes = _plot(x_label, y_label)
+    figure.set_figheight(3.6)
+    axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", linewidth=1)
+    return figure, axes
+
+
+def referable_roc(rows: pd.DataFrame, referable: Mapping[str, Any], scale: GradeScale) -> Figure:
+    """`rows` are predictions with their true grade `target`, and `referable` is that part of their figures."""
+    figure, axes = _unit_square("1 - specificity", "Sensitivity")
+    _, _, scores, decided = answers_of(rows, scale)
+    false_alarms, hits, _ = roc_curve(rows["target"][decided] >= scale.referable, np.asarray(scores)[decided])
     axes.plot(false_alarms, hits, color=RIGHT, label=f"AUROC {referable['auroc']:.3f}")
-    axes.plot(1 - referable["specificity"], referable["sensitivity"], "o", color=WRONG, label="The grades given")
+    across, up = 1 - referable["specificity"], referable["sensitivity"]
+    if "specificity_ci" in referable:  # figures of format version 1 have none
+        axes.plot(1 - np.array(referable["specificity_ci"], float), [up, up], color=WRONG, linewidth=1)
+        axes.plot([across, across], np.array(referable["sensitivity_ci"], float), color=WRONG, linewidth=1)
+    axes.plot(across, up, "o", color=WRONG, label=f"The {'decisions' if 'decision' in rows else 'grades'} given")
     axes.legend(frameon=False, fontsize="small", loc="lower right")
+    return figure
+
+
+def reliability_curve(calibration: Mapping[str, Any]) -> Figure:
+    figure, axes = _unit_square("Predicted probability of referable disease", "Share that is referable")
+    bins = pd.DataFrame(calibration["bins"])
+    for row in calibration["bins"]:
+        bounds = wilson_interval(row["observed"], row["n"])
+        axes.plot([row["predicted"]] * 2, bounds, color=RIGHT, linewidth=1, alpha=0.5)
+    axes.plot(bins["predicted"], bins["observed"], color=RIGHT)
+    axes.scatter(bins["predicted"], bins["observed"], 12 + 120 * bins["n"] / bins["n"].max(), RIGHT, clip_on=False)
     return figure

@@ -1,26 +1,20 @@
 """The page about a run or an ensemble. `metrics` is what `metrics.json` holds."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from aptos.analysis.mistakes import Mistake, worst_mistakes
+from aptos.analysis.mistakes import run_review
 from aptos.base.run import Run
 from aptos.inference.ensemble_folder import CALIBRATION_REPORT, is_ensemble
 from aptos.inference.run_folds import check_folds
 from aptos.metrics.figures import scale_of
-from aptos.reporting import heat_pictures, run_plots, text
-from aptos.reporting.html import figure_uri, image_uri, render
+from aptos.reporting import run_plots, text
+from aptos.reporting.html import figure_uris, render, short_paths
+from aptos.reporting.review import review_context
 from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
-
-
-def _short_paths(line: str) -> str:
-    """A page gets passed on, so paths start at the working folder where they can."""
-    return line.replace(f"{Path.cwd()}{os.sep}", "")
 
 
 def render_run(
@@ -28,7 +22,7 @@ def render_run(
     metrics: Mapping[str, Any],
     oof: pd.DataFrame,
     histories: Mapping[int, pd.DataFrame],
-    mistakes: Sequence[Mistake],
+    review: Mapping[str, Any] | None,
     setup: Sequence[str] = (),
 ) -> str:
     """The page. `histories` are by fold, and `setup` says in a few words what was trained."""
@@ -47,13 +41,11 @@ def render_run(
         setup=setup,
         by_clinic=by_clinic,
         metrics=metrics,
-        plots={key: figure_uri(figure) for key, figure in plots.items()},
-        mistakes=mistakes,
+        plots={key: figure_uris(figure) for key, figure in plots.items()},
+        review=review,
         wrong=int((oof["diagnosis"] != oof["target"]).sum()),
         text=text,
-        heat=heat_pictures,
-        image_uri=image_uri,
-        short_paths=_short_paths,
+        short_paths=short_paths,
     )
 
 
@@ -71,7 +63,7 @@ def run_page(run: Run, mistakes: int, images: PathLike | None, device: str) -> s
         )
     if is_ensemble(run.path) and not (run.path / "metrics.json").is_file():
         raise AptosError(
-            f"{run}: its weights were set by hand, so it has no held-out scores. "
+            f"{run}: its weights were equal or set by hand, so it has no held-out scores. "
             "Report on its runs, or fit an ensemble with `aptos ensemble RUN...`."
         )
     metrics, oof = run.metrics, run.oof
@@ -84,4 +76,6 @@ def run_page(run: Run, mistakes: int, images: PathLike | None, device: str) -> s
         histories = {number: fold.read_history() for number, fold in folds.items() if fold.history.is_file()}
         if left := sorted(set(record.folds) - set(metrics["folds"])):
             metrics["notes"].append(f"Unfinished, and not in these figures: fold {', '.join(map(str, left))}.")
-    return render_run(name, metrics, oof, histories, worst_mistakes(run, oof, mistakes, images, device), setup)
+    scale = scale_of(metrics)
+    review = review_context(run_review(run, oof, scale, images, device), scale, mistakes) if mistakes else None
+    return render_run(name, metrics, oof, histories, review, setup)

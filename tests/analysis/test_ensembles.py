@@ -104,6 +104,13 @@ def test_a_photographs_own_grade_never_shapes_its_weights(trained_run):
     assert weight != other_weight
 
 
+def test_a_model_without_held_out_scores_joins_with_an_equal_weight(cli, trained_run, able_model, dataset):
+    assert "count equally" in cli("ensemble", trained_run, able_model, "-o", "out").stderr
+    expected = (scores(trained_run, dataset) + scores(able_model, dataset)) / 2
+    assert scores("out", dataset) == pytest.approx(expected, abs=1e-5)
+    assert "has not been measured" in Path("out/README.md").read_text()
+
+
 def test_ensembles_that_cannot_be_made_are_refused(cli, trained_run, dataset):
     assert "two or more" in cli("ensemble", trained_run, trained_run, "-o", "out", status=1).stderr
     apart = [aptos.train(tiny_config(dataset, {"training.epochs": 1}), f"fold{fold}", fold=fold) for fold in (0, 1)]

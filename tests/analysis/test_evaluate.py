@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from browser import LAPTOP, PHONE, open_page
+from browser import PHONE, browse, review_data
 from helpers import eye, save_image
 from sklearn import metrics as reference
 
@@ -203,8 +203,7 @@ def test_the_report_replaces_only_an_earlier_one(cli):
     assert "not a medical device" in Path("report.html").read_text()
 
 
-@pytest.mark.parametrize("width", [LAPTOP, PHONE])
-def test_the_report_in_a_browser(clinic, width):
+def test_the_report_on_patients_in_a_browser(clinic):
     picture = save_image("a.png", eye())
     Path("images").mkdir()
     for id_code in clinic[0]["image"][:200]:
@@ -213,12 +212,17 @@ def test_the_report_in_a_browser(clinic, width):
     figures = aptos.evaluate(
         first, "labels.csv", against=second, per="patient", by="camera", report="r.html", images="images"
     )
-    page = open_page(Path("r.html"), width)
-    assert (page.overflow, page.broken_images, page.outside_requests) == (0, [], [])
-    assert page.images > 10
+    with browse(Path("r.html"), PHONE) as page:
+        text = page.inner_text("body")
+        page.click(".tile")
+        facts = page.inner_text("#facts")
+    worst = review_data("r.html")["photographs"][0]
+    own = clinic[0].set_index("image")["grade"]
+    assert (worst["label"], worst["target"]) == (own[worst["id_code"]], own.filter(regex=f"^{worst['unit']}_").max())
+    assert f"Scored in\n{worst['unit']}" in facts and "20 photographs cannot be shown" in text
     shown = [f"{figures['referable'][name]:.3f}" for name in ("sensitivity", "specificity", "ppv", "npv", "auroc")]
     for phrase in (*shown, "Photographs supplied\t120", "Patients analysed\t60", "<b>A", "not a medical device"):
-        assert phrase in page.text
+        assert phrase in text
 
 
 def test_evaluate_does_not_import_torch(clinic):

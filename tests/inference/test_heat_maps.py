@@ -5,11 +5,13 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, eye, predictor_of, tiny_network
+from helpers import TINY, eye, predictor_of, save_image, tiny_network
 
 from aptos.base.preprocessing import CropSpec
-from aptos.inference.heat_maps import Explanation, HeatMap, explain_stream
-from aptos.inference.stream import CropStream
+from aptos.images.crops import CROPS, Crop, crop_photograph
+from aptos.images.photographs import Photograph
+from aptos.images.uncropping import retina_picture, uncrop
+from aptos.inference.heat_maps import crop_heat, heat_map
 from aptos.model.heads import HEADS
 from aptos.model.network import Grader
 from aptos.reporting.heat_pictures import FULL_HEAT, overlay
@@ -57,18 +59,13 @@ def trained(head: str, pooling: str) -> Grader:
     return network.eval()
 
 
-def explained_by(model, crop: np.ndarray) -> Explanation:
-    found, crops = [], {crop_spec: cv2.resize(crop, (crop_spec.img_size,) * 2) for crop_spec in model.crop_specs}
-    explain_stream(model, CropStream(["eye"], lambda _: crops), lambda _, explanation: found.append(explanation))
-    return found[0]
-
-
-def explained(network: Grader, crop: np.ndarray) -> Explanation:
-    return explained_by(predictor_of([network]), crop)
-
-
 def heat(network: Grader, crop: np.ndarray) -> np.ndarray:
-    return explained(network, crop).maps[0].heat
+    return crop_heat(predictor_of([network]).members[0], crop)
+
+
+@torch.no_grad()
+def score(network: Grader, crop: np.ndarray) -> float:
+    return network.score(network(CPU.images(torch.from_numpy(crop)[None]))).item()
 
 
 @pytest.mark.parametrize("kind", TRAINED, ids="-".join)
@@ -89,7 +86,7 @@ def test_a_healthy_eye_is_quiet(kind):
 
 def test_there_is_no_more_heat_than_score():
     network, crop = copy.deepcopy(trained("regression", "avg")), planted(healthy(0), PLACES[0])
-    network.fc.bias.data -= explained(network, crop).score - 0.1
+    network.fc.bias.data -= score(network, crop) - 0.1
     assert 100 * heat(network, crop).mean() == pytest.approx(0.1, abs=1e-3)
 
 
@@ -104,50 +101,54 @@ def test_a_map_changes_its_shape_when_the_weights_are_randomised(kind):
 
 def test_the_heat_adds_up_to_what_the_lesion_adds_to_the_score():
     network, crop = trained("regression", "avg"), planted(healthy(0), PLACES[0])
-    gain = explained(network, crop).score - explained(network, healthy(0)).score
+    gain = score(network, crop) - score(network, healthy(0))
     assert gain > 2
     assert 100 * heat(network, crop).mean() == pytest.approx(gain, rel=0.25)
 
 
 def test_a_network_that_ignores_the_photograph_draws_nothing_however_high_its_score():
-    network = untrained()
+    network, crop = untrained(), planted(healthy(0), PLACES[0])
     network.start_head(np.array([0, 0, 0, 0, 1]))
-    found = explained(network, planted(healthy(0), PLACES[0]))
-    assert found.score > 3.9
-    assert found.maps[0].heat.max() < 1e-4
+    assert score(network, crop) > 3.9
+    assert heat(network, crop).max() < 1e-4
 
 
 def test_pictures_share_one_scale():
-    def colour(level: float) -> int:
-        picture = overlay(HeatMap(CropSpec(), healthy(0), level * np.eye(SIZE)))
-        return np.ptp(picture, axis=2).max()
-
-    assert colour(0) == 0
-    assert colour(FULL_HEAT / 80) < 10
-    assert colour(FULL_HEAT) > 150
+    none, faint, full = (overlay(level * np.eye(SIZE))[..., 3].max() for level in (0, FULL_HEAT / 80, FULL_HEAT))
+    assert none == 0 and faint < 10 and full > 150
 
 
 @pytest.mark.parametrize("backbone", [TINY, "test_vit", "test_convnext", "efficientnet-b0"])
-def test_any_backbone_gives_a_map_and_its_predicted_score_and_stays_as_it_was(backbone):
+def test_any_backbone_gives_a_map_and_stays_as_it_was(backbone):
     network = untrained("regression_logits", backbone=backbone).requires_grad_(False)
-    before, crop = copy.deepcopy(network.state_dict()), healthy(0)
+    before = copy.deepcopy(network.state_dict())
     with torch.no_grad():
-        found = explained(network, crop)
-    images = CPU.images(torch.from_numpy(crop)[None])
-    outputs = torch.stack([network(images.rot90(turns, (2, 3))) for turns in range(4)])
-    assert found.score == pytest.approx(network.score(outputs.mean(dim=0)).item(), abs=1e-4)
-    assert found.maps[0].heat.any()
+        assert heat(network, healthy(0)).any()
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
 
 
-def test_members_share_a_map_only_if_they_share_a_crop():
-    good, crop = trained("regression", "avg"), planted(healthy(0), PLACES[0])
-    blind = [untrained(img_size=32), untrained(crop="tight", img_size=48)]
+def test_members_of_other_crops_and_sizes_share_one_map_on_the_photograph():
+    picture = eye(0, 0, 4 * SIZE)
+    x, y = picture.shape[1] // 2 + 50, picture.shape[0] // 2 - 30
+    photograph = Photograph(save_image("eye.png", cv2.circle(picture, (x, y), 4 * RADIUS, LESION, cv2.FILLED)))
+    good, blind = trained("regression", "avg"), [untrained(img_size=32), untrained(crop="tight", img_size=48)]
     for network in blind:
         network.start_head(np.array([0, 1, 0, 0, 0]))
-    found = explained_by(predictor_of([blind[0], good, blind[1]], (0.2, 0.6, 0.2)), crop)
-    alone = explained(good, crop)
-    assert [(one.crop_spec.crop, one.heat.shape) for one in found.maps] == [("circle", (64, 64)), ("tight", (48, 48))]
-    assert found.score == pytest.approx(0.6 * alone.score + 0.4, abs=0.01)
-    assert found.maps[0].heat.max() == pytest.approx(0.75 * alone.maps[0].heat.max(), rel=0.1)
+    found = heat_map(predictor_of([blind[0], good, blind[1]], (0.2, 0.6, 0.2)), photograph)
+    assert found == pytest.approx(0.6 * heat_map(predictor_of([good]), photograph), abs=1e-3)
+    hottest = cv2.minMaxLoc(found)[3]
+    assert tuple(retina_picture(photograph, 2048)[hottest[::-1]]) == LESION
     assert all(parameter.grad is None for parameter in good.parameters())
+
+
+@pytest.mark.parametrize("fit", ["pad", "stretch"])
+@pytest.mark.parametrize("crop", ["none", "ben", "circle", "tight", "ben_tight", "flat", "even", "mirror"])
+def test_what_a_crop_shows_is_laid_back_where_it_came_from(crop, fit, monkeypatch):
+    monkeypatch.setitem(CROPS, "mirror", Crop(lambda retina, size: retina[20:, ::-1]))
+    plain = cv2.circle(np.zeros((300, 500, 3), np.uint8), (270, 150), 190, (170, 90, 40), cv2.FILLED)
+    spotted = cv2.circle(plain.copy(), (370, 80), 7, (255, 255, 255), cv2.FILLED)
+    photographs = [Photograph(save_image(name, image)) for name, image in (("a.png", spotted), ("b.png", plain))]
+    crop_spec = CropSpec(crop=crop, fit=fit, img_size=128)
+    spot = cv2.absdiff(*(crop_photograph(one, crop_spec) for one in photographs)).sum(axis=2, dtype=np.float32)
+    found = uncrop(cv2.GaussianBlur(spot, (0, 0), 2), photographs[0], crop_spec, None)
+    assert cv2.minMaxLoc(found)[3] == pytest.approx((370 - 80, 80), abs=4)  # the retina's box starts at x = 80

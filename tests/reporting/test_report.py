@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from browser import LAPTOP, PHONE, open_page
-from helpers import tiny_config
+import yaml
+from browser import LAPTOP, PHONE, browse, review_data
+from helpers import make_dataset, read_csv, source, tiny_config
 from PIL import Image
 from sklearn.metrics import cohen_kappa_score, confusion_matrix, roc_auc_score
 
 from aptos import AptosError, main
 from aptos.analysis import mistakes
+from aptos.analysis.review import most_doubtful, with_cells
 from aptos.base.checked_files import write_checked
 from aptos.base.grades import DEFAULT_SCALE
 from aptos.base.run import Run
@@ -61,12 +63,12 @@ def copied(run: Run, tmp_path: Path) -> Run:
 
 
 def words(page: Path) -> str:
-    body = page.read_text().partition("<body>")[2]
+    body = page.read_text().partition("<body>")[2].partition("<script")[0]
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", body)).split())
 
 
 def heat_maps(page: Path) -> list[str]:
-    return re.findall(r'src="([^"]+)" alt="Its heat map"', page.read_text())
+    return [one["heat"] for one in review_data(page)["photographs"]]
 
 
 def worst(run: Run) -> pd.DataFrame:
@@ -96,6 +98,8 @@ def test_the_figures_agree_with_scikit_learn(skilled):
     assert f"AUROC {roc_auc_score(oof.target >= 2, oof.score):.3f}" in text
     rows = (" ".join(map(str, row)) for row in confusion_matrix(oof.target, oof.diagnosis, labels=range(5)))
     assert "0 No DR {} 1 Mild {} 2 Moderate {} 3 Severe {} 4 Proliferative {}".format(*rows) in text
+    table = confusion_matrix(oof.target >= 2, oof.decision == "refer").ravel()
+    assert "Not referable {} {} Referable {} {}".format(*table) in text
     common = oof.groupby("camera").filter(lambda rows: len(rows) >= 10)
     assert len(common)
     for camera, part in common.groupby("camera"):
@@ -105,7 +109,7 @@ def test_the_figures_agree_with_scikit_learn(skilled):
 
 def test_a_missed_referral_ranks_above_a_far_score_that_is_one_grade_off(run):
     oof = run.oof[:2].assign(target=[3, 2], score=[6.0, 0.1], diagnosis=[4, 0])
-    assert [one.id_code for one in mistakes.worst_mistakes(run, oof, 1, None, "cpu")] == [oof["id_code"][1]]
+    assert most_doubtful(with_cells(oof, DEFAULT_SCALE), 1)["id_code"].tolist() == [oof["id_code"][1]]
 
 
 def test_the_plots_hold_the_runs_numbers(skilled):
@@ -123,34 +127,63 @@ def test_the_plots_hold_the_runs_numbers(skilled):
 
 
 @pytest.mark.parametrize("width", [LAPTOP, PHONE])
-def test_in_a_browser_the_page_fits_is_offline_and_shows_ids_as_text(page, width):
-    seen = open_page(page, width)
-    assert (seen.overflow, seen.broken_images, seen.outside_requests) == (0, [], [])
-    assert seen.images == 4 + 1 + 2 * 14  # plots, the legend, and each crop with its heat map
-    for text in [*HOSTILE, "aptos report: <i>tiny"]:
-        assert text in seen.text
+def test_in_a_browser_ids_are_text_and_a_suspect_opens(page, width):
+    with browse(page, width) as seen:
+        for text in [*HOSTILE, "aptos report: <i>tiny"]:
+            assert text in seen.inner_text("body")
+        suspect = seen.locator("[data-suspect]").nth(2)
+        suspect.click()
+        assert seen.inner_text("#name").startswith(suspect.inner_text().removesuffix("..."))
+        assert seen.locator("#stage img").count() == 2 and seen.locator("[download$=svg]").count() == 4
+
+
+def test_each_clinic_keeps_its_label_file_and_the_card_names_no_patient_or_path(cli, tmp_path):
+    north, south = (make_dataset(tmp_path / name, 12, seed) for seed, name in enumerate(("north", "south")))
+    ids = read_csv(north / "train.csv")["id_code"]
+    for old, new in zip(read_csv(south / "train.csv")["id_code"], ids, strict=True):
+        (south / f"train_images/{old}.png").rename(south / f"train_images/{new}.png")
+    pd.DataFrame({"mark": [4, 0] * 6, "image": ids}).to_csv(south / "train.csv", index=False)
+    sources = [source(north, clinic="north"), source(south, clinic="<b>|south", grade_column="mark")]
+    run = train(north, tmp_path / "run", {"data.train": sources, "training.epochs": 1})
+    cli("report", run, "--suspects", "suspects.csv")
+    data, listed = review_data("report.html"), read_csv("suspects.csv")
+    assert len(data["photographs"]) == 24
+    for one in data["photographs"]:
+        sheet = data["sheets"][one["sheet"]]
+        row = sheet["rows"][one["row"]]
+        assert one["id_code"].partition("/")[2] in row and sheet["name"] == f"{one['filters']['clinic']}-train"
+        assert [row[at] for at in one["columns"]] == [str(one["target"])]
+    assert listed.columns[0] == "id_code" and listed["p_label"].is_monotonic_increasing
+    assert set(listed["id_code"]) == set(worst(run)["id_code"])
+    assert "input of this command" in cli("report", run, "--suspects", north / "train.csv", status=1).stderr
+
+    card = (run.path / "README.md").read_text()
+    (result,) = yaml.safe_load(card.split("---\n")[1])["model-index"][0]["results"]
+    assert result["metrics"][0] == {"type": "qwk", "value": pytest.approx(run.metrics["qwk"], abs=1e-4)}
+    assert r"| \<b\>\|south | 12 |" in card and not any(word in card for word in [*ids, str(tmp_path), "train.csv"])
+    (run.path / "README.md").write_text("Mine")
+    main.continue_run(run)
+    assert (run.path / "README.md").read_text() == "Mine"
 
 
 @pytest.fixture
 def explained(monkeypatch: pytest.MonkeyPatch) -> list[tuple[list[int], float]]:
-    """For each heat map of a report, the folds of its networks and the score that they gave."""
-    calls, original = [], mistakes.explain_stream
+    """For each heat map of a report, the folds of its networks and the score that they give."""
+    calls, original = [], mistakes.heat_map
 
-    def recorded(model, stream, show):
-        def record(id_code, found):
-            calls.append(([member.description.fold for member in model.members], found.score))
-            show(id_code, found)
+    def recorded(model, photograph, cropped):
+        (score,) = model.scores(model.stream(photograph.path, cropped=cropped), 4)
+        calls.append(([member.description.fold for member in model.members], score))
+        return original(model, photograph, cropped)
 
-        original(model, stream, record)
-
-    monkeypatch.setattr(mistakes, "explain_stream", recorded)
+    monkeypatch.setattr(mistakes, "heat_map", recorded)
     return calls
 
 
 def test_the_worst_mistakes_come_from_the_fold_that_held_them_out(run, tmp_path, explained):
     page, expected = main.report(run, tmp_path / "report.html", mistakes=8), worst(run)[:8]
     assert set(expected.fold) == {0, 1}
-    assert list(map(html.unescape, re.findall("<h3><code>(.*)</code>", page.read_text()))) == expected.id_code.tolist()
+    assert [one["id_code"] for one in review_data(page)["photographs"]] == expected.id_code.tolist()
     assert explained == [([row.fold], pytest.approx(row.score, abs=1e-5)) for row in expected.itertuples()]
 
 
@@ -167,7 +200,7 @@ def test_moved_and_changed_photographs_are_named_and_can_be_found_again(cli, dat
     out = tmp_path / "report.html"
     result = cli("report", copied, "-o", out, "--mistakes", 3)
     assert "3 photographs cannot be shown" in result.stderr
-    assert "--images DIR" in words(out) and heat_maps(out) == []
+    assert "--images DIR" in words(out) and "<script" not in out.read_text()
 
     moved, first = shutil.copytree(data / "train_images", tmp_path / "moved"), worst(copied).id_code.iloc[0]
     Image.open(moved / f"{first}.png").rotate(180).save(moved / f"{first}.png")
@@ -185,7 +218,10 @@ def test_an_ensemble_gets_its_members_and_maps_from_those_that_held_the_photogra
         assert f"{Path(member['run']).name} {member['weight']:.2f} {member['qwk']:.3f} (" in words(page)
     assert "Learning curves" not in words(page)
     assert [set(folds) for folds, _ in explained] == [{fold} for fold in worst(Run(tmp_path / "both")).fold[:4]]
-    assert open_page(page, PHONE).overflow == 0
+    assert review_data(page)["sheets"][0]["header"] == ["id_code", "diagnosis"]
+    card = (tmp_path / "both/README.md").read_text()
+    assert "tight crop at 48 px" in card or not metrics["members"][1]["weight"]
+    assert f"| All | 40 | {metrics['qwk']:.3f}" in card and str(tmp_path) not in card
     assert "does not record where its photographs are" in words(main.report(tmp_path / "both", page))
 
 
