@@ -125,6 +125,8 @@ def gives_away(folder, labels):
 
 
 def test_what_people_share_holds_no_id_or_grade(clinic, local):
+    card = Path(local, "README.md").read_text()
+    assert "clinic that it was calibrated to" in card and str(clinic) not in card
     other = aptos.train(tiny_config(clinic, {"data.folds": 2, "training.epochs": 1}), "other")
     main.ensemble_from_runs([clinic / "run", other], "ensemble")
     main.flatten(local, "shared/flat", owner="alice", trial=False)
