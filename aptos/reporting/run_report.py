@@ -9,7 +9,7 @@ from aptos.analysis.mistakes import run_review
 from aptos.base.run import Run
 from aptos.inference.ensemble_folder import CALIBRATION_REPORT, is_ensemble
 from aptos.inference.run_folds import check_folds
-from aptos.metrics.figures import scale_of
+from aptos.metrics.figures import answers_of, confusion, scale_of
 from aptos.reporting import run_plots, text
 from aptos.reporting.html import figure_uris, render, short_paths
 from aptos.reporting.review import review_context
@@ -77,5 +77,7 @@ def run_page(run: Run, mistakes: int, images: PathLike | None, device: str) -> s
         if left := sorted(set(record.folds) - set(metrics["folds"])):
             metrics["notes"].append(f"Unfinished, and not in these figures: fold {', '.join(map(str, left))}.")
     scale = scale_of(metrics)
+    referrals = confusion(oof["target"] >= scale.referable, answers_of(oof, scale).referred, 2)
+    metrics["referable"].setdefault("confusion", referrals.tolist())  # which earlier releases did not store
     review = review_context(run_review(run, oof, scale, images, device), scale, mistakes) if mistakes else None
     return render_run(name, metrics, oof, histories, review, setup)

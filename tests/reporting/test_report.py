@@ -84,6 +84,7 @@ def skilled(copied: Run) -> Run:
     cuts = choose_cut_points(oof.score.to_numpy(), oof.target.to_numpy(), oof.group.to_numpy(), DEFAULT_SCALE)
     scored, more = oof.assign(threshold=1.5, clinic=""), {"folds": [0, 1], "epochs": metrics["epochs"]}
     results = held_out_results(scored, cuts, DEFAULT_SCALE, metrics["data"], ["A <u>note."], **more)
+    del results[1]["referable"]["confusion"]  # as in a run of an earlier release
     for name, content in zip(("oof.csv", "metrics.json"), results, strict=True):
         write_checked(copied.path / name, content)
     return copied
