@@ -73,6 +73,7 @@ def import_model(
     write_model(out, description, network.state_dict())
     logger.info(
         f"Wrote {out} from {network.origin}. It sees the crop {crop} at {img_size} px with --fit {fit}, --mean "
-        f"{','.join(map(str, mean))} and --std {','.join(map(str, std))}. All of these must be as in its training."
+        f"{','.join(map(str, mean))} and --std {','.join(map(str, std))}, and has timm's default global_pool. "
+        "All of these must be as in its training."
     )
     return Path(out)

@@ -1,6 +1,7 @@
 """A timm classifier that was trained elsewhere, as a network of ours with the same outputs."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ from aptos.model.pretrained import read_foreign
 from aptos.model.weight_matching import WeightMatch, best_match
 from aptos.utils.errors import AptosError, pluralize
 from aptos.utils.files import PathLike
+from aptos.utils.tensor_files import Weights
+
+logger = logging.getLogger(__name__)
 
 AGREEMENT = 1e-4  # of an output
 _ONLY_BACKBONE = "To train on from its backbone alone, name the file as arch.args.pretrained in a config."
@@ -54,6 +58,19 @@ def find_source(weights: PathLike) -> Source:
     return source
 
 
+def _exact_match(tensors: Weights, wanted: Weights, where: object) -> WeightMatch:
+    """No tensor is renamed: a ViT with `fc_norm` in place of `norm` pools in another way."""
+    prefix, first = best_match(tensors, wanted, lambda weights: weights).prefix, next(iter(wanted))
+    copies = (prefix, *(key.removesuffix(first) for key in tensors if key.endswith(first)))
+    if beside := [key for key in tensors if key.endswith((".weight", ".p")) and not key.startswith(copies)]:
+        logger.warning(
+            f"Warning: {where} also holds {beside[0]}, which is left out. If that layer had a part in its scores, "
+            f"the imported scores will be wrong. {_ONLY_BACKBONE}"
+        )
+    offered = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+    return WeightMatch(wanted, offered, prefix)
+
+
 def _check_match(match: WeightMatch, net: Any, description: ModelDescription, where: object) -> None:
     """Every tensor must be there, and no other: one left over, such as GeM's power, is a layer that we would skip."""
     name, classifier = description.backbone, net.pretrained_cfg.get("classifier") or ()
@@ -67,7 +84,10 @@ def _check_match(match: WeightMatch, net: Any, description: ModelDescription, wh
         raise AptosError(f"{where}: lacks timm's own last layer of {name} ({match.missing[0]}). {_ONLY_BACKBONE}")
     if match.missing:
         objection = match.objection() or f"it lacks {match.missing[0]}"
-        raise AptosError(f"{where}: is not timm's {name}: {match}, and {objection}. Check --arch and --img-size.")
+        raise AptosError(
+            f"{where}: is not timm's {name}: {match}, and {objection}. Check --arch and --img-size, and that it was "
+            "built with timm's default global_pool."
+        )
     known = dict(net.named_buffers()) | match.wanted
     if extra := [key for key in match.offered if key not in known]:
         raise AptosError(f"{where}: has layers that timm's {name} lacks, such as {extra[0]}. Check --arch.")
@@ -86,7 +106,7 @@ def imported_network(file: Path, description: ModelDescription, where: object) -
     tensors, network = read_foreign(file, where), Grader(description).eval()
     outputs = HEADS[description.head].width(description.scale.size)
     plain = TimmBackbone(description.backbone, description.crop_spec.img_size, 0, num_classes=outputs).net.eval()
-    match = best_match(tensors, plain.state_dict(), lambda weights: weights)
+    match = _exact_match(tensors, plain.state_dict(), where)
     _check_match(match, plain, description, where)
     plain.load_state_dict(match.wanted | match.fitting)
     require_finite(plain.state_dict(), where)

@@ -56,7 +56,8 @@ class Grader(BaseModel):
         except (RuntimeError, AssertionError) as error:
             if (name := self.description.backbone) in BACKBONES:
                 raise
-            raise AptosError(f"{name} cannot take {size} px ({first_line(error)}). Change data.img_size.") from error
+            fix = "Change data.img_size or --img-size."
+            raise AptosError(f"{name} cannot take {size} px ({first_line(error)}). {fix}") from error
         self.backbone.train()
         return width
 

@@ -106,6 +106,17 @@ def test_weights_that_do_not_fit_are_refused(cli, change, options, message):
     assert not Path("theirs.safetensors").exists()
 
 
+def test_another_pooling_is_never_dropped_in_silence(cli):
+    command = ("import", "net.pth", "--head", "regression", *STATED, "--overwrite", "--arch")
+    torch.save(their_network("test_vit", img_size=64, global_pool="avg").state_dict(), "net.pth")
+    assert "global_pool" in cli(*command, "test_vit", status=1).stderr
+    weights = their_network().state_dict()
+    torch.save({"net": weights, "net_ema": weights}, "net.pth")
+    assert "Warning" not in cli(*command, TINY).stderr
+    torch.save({"net": weights, "gem.p": torch.ones(1)}, "net.pth")
+    assert "also holds gem.p" in cli(*command, TINY).stderr
+
+
 def test_a_model_of_ours_on_the_hub_is_a_model(hub, trained_run):
     with pytest.raises(AptosError, match="must hold a run, an ensemble or one model file"):
         aptos.load("hf-hub:them/grader")
