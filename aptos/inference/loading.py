@@ -4,8 +4,9 @@ torch is imported only for a model that needs it.
 """
 
 import logging
+import shutil
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -96,11 +97,17 @@ def _torch_member(options: LoadOptions, file: Path) -> Member:
 
 def _member(options: LoadOptions, file: Path) -> Member:
     """A network that was converted for ONNX Runtime before is taken from the cache, and torch is not imported."""
-    original = partial(_torch_member, options, file)
-    if options.runtime == "torch" or not options.suit_onnx or not has_onnx():
-        return original()
+    may_have_gpu = options.device.lower() == options.runtime == "auto" and shutil.which("nvidia-smi")
+    if options.runtime == "torch" or may_have_gpu or not options.suit_onnx or not has_onnx():
+        return _torch_member(options, file)
     entry = cache_entry(file, options)
-    member = cached_member(entry, file, original) or original()
+
+    def original() -> Member:
+        if cache_entry(file, options) != entry:
+            raise AptosError(f"{file}: has changed or moved since it was loaded. Load the model again.")
+        return _torch_member(options, file)
+
+    member = cached_member(entry, file, original) or _torch_member(options, file)
     member.cache_entry = entry
     return member
 
@@ -116,7 +123,9 @@ def _load_exported(path: Path, options: LoadOptions) -> Scorer:
     manifest, graph = read_export(path)
     sizes = {entry.description.crop_spec.img_size for entry in manifest.members}
     if options.img_size and (others := sizes - {options.img_size}):
-        raise AptosError(f"{path}: takes {max(others)} px, not {options.img_size}. Export it again with --img-size.")
+        raise AptosError(
+            f"{path}: takes {max(others)} px, as it was exported. Leave out --img-size, or give that to `aptos export`."
+        )
     return exported_scorer(manifest, graph, path)
 
 
@@ -156,6 +165,14 @@ def open_model(path: Path, options: LoadOptions) -> Scorer:
     return model
 
 
+def _shares(model: Scorer) -> dict[str, float]:
+    """The weight of each network at each size. A model that was calibrated at several sizes has them all already."""
+    shares: dict[str, float] = defaultdict(float)
+    for member, weight in zip(model.members, model.weights, strict=True):
+        shares[member.description.model_dump_json(exclude={"profile"})] += weight
+    return {network: round(share, 6) for network, share in shares.items()}
+
+
 def open_at_sizes(path: Path, options: LoadOptions, sizes: Sequence[int]) -> Scorer:
     """Each network is a member once for each size. Without `sizes`, each has its own."""
     if not sizes:
@@ -164,6 +181,6 @@ def open_at_sizes(path: Path, options: LoadOptions, sizes: Sequence[int]) -> Sco
     models = [open_model(path, options._replace(img_size=size)) for size in sizes]
     members, calibration = [member for model in models for member in model.members], models[0].calibration
     decides = calibration and calibration.referral_threshold is not None
-    if calibration and decides and open_model(path, options).crop_specs != [one.crop_spec for one in members]:
+    if calibration and decides and _shares(open_model(path, options)) != _shares(Scorer(members)):
         calibration = calibration.model_copy(update={"outdated": " ".join(f"--img-size {size}" for size in sizes)})
     return Scorer(members, models[0].cut_points, calibration)

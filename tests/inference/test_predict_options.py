@@ -23,6 +23,12 @@ def test_several_sizes_are_averaged_and_cut_where_the_user_says(cli, able_model,
     assert found["diagnosis"].tolist() == np.digitize(found["score"], cuts).tolist() and "decision" not in found
 
 
+def test_a_model_that_was_calibrated_at_several_sizes_decides_at_those_alone(able_model, dataset):
+    aptos.load(able_model, img_size=[48, 64]).calibrate(dataset / "train_images", dataset / "train.csv", "own")
+    decides = ["decision" in aptos.load("own", img_size=sizes).predict(eye()) for sizes in (None, [48, 64], 48)]
+    assert decides == [True, True, False]
+
+
 def test_no_referable_grade_is_routine_under_the_users_cut_points(able_model, dataset):
     found = aptos.load(able_model, cut_points=np.array([-3.0, -2, 2, 3])).predict(dataset / "train_images")
     assert found["diagnosis"].min() == 2 and set(found["decision"]) == {"refer"}

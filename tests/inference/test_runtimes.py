@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -161,3 +162,21 @@ def test_a_conversion_serves_only_the_same_file_and_options_and_only_whole(photo
     monkeypatch.setattr(conversion_cache, "MAX_CACHE_BYTES", 1.5 * len(whole))
     other.predict(photos)
     assert not entry.exists() and in_onnx(aptos.load(file, device="cpu")) == [True]
+
+
+def test_a_conversion_is_never_paired_with_other_weights_or_preferred_to_a_gpu(photos, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+    monkeypatch.setattr("shutil.which", lambda name: None)
+    aptos.load(file := tiny_model_file()).predict(photos)
+    model = aptos.load(file)
+    assert in_onnx(model) == [True]
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.which", lambda name: f"/usr/bin/{name}")
+        assert in_onnx(aptos.load(file)) == [False]
+    with monkeypatch.context() as patch:  # as when ONNX Runtime came as onnxruntime-gpu
+        patch.setattr(conversion_cache, "version", lambda name: version(f"{name}-not-installed"))
+        assert in_onnx(aptos.load(file)) == [False]
+    tiny_model_file(seed=1)
+    with pytest.raises(aptos.AptosError, match="has changed"):
+        model.predict(photos, adapt="tent")

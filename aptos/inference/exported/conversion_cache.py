@@ -6,7 +6,7 @@ import os
 import platform
 import zipfile
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -21,7 +21,8 @@ MAX_CACHE_BYTES = 2 * 10**9
 
 def cache_entry(file: Path, options: object) -> Path | None:
     """Its name covers all that the conversion depends on, and all that made the CPU the device."""
-    with suppress(OSError):  # whoever loads the file says what is wrong with it
+    # Whoever loads the file says what is wrong with it. A library may be installed under another name: onnxruntime-gpu.
+    with suppress(OSError, PackageNotFoundError):
         libraries = [__version__, *map(version, ("torch", "timm", "onnxruntime"))]
         key = repr((file_hash(file), options, libraries, platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES")))
         return user_cache_path("aptos") / "onnx" / f"{hashlib.sha256(key.encode()).hexdigest()}.zip"
