@@ -217,8 +217,8 @@ def frame_table(frame: pd.DataFrame, name: str) -> Table:
     """A DataFrame as the text that its file would hold, so that both are read and checked alike."""
     if frame.empty:
         raise AptosError(f"There are no rows in {name}.")
-    if frame.index.name is not None and frame.index.name not in frame:  # the ids may have been made the index
-        frame = frame.reset_index()
+    if named := [level for level in frame.index.names if level is not None and level not in frame]:
+        frame = frame.reset_index(named)  # the ids may have been made the index
     text = frame.astype(object).where(frame.notna(), "").map(str)
     return _table(name, list(map(str, frame)), enumerate(text.to_numpy().tolist(), start=1))
 

@@ -20,6 +20,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TextIO
 
+from joblib import cpu_count
+
 from aptos.utils.allocator import explain_lack_of_memory
 from aptos.utils.errors import AptosError
 from aptos.utils.signals import Interrupted, stop_requests
@@ -41,7 +43,8 @@ def run_in_processes(
     environment = os.environ | {
         "OMP_NUM_THREADS": str(threads),
         "MKL_NUM_THREADS": str(threads),
-        "LOKY_MAX_CPU_COUNT": str(threads),  # caps joblib's `cpu_count`, and so the loader's workers and threads
+        # It caps `cpu_count`, and so the loader's workers. Unlike torch's threads, they also use hyper-threads.
+        "LOKY_MAX_CPU_COUNT": str(max(threads, cpu_count() // jobs)),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "TQDM_DISABLE": "1",  # several bars would overwrite each other
     }
