@@ -62,7 +62,7 @@ for _command in COMMANDS:
     if _command.name not in _NEED_NO_PARTS:
         _take_plugins(_command)
     if len(_command.params) > LONG:
-        _command.format_options = partial(format_sections, _command)  # type: ignore[method-assign, assignment]
+        _command.format_options = partial(format_sections, _command)  # type: ignore[method-assign]
 
 
 class _Group(click.Group):

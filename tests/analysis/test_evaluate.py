@@ -78,7 +78,7 @@ def test_a_dataframe_is_checked_as_a_file_is(clinic):
     assert aptos.evaluate(scores, labels)["referable"] == aptos.evaluate("scores.csv", "labels.csv")["referable"]
     for predictions, truth, message in (
         (scores.drop(columns="diagnosis"), labels, "the predictions: has no column of grades, only id_code, score"),
-        (scores.set_index("id_code"), labels, "the predictions: has no column of ids"),
+        (scores.drop(columns="id_code"), labels, "the predictions: has no column of ids"),
         (scores, labels.rename(columns={"grade": "mark"}), "the labels: has no column of grades, only image, mark"),
         (scores, labels["grade"], "Give the labels as a path or a DataFrame, not as a Series"),
     ):

@@ -79,7 +79,7 @@ def test_a_call_takes_the_device_that_has_become_free(forks):
 
 def test_a_call_sees_only_its_share_of_the_cores():
     run_in_processes({"a": count_cores}, jobs=2, threads=1)
-    assert Path("cores").read_text() == "1"
+    assert int(Path("cores").read_text()) == max(1, cpu_count() // 2)
 
 
 def test_a_bug_leaves_its_traceback_in_the_log_and_is_not_blamed_on_memory(caplog):
