@@ -83,8 +83,8 @@ def new_job(config: Config, out: PathLike | None, fold: Folds, start: Path | Non
     folds, saved = chosen_folds(fold, config), absolute_paths(config)
     device_config = DeviceConfig.pick(config.device, config.training.precision)
     process_group = init_process_group(device_config.device)
-    deadline = _deadline(config, process_group)
     _check_jobs(jobs, process_group, config)
+    deadline = _deadline(config, process_group)
     process_group.on_rank_zero(lambda: check_destination(out, config, start, overwrite))
     record = RunRecord(
         folds=folds,
@@ -135,8 +135,8 @@ def continued_job(
     start = record.start and follow_move(record.start, before, settings)
     device_config = DeviceConfig.pick(settings.device, settings.training.precision)
     process_group = init_process_group(device_config.device)
-    deadline = _deadline(settings, process_group)
     _check_jobs(jobs, process_group, settings)
+    deadline = _deadline(settings, process_group)
     folds = sorted({*record.folds, *([] if fold is None else chosen_folds(fold, settings))})
     more = "" if fold is None else f" --fold {','.join(map(str, folds))}"
     if out is not None:
