@@ -8,25 +8,30 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import zipfile
 from contextlib import chdir
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import nbformat
+import numpy as np
 import pandas as pd
 import pytest
 import timm
+import torch
 import yaml
 from click.testing import CliRunner
 from helpers import ROOT, TINY, make_dataset, read_csv
 from kaggle_helpers import site  # noqa: F401
 from matplotlib.figure import Figure
+from PIL import Image
 
 # Before `small` replaces a function that they import.
 import aptos.main.configs
 import aptos.main.preparation
 import aptos.trainer.starting
+from aptos.base.preprocessing import IMAGENET
 from aptos.cli import cli
 from aptos.trainer.config_loading import read_config
 
@@ -92,7 +97,7 @@ def follow(name, monkeypatch):
             for section, keys in yaml.safe_load(text).items():
                 config[section] |= keys
             path.write_text(yaml.safe_dump(config))
-        else:
+        elif language != "console":  # those commands need the network
             assert language == "python"
             exec(text, {})
 
@@ -168,6 +173,30 @@ def test_a_new_clinic(first_model, monkeypatch):
     assert sample and others and sample.isdisjoint(others)
     assert set(pd.read_csv("patients.csv", dtype=str)["id_code"]) == sample | others
     assert Path("validation.html").is_file() and Path("saved/tuned/fold-0/model.safetensors").is_file()
+
+
+def test_a_network_from_elsewhere(first_model, monkeypatch, forks):
+    monkeypatch.chdir(first_model)
+    labels, net = pd.read_csv("train.csv"), timm.create_model("resnet18", num_classes=1)
+    pixels = [np.array(Image.open(f"train_images/{name}.png").resize((64, 64))) for name in labels["id_code"]]
+    images = (torch.tensor(np.stack(pixels)) / 255 - torch.tensor(IMAGENET.mean)) / torch.tensor(IMAGENET.std)
+    optimizer = torch.optim.AdamW(net.parameters(), 1e-4)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (net(images.permute(0, 3, 1, 2))[:, 0] - torch.tensor(labels["diagnosis"])).square().mean().backward()
+        optimizer.step()
+    torch.save(net.state_dict(), "theirs.pth")
+    follow("import.md", monkeypatch)
+
+    inputs = Path("input").absolute()
+    shutil.copytree("upload/both/dataset", inputs / "both-weights")
+    shutil.copytree("test_images", inputs / "aptos2019-blindness-detection/test_images")
+    pd.read_csv("test.csv")[:6].to_csv(inputs / "aptos2019-blindness-detection/test.csv", index=False)
+    monkeypatch.setenv("KAGGLE_INPUT_DIR", str(inputs))
+    subprocess.run([sys.executable, first_model / "upload/both/kernel/script.py"], check=True, cwd=inputs)
+    both = pd.read_csv(inputs / "scores.csv").merge(pd.read_csv("both-scores.csv"), on="id_code")
+    assert len(both) == 6 and both["score_x"].tolist() == pytest.approx(both["score_y"].tolist(), abs=1e-4)
+    assert both["diagnosis_x"].tolist() == np.digitize(both["score_y"], [0.6, 1.5, 2.5, 3.4]).tolist()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebook/[!5]*.ipynb")), ids=lambda path: path.stem)

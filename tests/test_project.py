@@ -24,10 +24,7 @@ def test_a_reference_is_current(name):
 
 def test_the_manual_uses_every_recipe_and_benchmark():
     manual = "".join(page.read_text() for page in PAGES)
-    scripts = {path: path.read_text() for path in ROOT.glob("benchmarks/*.py")}
-    commands = [
-        path for path, text in scripts.items() if not any(f"{path.stem} import" in one for one in scripts.values())
-    ]
+    commands = [path for path in ROOT.glob("benchmarks/*.py") if "@click." in path.read_text()]
     assert [path.name for path in [*ROOT.glob("experiments/**/*.yml"), *commands] if path.name not in manual] == []
 
 

@@ -233,6 +233,7 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, Any]:
+        """The held-out figures, as in `metrics.json`."""
         return read_json(self._result(self.path / "metrics.json"), METRICS_VERSION)
 
     def _result(self, path: Path) -> Path:
