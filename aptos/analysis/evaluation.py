@@ -36,7 +36,7 @@ from aptos.utils.files import PathLike
 
 TableLike = PathLike | pd.DataFrame
 MAX_SUBGROUPS = 50
-FILTERS = ("clinic", "camera")  # columns by which the photographs of a report can be filtered
+USUAL_FILTERS = ("clinic", "camera")  # columns by which the photographs of a report can be filtered
 _MODEL_COLUMNS = ("score", "status", "decision", "p_referable", "seen", "group")
 
 
@@ -189,7 +189,7 @@ def evaluate_tables(
     folder: ImageFolder | None,
 ) -> Evaluation:
     """`aptos.evaluate` has the details."""
-    table, extras = _table_of(predictions, "the predictions"), [*by, *(FILTERS if folder else ())]
+    table, extras = _table_of(predictions, "the predictions"), [*by, *(USUAL_FILTERS if folder else ())]
     checked = _checked_predictions(table, scale, extras)
     ids, is_folder = checked["id_code"].tolist(), isinstance(labels, str | os.PathLike) and Path(labels).is_dir()
     source = Path(str(labels)) if is_folder else _table_of(labels, "the labels", columns)
@@ -248,7 +248,7 @@ def evaluation_review(
 ) -> Review:
     """The photographs of what was analysed. One without a label of its own has that of its eye or patient."""
     figures, rows, paired, labels = evaluation
-    filters = {FILTER + name.lower(): paired.column(name) for name in (*FILTERS, "status", *by)}
+    filters = {FILTER + name.lower(): paired.column(name) for name in (*USUAL_FILTERS, "status", *by)}
     rows = rows.filter(["id_code", "target", "diagnosis", "score", "status", "decision"])
     rows = rows.assign(**{name: values.astype(str) for name, values in filters.items() if values is not None})
     rows = paired.members[["id_code", "unit"]].merge(rows.rename(columns={"id_code": "unit"}))

@@ -93,6 +93,15 @@ def _erase(images: Tensor, settings: Augmentation, fill: Tensor, rng: np.random.
     return torch.where(rows[:, None, :, None] & columns[:, None, None, :], fill, images)
 
 
+def jitter(images: Tensor, settings: Augmentation, rng: np.random.Generator, background: float) -> Tensor:
+    """Change colour, detail and geometry. `images` come without their `background`, and get it back."""
+    images = _recolour(images, settings, rng)
+    for change, amount in ((_frame, settings.field), (_add_grain, settings.noise), (_refocus, settings.sharpness)):
+        if amount:
+            images = change(images, amount, rng)
+    return _warp(images, settings, rng).add_(background).clamp_(0, 1)
+
+
 def augment(
     images: Tensor,
     settings: Augmentation,
@@ -108,11 +117,7 @@ def augment(
     images = images.clone(memory_format=torch.contiguous_format).sub_(background)  # the rest may work in place
     if settings.artefacts or settings.dirt:
         paint_artefacts(images, settings, rng.spawn(1)[0])
-    images = _recolour(images, settings, rng)
-    for change, amount in ((_frame, settings.field), (_add_grain, settings.noise), (_refocus, settings.sharpness)):
-        if amount:
-            images = change(images, amount, rng)
-    images = _warp(images, settings, rng).add_(background).clamp_(0, 1)
+    images = jitter(images, settings, rng, background)
     if settings.erase:
         images = _erase(images, settings, fill, rng)
     for transform in extra:

@@ -60,7 +60,7 @@ def _headline(figures: Mapping[str, Any]) -> dict[str, tuple[float, list[float |
     return {name: (known[name], known[f"{name}_ci"]) for name in COMPARED if known[name] is not None}
 
 
-def _table(figures: Mapping[str, Any]) -> Iterator[str]:
+def _markdown_table(figures: Mapping[str, Any]) -> Iterator[str]:
     yield f"| Clinic | n | {' | '.join(FIGURE_NAMES[name] for name in COMPARED)} |"
     yield "|---" * (2 + len(COMPARED)) + "|"
     for clinic, part in [*figures.get("per_clinic", {}).items(), ("All", figures)]:
@@ -104,7 +104,7 @@ def write_card(
     grades = ", ".join(f"{grade} {_plain(word)}" for grade, word in enumerate(scale.names))
     results = ["It has not been measured as a whole. Use `aptos evaluate`."]
     if figures:
-        results = [f"Measured on {_measured_on(figures)}. Brackets hold 95% intervals.", "", *_table(figures)]
+        results = [f"Measured on {_measured_on(figures)}. Brackets hold 95% intervals.", "", *_markdown_table(figures)]
     notes = [note for run in runs if (run.path / "metrics.json").is_file() for note in run.metrics["notes"]]
     sections = {
         "Data": [*(f"- {_plain(run.record.config['name'])}: {_data(run)}." for run in runs), *unknown],

@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import timm
+import torch
 from helpers import read_csv, source, tiny_config, write_yaml
 
 import aptos
@@ -35,6 +37,7 @@ WRITERS = [
     "report run --mistakes 0 -o",
     "explain run raw/train_images --ids ids.csv -o",
     "export run -o",
+    "import theirs.pth --arch test_efficientnet --img-size 48 --crop none --head regression --overwrite -o",
     "flatten run --owner me --overwrite -o",
 ]
 ADD_TO_A_FOLDER = ("audit", "explain")  # they replace only their own files in it
@@ -71,6 +74,8 @@ def test_the_list_has_every_command_that_writes():
 def test_no_output_lands_on_an_input(cli, project, trained_run, monkeypatch, words):
     if words.startswith("export"):
         pytest.importorskip("onnxruntime")
+    if words.startswith("import"):
+        torch.save(timm.create_model("test_efficientnet", num_classes=1).state_dict(), "theirs.pth")
     model = aptos.load("run")  # once, to keep this quick
     for place in ("aptos.main.load", "aptos.main.legacy.load"):
         monkeypatch.setattr(place, lambda *_, **__: model)

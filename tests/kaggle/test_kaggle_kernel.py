@@ -12,7 +12,7 @@ from helpers import read_csv
 from kaggle_mounts import APTOS, assert_same, discolour, ensemble, make_test_set  # noqa: F401
 
 import aptos
-from aptos.inference import stream
+from aptos.images import photographs
 from aptos.inference.adaptation.member import AdaptedMember, MemberAdapter
 from aptos.inference.torch_member import TorchMember
 from aptos.kaggle.folder import Contents
@@ -123,9 +123,9 @@ def test_an_error_in_adaptation_leaves_the_plain_grades(kernel, monkeypatch, pla
 
 
 def test_a_fault_in_one_photograph_or_batch_spares_the_others(kernel, monkeypatch):
-    read, plain = stream.Photograph, TorchMember.outputs
+    read, plain = photographs.Photograph, TorchMember.outputs
     faults = iter([True])
-    monkeypatch.setattr(stream, "Photograph", lambda path: 1 / 0 if path.stem == kernel.ids[5] else read(path))
+    monkeypatch.setattr(photographs, "Photograph", lambda path: 1 / 0 if path.stem == kernel.ids[5] else read(path))
     monkeypatch.setattr(TorchMember, "outputs", lambda *arguments: 1 / 0 if next(faults, False) else plain(*arguments))
     found = kernel.grade(tta="none")
     assert found["status"].tolist() == ["error"] * 2 + ["ok"] * 3 + ["unreadable"] + ["ok"] * 18

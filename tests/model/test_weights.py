@@ -146,7 +146,7 @@ def test_weights_of_another_network_are_refused_with_their_count(weights):
     for words, (stored, backbone) in wrong.items():
         with pytest.raises(AptosError, match=rf"start\.pth.*{words}"):
             started_from(stored, backbone)
-    with pytest.raises(AptosError, match="with -r instead"):
+    with pytest.raises(AptosError, match="fine-tune it with -r"):
         pretrained_network(described(), tiny_model_file())
 
 

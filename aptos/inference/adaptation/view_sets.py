@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 
 from aptos.base.adaptation import ViewSetName
 from aptos.base.config import Augmentation
-from aptos.data_loader.augmentation import augment
+from aptos.data_loader.augmentation import jitter
 from aptos.inference.views import VIEW_COUNTS, view
 from aptos.utils.errors import AptosError
 
@@ -20,7 +20,7 @@ _TORCH_RANDOM = threading.Lock()  # torchvision draws from the one generator of 
 
 def _fundus(image: Tensor, number: int, rng: np.random.Generator, background: float) -> Tensor:
     turned = torch.cat([view(image[None], index) for index in rng.integers(8, size=number).tolist()])
-    return augment(turned.float(), _FUNDUS, rng, background, fill=image.new_zeros(()))
+    return jitter(turned.float().contiguous() - background, _FUNDUS, rng, background)
 
 
 def _published(image: Tensor, name: str, number: int, rng: np.random.Generator) -> Tensor:

@@ -9,8 +9,6 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from aptos.model.onnx_file import ExportedEntry
 from aptos.utils.errors import AptosError
 from aptos.utils.files import atomic_file, file_hash
@@ -21,6 +19,8 @@ MAX_CACHE_BYTES = 2 * 10**9
 
 def cache_entry(file: Path, options: object) -> Path | None:
     """Its name covers all that the conversion depends on, and all that made the CPU the device."""
+    from platformdirs import user_cache_path  # not at the top, for the code that a bare `flatten` takes to Kaggle
+
     # Whoever loads the file says what is wrong with it. A library may be installed under another name: onnxruntime-gpu.
     with suppress(OSError, PackageNotFoundError):
         libraries = [__version__, *map(version, ("torch", "timm", "onnxruntime"))]
