@@ -6,7 +6,7 @@ import os
 import platform
 import zipfile
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 from pathlib import Path
 
 from aptos.model.onnx_file import ExportedEntry
@@ -19,10 +19,10 @@ MAX_CACHE_BYTES = 2 * 10**9
 
 def cache_entry(file: Path, options: object) -> Path | None:
     """Its name covers all that the conversion depends on, and all that made the CPU the device."""
-    from platformdirs import user_cache_path  # not at the top, for the code that a bare `flatten` takes to Kaggle
-
     # Whoever loads the file says what is wrong with it. A library may be installed under another name: onnxruntime-gpu.
-    with suppress(OSError, PackageNotFoundError):
+    with suppress(OSError, ImportError):
+        from platformdirs import user_cache_path  # the code that a bare `flatten` takes to Kaggle does without it
+
         libraries = [__version__, *map(version, ("torch", "timm", "onnxruntime"))]
         key = repr((file_hash(file), options, libraries, platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES")))
         return user_cache_path("aptos") / "onnx" / f"{hashlib.sha256(key.encode()).hexdigest()}.zip"
