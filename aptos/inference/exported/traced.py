@@ -19,7 +19,7 @@ from aptos.utils.errors import AptosError
 if TYPE_CHECKING:
     from aptos.model.network import Grader
 
-AGREEMENT = 1e-4  # of a score
+AGREEMENT = 5e-4  # of a score. Rounding adds up over the even areas of a generated photograph, more than in a real one.
 
 
 class TracedMember(OnnxMember):
