@@ -4,13 +4,13 @@ seed: 1
 
 data:
   train:  # the weights favour the clinics whose disease is faint, and whose photographs are sharp enough to show it
-    - {clinic: APTOS, labels: data/raw/train.csv, images: data/raw/train_images, weight: 0.35}
+    - {clinic: APTOS, labels: data/raw/train.csv, images: data/raw/train_images, weight: 0.25}
     - {clinic: DeepDRiD, labels: data/raw/deepdrid/labels.csv, images: data/raw/deepdrid/images}
     - {clinic: IDRiD, labels: data/raw/idrid/labels.csv, images: data/raw/idrid/images}
     - {clinic: ODIR, labels: data/raw/odir/labels.csv, images: data/raw/odir/images, weight: 1.3}
   folds: 5
   crop: even
-  img_size: 448  # the retina is 498 px wide
+  img_size: 512
 
 augmentation:
   zoom: [0.95, 1.1]
@@ -24,14 +24,14 @@ augmentation:
   degrade: 0.05  # seldom, because it can erase an eye's only lesion
   artefacts: 0.5
   dirt: 0.25
-sampler: {alpha: 0, epoch_batches: 380}
+sampler: {alpha: 0.1, epoch_batches: 370}
 arch: {type: tf_efficientnet_b0.ns_jft_in1k, args: {stride: 16, pooling: peak}}
-loss: {type: smooth_l1, args: {beta: 1}}
+loss: {type: smooth_l1, args: {beta: 0.5}}
 optimizer: {type: adamw, args: {lr: 0.0012}}
 training:
-  epochs: 5
+  epochs: 4
   batch_size: 16
-  start_size: 352
+  start_size: 384
   clip_norm: 5
   ema: 0.99
   freeze_stages: 3

@@ -7,7 +7,7 @@ data:
     - {labels: data/raw/train.csv, images: data/raw/train_images}
   folds: 5
   crop: even
-  img_size: 448  # for a reduced copy of the photographs, lower it and training.start_size, or let `aptos init` choose
+  img_size: 512  # for a reduced copy of the photographs, lower it and training.start_size, or let `aptos init` choose
 
 augmentation:
   zoom: [0.95, 1.1]
@@ -21,14 +21,14 @@ augmentation:
   degrade: 0.05  # seldom, because it can erase an eye's only lesion
   artefacts: 0.5
   dirt: 0.25
-sampler: {alpha: 0}
+sampler: {alpha: 0.1}
 arch: {type: tf_efficientnet_b0.ns_jft_in1k, args: {stride: 16, pooling: peak}}
-loss: {type: smooth_l1, args: {beta: 1}}
+loss: {type: smooth_l1, args: {beta: 0.5}}
 optimizer: {type: adamw, args: {lr: 0.0012}}
 training:
   epochs: 9
   batch_size: 16
-  start_size: 352
+  start_size: 384
   clip_norm: 5
   ema: 0.99
   freeze_stages: 3

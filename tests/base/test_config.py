@@ -117,7 +117,7 @@ def test_the_laptop_preset_is_the_measured_recipe(own_dataset, name):
     assert written.model_dump(exclude=fitted) == measured.model_dump(exclude=fitted)
 
 
-@pytest.mark.parametrize(("width", "preset", "size"), [(230, "laptop", 224), (2000, "laptop", 448), (600, "gpu", 544)])
+@pytest.mark.parametrize(("width", "preset", "size"), [(230, "laptop", 224), (2000, "laptop", 512), (600, "gpu", 544)])
 def test_init_fits_the_image_size_to_the_retinas(width, preset, size):
     frame = np.zeros((width + 40, width + 200, 3), np.uint8)
     path = save_image("eye.jpg", cv2.circle(frame, (width // 2 + 100, width // 2 + 20), width // 2, (150, 70, 30), -1))
