@@ -106,6 +106,12 @@ def new_job(config: Config, out: PathLike | None, fold: Folds, start: Path | Non
     return Job(run, config, run.record, rows, device_config, process_group, jobs, deadline, starts)
 
 
+def _check_copy(copy: Run, config: Config, start: Path | None) -> None:
+    if copy.exists:
+        raise AptosError(f"{copy} already holds a run. Name another folder, or go on with `{copy.continue_command}`.")
+    check_destination(copy.path, config, start, overwrite=False)
+
+
 def continued_job(
     run: Run, fold: Folds | None, config: ConfigLike | None, overrides: Overrides, jobs: int, out: PathLike | None
 ) -> Job:
@@ -141,7 +147,7 @@ def continued_job(
     more = "" if fold is None else f" --fold {','.join(map(str, folds))}"
     if out is not None:
         more += f" -o {shlex.quote(str(out))}"
-        process_group.on_rank_zero(lambda: check_destination(out, settings, start, overwrite=False))
+        process_group.on_rank_zero(lambda: _check_copy(Run(out), settings, start))
     check_data_in_place(run, settings, run.continue_command + more)
     if process_group.size != record.processes:
         raise AptosError(f"{run} was started with {record.processes} processes, not {process_group.size}. Use as many.")
