@@ -12,6 +12,8 @@ from aptos.utils.files import PathLike, check_writable
 
 # What a killed writer or a file manager leaves behind.
 _LITTER = re.compile(r"\..+\.[0-9a-f]{8}\.partial|\.DS_Store|Thumbs\.db")
+CARD = "README.md"
+CARD_MARK = "<!-- aptos writes this card anew as long as this line is in it. -->"
 _WILDCARDS = {r"\*\*": ".*", r"\*": "[^/]*", r"\#": "[0-9]+"}
 
 
@@ -40,7 +42,7 @@ class FolderKind(NamedTuple):
 
 _MODEL_FOLDER_FILES = ("ensemble.json", "member-#.safetensors", "member-#.onnx", "calibration.json")
 RUN_FOLDER = FolderKind("a run", RUN_FILES)
-ENSEMBLE_FOLDER = FolderKind("an ensemble", (*_MODEL_FOLDER_FILES, "oof.csv", "metrics.json", "README.md"))
+ENSEMBLE_FOLDER = FolderKind("an ensemble", (*_MODEL_FOLDER_FILES, "oof.csv", "metrics.json", CARD))
 KERNEL_FOLDER = FolderKind(
     "a flattened model",
     (
@@ -76,6 +78,11 @@ def check_not_owned(path: PathLike, writer: FolderKind | None = None, is_folder:
                 raise AptosError(f"{path} belongs to {kind.what}, which would be spoilt. Choose another name.")
 
 
+def is_users_card(path: Path) -> bool:
+    """Whether this is a README that a user wrote, or took over by removing the mark."""
+    return path.name == CARD and path.is_file() and CARD_MARK not in path.read_text(errors="replace")
+
+
 def _foreign_files(folder: Path, kind: FolderKind, inside: str = "") -> Iterator[str]:
     for path in sorted((folder / inside).iterdir()):
         name = inside + path.name
@@ -83,7 +90,7 @@ def _foreign_files(folder: Path, kind: FolderKind, inside: str = "") -> Iterator
             continue
         if path.is_dir() and not path.is_symlink() and kind.owns(name, is_folder=True):
             yield from _foreign_files(folder, kind, f"{name}/")
-        elif not kind.owns(name) or (path.is_dir() and not path.is_symlink()):
+        elif not kind.owns(name) or is_users_card(path) or (path.is_dir() and not path.is_symlink()):
             yield name
 
 

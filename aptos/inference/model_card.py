@@ -8,14 +8,13 @@ from typing import Any
 
 import yaml
 
+from aptos.base.output_folders import CARD, CARD_MARK, is_users_card
 from aptos.base.run import Run
 from aptos.metrics.figures import COMPARED, FIGURE_NAMES
 from aptos.model.description import ModelDescription
 from aptos.utils.errors import pluralize
 from aptos.utils.files import write_text
 
-CARD = "README.md"
-_MARK = "<!-- aptos writes this card anew as long as this line is in it. -->"
 _LIMITS = (
     "This is research software, not a medical device. Do not use it to diagnose or treat anyone.",
     "Expect other figures with another clinic, camera or graders. Measure there, and fit with `aptos calibrate`.",
@@ -95,7 +94,7 @@ def write_card(
     folder: Path, name: str, networks: Sequence[tuple[ModelDescription, str]], figures: Mapping[str, Any] | None
 ) -> None:
     """`networks` has the description and the file of each. A card that a user has taken over is left alone."""
-    if (path := folder / CARD).exists() and _MARK not in path.read_text(errors="replace"):
+    if is_users_card(path := folder / CARD):
         return
     homes = [Run(Path(file).parent.parent) for _, file in networks]
     runs = list({run.path: run for run in homes if run.exists}.values())
@@ -116,7 +115,7 @@ def write_card(
         "Limits": [f"- {line}" for line in (*_LIMITS, *map(_plain, dict.fromkeys(notes)))],
     }
     parts = [
-        f"{_front_matter(name, figures)}\n{_MARK}\n\n# {_plain(name)}",
+        f"{_front_matter(name, figures)}\n{CARD_MARK}\n\n# {_plain(name)}",
         f"It grades photographs of the retina as {grades}, and grade {scale.referable} and up is referable. "
         "Use it with `aptos predict MODEL IMAGES`.",
         *(f"## {heading}\n\n" + "\n".join(lines) for heading, lines in sections.items()),

@@ -11,7 +11,7 @@ from helpers import read_csv, source, tiny_config, write_yaml
 
 import aptos
 from aptos import AptosError, main
-from aptos.base.output_folders import KERNEL_FOLDER, check_folder
+from aptos.base.output_folders import CARD_MARK, ENSEMBLE_FOLDER, KERNEL_FOLDER, RUN_FOLDER, check_folder
 from aptos.base.run import Run
 from aptos.cli import COMMANDS
 from aptos.utils.files import atomic_file, atomic_folder, write_text
@@ -214,6 +214,16 @@ def test_a_folder_is_replaced_only_if_all_in_it_is_ours(mine):
     check_folder("out", KERNEL_FOLDER, [], overwrite=True)
     with pytest.raises(AptosError, match="lies inside"):
         check_folder("out", KERNEL_FOLDER, ["out/dataset"], overwrite=True)
+
+
+@pytest.mark.parametrize("kind", [RUN_FOLDER, ENSEMBLE_FOLDER])
+def test_a_model_card_is_replaced_but_a_users_readme_is_not(kind):
+    write_text(f"out/{kind.files[0]}", "{}")
+    write_text("out/README.md", f"{CARD_MARK}\n# A model")
+    check_folder("out", kind, [], overwrite=True)
+    write_text("out/README.md", "# My notes")
+    with pytest.raises(AptosError, match="also holds README"):
+        check_folder("out", kind, [], overwrite=True)
 
 
 def test_the_earlier_folder_comes_back_if_the_new_one_cannot_take_its_place(monkeypatch):
