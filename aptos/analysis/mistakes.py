@@ -96,7 +96,9 @@ def _sheets(run: Run, sources: list[Source], oof: pd.DataFrame, scale: GradeScal
         except AptosError as error:
             logger.warning(f"Warning: corrections will download as a new table. {first_line(error)}")
     rest = oof[~oof["id_code"].isin([name for sheet in sheets for name in sheet.places["id_code"]])]
-    return sheets + ([plain_sheet("held-out", rest[["id_code"]].assign(diagnosis=rest["target"]))] if len(rest) else [])
+    if len(rest):
+        sheets.append(plain_sheet("held-out", rest[["id_code"]].assign(diagnosis=rest["target"]), scale))
+    return sheets
 
 
 def run_review(run: Run, oof: pd.DataFrame, scale: GradeScale, images: PathLike | None, device: str) -> Review:

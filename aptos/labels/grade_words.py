@@ -46,3 +46,9 @@ def cell_grade(cell: str, scale: GradeScale) -> float:
         grade, name = int(match[1]), match[2]
         return grade if name is None or names.get(normalize_header(name)) == grade else math.nan
     return names.get(normalize_header(cell), math.nan)
+
+
+def grade_texts(scale: GradeScale) -> list[str]:
+    """What to write into a label file for each grade: its number, unless the names are numbers too, such as 1 to 5."""
+    numbers = [str(grade) for grade in range(scale.size)]
+    return numbers if set(numbers).isdisjoint(scale.names) else list(scale.names)

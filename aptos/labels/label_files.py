@@ -368,7 +368,8 @@ def read_predictions(
     path, (ids, faults), cells = table.path, _own_ids(table), table.column(GRADE_COLUMNS)
     if cells is None:
         raise AptosError(f"{path}: has no column of grades, only {', '.join(table.header):.500}. Call it diagnosis.")
-    grades = map_cells(lambda cell: cell_grade(cell, scale), cells, float)
+    grades = _numbers_in(cells)  # a model counts from 0, also on a scale whose names are numbers, such as 1 to 5
+    grades = np.where(np.isfinite(grades), grades, map_cells(lambda cell: cell_grade(cell, scale), cells, float))
 
     def check(sound: np.ndarray, name: str, shown: np.ndarray, rule: str) -> None:
         for at in np.flatnonzero(~sound).tolist():

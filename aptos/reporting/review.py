@@ -14,6 +14,7 @@ from aptos.base.grades import GradeScale
 from aptos.images.crops import scale_to
 from aptos.images.flags import flag
 from aptos.images.uncropping import retina_picture
+from aptos.labels.grade_words import grade_texts
 from aptos.labels.label_sheets import LabelSheet
 from aptos.reporting import heat_pictures
 from aptos.reporting.html import image_uri, short_paths
@@ -76,6 +77,7 @@ def review_context(review: Review, scale: GradeScale, number: int) -> dict[str, 
     return {
         "data": {
             "grades": scale.names,
+            "gradeTexts": grade_texts(scale),
             "photographs": entries,
             "totals": totals | {"": len(rows)},
             "sheets": list(map(_sheet_data, review.sheets)),

@@ -91,6 +91,18 @@ def test_mistakes_are_found_and_corrected_and_the_download_is_the_label_file(cli
     assert (figures["n"], [row[0] for row in figures["confusion"]]) == (29, [5, 1, 0, 0, 2])
 
 
+def test_grades_that_are_named_1_to_5_are_scored_and_corrected_by_those_names(clinics):
+    clinics.assign(mark=clinics["mark"] + 1).to_csv("labels.csv", index=False)
+    assert write_report(grades=list("12345"), mistakes=1)["accuracy"] == pytest.approx(24 / 30)
+    with browse(Path("r.html"), LAPTOP) as page:
+        page.click(".tile")
+        for key in ("2", "Escape"):
+            page.keyboard.press(key)
+        with page.expect_download() as download:
+            page.click("text=Download labels-corrected.csv")
+        assert pd.read_csv(download.value.path())["mark"].tolist()[:2] == [3, 5]
+
+
 def test_a_full_page_keeps_the_worst_and_some_of_each_cell_and_says_so(clinics, monkeypatch):
     monkeypatch.setattr("aptos.analysis.review._WORST", 2)
     monkeypatch.setattr("aptos.analysis.review._OF_EACH", 1)
@@ -113,6 +125,7 @@ def test_a_full_page_keeps_the_worst_and_some_of_each_cell_and_says_so(clinics, 
         "image,left_grade,right_grade\n1_left,1,\n2_left,3,\n2_right,,3\n",
         "left_image,right_image,left_grade,right_grade\n1_left,1_right,1,1\n2_left,2_right,3,3\n",
         "image,0,1,2,3,4\n1_left,0,1,0,0,0\n2_left,0,0,0,1,0\n2_right,1,0,0,0,0\n",
+        "image,level,0,1,2,3,4\n1_left,1,0,1,0,0,0\n2_left,3,0,0,0,1,0\n",
     ],
 )
 def test_a_correction_changes_one_grade_whatever_the_layout(labels):

@@ -2,7 +2,7 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const { grades, photographs, totals, sheets } = JSON.parse(byId("review-data").textContent);
+const { grades, gradeTexts, photographs, totals, sheets } = JSON.parse(byId("review-data").textContent);
 const AT_ONCE = 12;
 const NOTE_HEADER = "review_note";
 const state = { cell: null, listed: [], tiles: AT_ONCE, position: 0, stored: true };
@@ -68,7 +68,7 @@ function correctedFile(sheet) {
   const rows = sheet.rows.map((row) => (addsNotes ? [...row, ""] : [...row]));
   const notes = header.indexOf(NOTE_HEADER);
   for (const { row, columns, grade, note } of corrections) {
-    if (grade !== undefined) for (const column of columns) rows[row][column] = String(grade);
+    if (grade !== undefined) for (const column of columns) rows[row][column] = gradeTexts[grade] ?? "";
     if (note) rows[row][notes] = [rows[row][notes], note.replace(/\s+/g, " ").trim()].filter(Boolean).join("; ");
   }
   const text = [header, ...rows].map((row) => `${row.map(csvCell).join(",")}\n`).join("");
