@@ -262,6 +262,7 @@ def scan_labels(
     numbers, labellers, people = table.numbers[positions], table.column(["labelled_by"]), _people(rows)
     pseudo = map_cells(str.lower, table.blank if labellers is None else labellers)[positions] == MODEL_LABELLED
     target = map_cells(lambda cell: cell_grade(cell, scale), cells, float)
+    target[pseudo] = _model_grades(cells[pseudo], scale)
     faulty, ungradable = (rows["fault"] != "").to_numpy(), map_cells(_ungradable_test(columns), cells, bool)
     empty = ~has_value(cells) & ~faulty & ~ungradable
     graded = ~empty & ~ungradable
@@ -345,6 +346,12 @@ def _own_ids(table: Table) -> tuple[np.ndarray, Faults]:
     return ids, _id_faults(ids, table.numbers)
 
 
+def _model_grades(cells: np.ndarray, scale: GradeScale) -> np.ndarray:
+    """A model counts from 0, also on a scale whose names are numbers, such as 1 to 5."""
+    numbers = _numbers_in(cells)
+    return np.where(np.isfinite(numbers), numbers, map_cells(lambda cell: cell_grade(cell, scale), cells, float))
+
+
 def _numbers_in(cells: np.ndarray) -> np.ndarray:
     try:
         return cells.astype(float)
@@ -368,8 +375,7 @@ def read_predictions(
     path, (ids, faults), cells = table.path, _own_ids(table), table.column(GRADE_COLUMNS)
     if cells is None:
         raise AptosError(f"{path}: has no column of grades, only {', '.join(table.header):.500}. Call it diagnosis.")
-    grades = _numbers_in(cells)  # a model counts from 0, also on a scale whose names are numbers, such as 1 to 5
-    grades = np.where(np.isfinite(grades), grades, map_cells(lambda cell: cell_grade(cell, scale), cells, float))
+    grades = _model_grades(cells, scale)
 
     def check(sound: np.ndarray, name: str, shown: np.ndarray, rule: str) -> None:
         for at in np.flatnonzero(~sound).tolist():

@@ -5,6 +5,7 @@ import pytest
 
 from aptos import AptosError
 from aptos.base.columns import Columns
+from aptos.base.grades import GradeScale
 from aptos.labels.label_files import read_id_rows, read_labels
 
 
@@ -141,3 +142,9 @@ def test_a_models_grades_are_not_taken_for_the_truth():
     with pytest.raises(AptosError, match="prediction file"):
         read_labels(path)
     assert read_labels(path, Columns(grade_column="target")).rows["diagnosis"].tolist() == [3]
+
+
+def test_pseudo_labels_count_from_0_where_the_grades_are_named_from_1():
+    Path("labels.csv").write_text("id_code,diagnosis,labelled_by\na,1,\nb,1,model\nc,2.5,model\nd,5,\n")
+    rows = read_labels("labels.csv", scale=GradeScale(grades=tuple("12345"))).rows
+    assert rows["target"].tolist() == [0, 1, 2.5, 4]
