@@ -84,8 +84,7 @@ def hand_weighted(config: EnsembleConfig, where: object) -> Scorer:
             f"{where}: cut_points has {len(config.cut_points)} scores, "
             f"but {model.scale.size} grades need {model.scale.top}."
         )
-    calibration = model.calibration and model.calibration.at_most(config.cut_points[model.scale.referable - 1])
-    return Scorer(model.members, config.cut_points, calibration)
+    return model.with_cut_points(config.cut_points)
 
 
 def _common_scores(runs: list[Run]) -> tuple[pd.DataFrame, np.ndarray, list[str]]:

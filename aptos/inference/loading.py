@@ -50,7 +50,7 @@ def on_disk(model: Path) -> Path:
 
 def model_files(path: Path) -> list[Path]:
     """The files behind a MODEL that is not an ensemble."""
-    run = Run(path := on_disk(path))
+    run = Run(path)
     if path.is_file():
         return [path]
     if FoldFolder(path).model.is_file():
@@ -140,9 +140,7 @@ def _load_networks(path: Path, options: LoadOptions) -> Scorer:
     # The folds of a finished run carry the run's cut points, unless each held out a clinic and has its own.
     cut_points = np.median([member.description.cut_points for member in members], axis=0).tolist()
     calibration = mean_calibration([member.description.calibration for member in members])
-    return Scorer(
-        members, cut_points, calibration and calibration.at_most(cut_points[members[0].description.scale.referable - 1])
-    )
+    return Scorer(members, calibration=calibration).with_cut_points(cut_points)
 
 
 def _check_crop(member: Member) -> None:

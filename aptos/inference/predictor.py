@@ -184,8 +184,7 @@ def _with_cut_points(model: Scorer, cut_points: Sequence[float], where: object) 
         raise AptosError(
             f"{where} has {model.scale.size} grades, so --cut-points needs {model.scale.top}, not {len(cut_points)}."
         )
-    calibration = model.calibration and model.calibration.at_most(float(cut_points[model.scale.referable - 1]))
-    return Scorer(model.members, list(map(float, cut_points)), calibration)
+    return model.with_cut_points(list(map(float, cut_points)))
 
 
 def load(

@@ -64,6 +64,11 @@ class Scorer:
         """The device and precision of the torch networks."""
         return self.members[0].device_config
 
+    def with_cut_points(self, cut_points: Sequence[float]) -> "Scorer":
+        """The referral threshold comes down to the referable grade's cut point, if it lay above that."""
+        calibration = self.calibration and self.calibration.at_most(cut_points[self.scale.referable - 1])
+        return Scorer(self.members, cut_points, calibration)
+
     def stream(
         self, images: Images, ids: Sequence[str] | None = None, cropped: bool | None = None, strict: bool = True
     ) -> PhotographStream:

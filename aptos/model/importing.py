@@ -109,15 +109,13 @@ def imported_network(file: Path, description: ModelDescription, where: object) -
     match = _exact_match(tensors, plain.state_dict(), where)
     _check_match(match, plain, description, where)
     plain.load_state_dict(match.wanted | match.fitting)
-    require_finite(plain.state_dict(), where)
+    require_finite(weights := plain.state_dict(), where)
 
     images = 0.4 + network.probe()
     expected = plain((images - network.mean) / network.std)
     refusal = AptosError(f"{where}: the head of {description.backbone} is not one linear layer. {_ONLY_BACKBONE}")
     try:
-        network.backbone.net.load_state_dict(
-            {key: plain.state_dict()[key] for key in network.backbone.net.state_dict()}
-        )
+        network.backbone.net.load_state_dict({key: weights[key] for key in network.backbone.net.state_dict()})
         network.fc.load_state_dict(_as_linear(plain.get_classifier(), network.fc.in_features))
     except (KeyError, AttributeError, RuntimeError, ValueError) as error:
         raise refusal from error

@@ -61,9 +61,8 @@ class OnnxMember(Member):
 
     def _forward(self, images: np.ndarray) -> np.ndarray:
         try:
-            return self._session.run([self.entry.output], {self.entry.input: np.ascontiguousarray(images, np.float32)})[
-                0
-            ]
+            inputs = {self.entry.input: np.ascontiguousarray(images, np.float32)}
+            return self._session.run([self.entry.output], inputs)[0]
         except Exception as error:
             raise _cannot_run(self.origin, error) from error
 
