@@ -242,14 +242,6 @@ def _resampled_gain(truth: ArrayLike, first: ArrayLike, second: ArrayLike, units
     return Resampled(qwk(truth, second) - qwk(truth, first), samples[:, 1] - samples[:, 0], group_count(units))
 
 
-def paired_difference(
-    truth: ArrayLike, first: ArrayLike, second: ArrayLike, groups: ArrayLike | None = None
-) -> dict[str, Any]:
-    """QWK of `second` less that of `first`, on the same photographs. A verdict needs `compare_answers`."""
-    gain = _resampled_gain(truth, first, second, group_codes(groups, len(np.asarray(truth))))
-    return {"difference": or_none(gain.value), "difference_ci": difference_interval(*gain[:3])}
-
-
 def resampled_differences(
     truth: ArrayLike, own: Answers, other: Answers, scale: GradeScale, groups: ArrayLike | None
 ) -> dict[str, Resampled]:
