@@ -171,13 +171,9 @@ class Augmentation(StrictModel):
     lesions: Share = 0
     """Chance that lesions of grade 1, 2 or 3 are painted on a healthier eye, which then has that grade. Likewise."""
     outlines: UserPath | None = None
-    """A folder of photographs with outlined lesions. `lesions` then pastes these real ones instead of drawing them."""
+    """A folder of photographs with outlined lesions, so that `lesions` and `training.lesion_finding` use real ones."""
     extra: list[Component] = []
     """Registered augmentations, which run in this order after all of the above."""
-
-    @property
-    def paints(self) -> bool:
-        return bool(self.artefacts or self.dirt or self.lesions)
 
 
 class Sampler(StrictModel):
@@ -237,6 +233,8 @@ class Training(StrictModel):
     """Standard deviation of the noise added to training targets, in grades."""
     ema: Decay | None = None
     """Validate and save a moving average of the weights, with this decay per step."""
+    lesion_finding: Annotated[float, Field(ge=0, le=100)] = 0
+    """First learn to find painted lesions in patches, for this many times the epochs' steps. `-r` skips it."""
     freeze_epochs: CountOrZero = 0
     """Train only the head for this many epochs."""
     freeze_stages: CountOrZero = 0

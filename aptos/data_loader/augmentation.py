@@ -93,13 +93,18 @@ def _erase(images: Tensor, settings: Augmentation, fill: Tensor, rng: np.random.
     return torch.where(rows[:, None, :, None] & columns[:, None, None, :], fill, images)
 
 
-def jitter(images: Tensor, settings: Augmentation, rng: np.random.Generator, background: float) -> Tensor:
-    """Change colour, detail and geometry. `images` come without their `background`, and get it back."""
+def retouch(images: Tensor, settings: Augmentation, rng: np.random.Generator) -> Tensor:
+    """Change colour and detail, and leave everything in its place. `images` have 0 as their background."""
     images = _recolour(images, settings, rng)
     for change, amount in ((_frame, settings.field), (_add_grain, settings.noise), (_refocus, settings.sharpness)):
         if amount:
             images = change(images, amount, rng)
-    return _warp(images, settings, rng).add_(background).clamp_(0, 1)
+    return images
+
+
+def jitter(images: Tensor, settings: Augmentation, rng: np.random.Generator, background: float) -> Tensor:
+    """Change colour, detail and geometry. `images` come without their `background`, and get it back."""
+    return _warp(retouch(images, settings, rng), settings, rng).add_(background).clamp_(0, 1)
 
 
 def augment(

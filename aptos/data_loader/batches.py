@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -26,7 +26,7 @@ from aptos.base.config import Augmentation, Config, Data, Sampler
 from aptos.base.plugin_files import file_of, load_plugins
 from aptos.base.registry import is_own
 from aptos.data_loader.cache import Cache
-from aptos.data_loader.lesions import read_lesions
+from aptos.data_loader.lesions import Outlined, cut_lesions
 from aptos.data_loader.mixup import Mixup
 from aptos.data_loader.painting import paint
 from aptos.data_loader.sampler import BatchSampler, camera_weights, clinic_weights
@@ -88,11 +88,12 @@ class Batch:
 class CropDataset(Dataset[Batch | AptosError]):
     """The cached crops of some rows, a batch at a time."""
 
-    def __init__(self, rows: pd.DataFrame, data: Data, changes: Augmentation | None = None) -> None:
+    def __init__(
+        self, rows: pd.DataFrame, data: Data, changes: Augmentation | None = None, outlined: Sequence[Outlined] = ()
+    ) -> None:
         """Of the `changes`, the degrading and the lesions are made here. `augment` makes the others."""
         self.painted = changes.lesions if changes else 0
-        outlines = changes and changes.lesions and changes.outlines
-        self.lesions = read_lesions(outlines, data.crop_spec) if outlines else None
+        self.lesions = cut_lesions(outlined)
         self.degraded = changes.degrade if changes else 0
         self.cache = Cache(data.cache_dir, data.crop_spec)
         self.files = list(zip(rows["path"], rows["cropped"], rows["digest"], strict=True))
@@ -101,7 +102,7 @@ class CropDataset(Dataset[Batch | AptosError]):
     def __len__(self) -> int:
         return len(self.files)
 
-    def _crop(self, row: int, rng: np.random.Generator) -> np.ndarray:
+    def crop(self, row: int, rng: np.random.Generator) -> np.ndarray:
         path, cropped, digest = self.files[row]
         if rng.random() < self.degraded and not is_cropped(path, cropped):
             return crop_retina(degrade(self.cache.retina(path, digest), rng), self.cache.crop_spec)
@@ -109,7 +110,7 @@ class CropDataset(Dataset[Batch | AptosError]):
 
     def load(self, draw: Draw) -> Batch:
         rng = generator(Stream.DEGRADE, *draw.position)
-        crops = np.stack([self._crop(row, rng) for row in draw.rows])
+        crops = np.stack([self.crop(row, rng) for row in draw.rows])
         targets = self.targets[draw.rows].numpy()
         if self.painted:
             rng = generator(Stream.PAINT, *draw.position)
@@ -183,12 +184,19 @@ def _row_weights(rows: pd.DataFrame, sampler: Sampler) -> np.ndarray | None:
 class TrainingBatches:
     """One process's batches for a whole fold. The batches of any step can be had without those before it."""
 
-    def __init__(self, rows: pd.DataFrame, config: Config, fold: int, process_group: ProcessGroup) -> None:
+    def __init__(
+        self,
+        rows: pd.DataFrame,
+        config: Config,
+        fold: int,
+        process_group: ProcessGroup,
+        outlined: Sequence[Outlined] = (),
+    ) -> None:
         grades, training = rows["diagnosis"].to_numpy(), config.training
-        self.crops = CropDataset(rows, config.data, config.augmentation)
+        self.crops, self.outlined = CropDataset(rows, config.data, config.augmentation, outlined), outlined
         self.config, self.process_group, self.seed = config, process_group, (config.seed, fold)
         self.workers, self.accumulate = config.data.workers, training.accumulate
-        weights = _row_weights(rows, config.sampler)
+        self.weights = weights = _row_weights(rows, config.sampler)
         self.sampler = BatchSampler(
             grades, training.batch_size, config.sampler.alpha, config.sampler.epoch_batches, self.seed, weights
         )

@@ -1,12 +1,17 @@
-"""Real lesions, cut out of photographs along their graders' outlines, so that they can be pasted onto other eyes."""
+"""Photographs whose lesions graders have outlined, and those lesions cut out, to be pasted onto other eyes."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
+import pandas as pd
 
-from aptos.base.preprocessing import CropSpec
-from aptos.images.crops import GREY, contrast_window, crop_photograph
+from aptos.base.config import Config, Data
+from aptos.data_loader.cache import Cache, Facts
+from aptos.images.crops import GREY, contrast_window
+from aptos.images.duplicates import connected_groups
 from aptos.images.photographs import ImageFolder, Photograph
 from aptos.images.retina import locate
 from aptos.utils.errors import AptosError
@@ -15,6 +20,13 @@ KINDS = ("microaneurysm", "haemorrhage", "hard exudate", "soft exudate")  # a ma
 LARGEST = 1 / 7  # of the crop's side. Longer patches are confluent lesions, which no mild eye has
 
 Lesions = dict[str, list[np.ndarray]]  # by kind: (H, W) float32 differences from the retina's green, in vessel depths
+
+
+class Outlined(NamedTuple):
+    path: Path
+    facts: Facts
+    crop: np.ndarray  # (S, S, 3) uint8 RGB
+    mask: np.ndarray  # (S, S) uint8, as for `KINDS`
 
 
 def vessel_depth(crop: np.ndarray) -> float:
@@ -47,19 +59,42 @@ def _cut_out(crop: np.ndarray, outline: np.ndarray, gap: int) -> list[np.ndarray
     return patches
 
 
-def read_lesions(folder: Path, crop_spec: CropSpec) -> Lesions:
-    """The lesions of `folder/images`, which `folder/masks/ID.png` outlines, as they look in this crop."""
-    images, lesions = ImageFolder(folder / "images"), Lesions({kind: [] for kind in KINDS})
+def read_outlined(config: Config) -> list[Outlined]:
+    """The photographs of `augmentation.outlines`, if the config has a use for them."""
+    folder, crop_spec = config.augmentation.outlines, config.data.crop_spec
+    if not (folder and (config.augmentation.lesions or config.training.lesion_finding)):
+        return []
+    images, cache, outlined = ImageFolder(folder / "images"), Cache(config.data.cache_dir, crop_spec), []
     for id_code in images.ids:
-        photograph = Photograph(images.find(id_code))
-        crop, (image, box) = crop_photograph(photograph, crop_spec), locate(photograph, crop_spec.img_size)
-        mask = _read_mask(folder / "masks" / f"{id_code}.png", photograph)
-        for number, kind in enumerate(KINDS, start=1):
-            outline = cv2.resize(
-                255 * (mask == number).view(np.uint8), image.shape[1::-1], interpolation=cv2.INTER_AREA
-            )
-            cropped = contrast_window(outline[box], crop_spec) > 90
-            lesions[kind] += _cut_out(crop, cropped, gap=11 if kind == "hard exudate" else 7)
-    if missing := [kind for kind in KINDS if not lesions[kind]]:
-        raise AptosError(f"{folder}: no {missing[0]} is outlined that shows at {crop_spec.img_size} px. Add some.")
-    return lesions
+        photograph = Photograph(path := images.find(id_code))
+        facts, (image, box) = cache.prepare(path, cropped=False), locate(photograph, crop_spec.img_size)
+        crop = cache.crop(path, False, facts.digest)
+        whole, mask = _read_mask(folder / "masks" / f"{id_code}.png", photograph), np.zeros(crop.shape[:2], np.uint8)
+        for number in range(1, len(KINDS) + 1):
+            kind = cv2.resize(255 * (whole == number).view(np.uint8), image.shape[1::-1], interpolation=cv2.INTER_AREA)
+            mask[contrast_window(kind[box], crop_spec) > 90] = number
+        outlined.append(Outlined(path, facts, crop, mask))
+    if not any(one.mask.any() for one in outlined):
+        raise AptosError(f"{folder}: no lesion is outlined that shows at {crop_spec.img_size} px. Add some.")
+    return outlined
+
+
+def without_copies(outlined: Sequence[Outlined], rows: pd.DataFrame, data: Data) -> list[Outlined]:
+    """Those that are not among the prepared `rows`, under any name and at any size."""
+    if not outlined:
+        return []
+    paths, digests = [one.path for one in outlined], [one.facts.digest for one in outlined]
+    pairs = Cache(data.cache_dir, data.crop_spec).duplicates([*paths, *rows["path"]], [*digests, *rows["digest"]])
+    groups = connected_groups(len(paths) + len(rows), pairs.tolist())
+    return [one for one, group in zip(outlined, groups, strict=False) if group not in groups[len(paths) :]]
+
+
+def cut_lesions(outlined: Sequence[Outlined]) -> Lesions:
+    return {
+        kind: [
+            lesion
+            for one in outlined
+            for lesion in _cut_out(one.crop, one.mask == number, gap=11 if kind == "hard exudate" else 7)
+        ]
+        for number, kind in enumerate(KINDS, start=1)
+    }

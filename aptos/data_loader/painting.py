@@ -13,20 +13,33 @@ import cv2
 import numpy as np
 
 from aptos.data_loader.artefacts import SIDE
-from aptos.data_loader.lesions import Lesions, vessel_depth
+from aptos.data_loader.lesions import KINDS, Lesions, vessel_depth
 from aptos.images.crops import GREY
 
 PAINTED_GRADES = (0.3, 0.45, 0.25)  # how often lesions of grades 1, 2 and 3 are painted
 
 
 class Canvas:
-    """One (S, S, 3) uint8 RGB crop. Paint stays on the retina."""
+    """One (S, S, 3) uint8 RGB crop. Paint stays on the retina, and `mask` tells where each kind of lesion is."""
 
     def __init__(self, crop: np.ndarray, rng: np.random.Generator) -> None:
         self.rng, self.side, self.unit = rng, len(crop), len(crop) / SIDE
         self.retina = cv2.inRange(crop, np.full(3, GREY), np.full(3, GREY)) == 0
         self.pixels = crop.astype(np.float32) - GREY
         self.vessel_depth = vessel_depth(crop)
+        self.mask, self._number = np.zeros(crop.shape[:2], np.uint8), 0
+
+    def lesion(self, kind: str, real: Lesions | None = None) -> None:
+        """Add one lesion: a `real` one if there is any of this kind, and otherwise a drawn one."""
+        self._number = KINDS.index(kind) + 1
+        if real and real[kind]:
+            self.paste(real[kind][self.rng.integers(len(real[kind]))])
+        else:
+            _PAINTERS[kind](self)
+
+    def _add(self, window: tuple[slice, ...], shape: np.ndarray, colour: np.ndarray) -> None:
+        self.pixels[window] += (shape * self.retina[window])[..., None] * colour
+        self.mask[window][(np.abs(shape) > np.abs(shape).max() / 2) & self.retina[window]] = self._number
 
     @cached_property
     def blood(self) -> np.ndarray:
@@ -66,7 +79,7 @@ class Canvas:
         if ragged:
             distance *= np.exp(0.26 * self.smooth_noise(6, len(steps)))
         window = tuple(slice(middle - reach, middle + reach + 1) for middle in centre)
-        self.pixels[window] += (np.exp(-(distance**edge)) * self.retina[window])[..., None] * colour
+        self._add(window, np.exp(-(distance**edge)), colour)
 
     def paste(self, patch: np.ndarray) -> None:
         """Add a real lesion: turned, resized, softened as by a poorer lens, and in this camera's colours."""
@@ -78,9 +91,7 @@ class Canvas:
         tint = self.blood * rng.uniform(0.8, 1.2, 3) if patch.sum() < 0 else rng.uniform((0.6, 1, 0.1), (1.1, 1, 0.7))
         top, left = (self.place().astype(int) - reach).clip(0, self.side - 2 * reach)
         window = slice(top, top + 2 * reach), slice(left, left + 2 * reach)
-        self.pixels[window] += (
-            (lesion * self.retina[window])[..., None] * tint * self.vessel_depth * rng.uniform(0.8, 1.3)
-        )
+        self._add(window, lesion, tint * self.vessel_depth * rng.uniform(0.8, 1.3))
 
 
 def _blood(canvas: Canvas) -> np.ndarray:
@@ -133,15 +144,11 @@ _LESIONS: dict[int, dict[str, tuple[float, int, int]]] = {
 
 
 def paint_lesions(canvas: Canvas, grade: int, real: Lesions | None = None) -> None:
-    """The lesions of a grade: `real` ones if there are any, and otherwise drawn ones."""
     rng = canvas.rng
     for kind, (chance, fewest, most) in _LESIONS[grade].items():
         if rng.random() < chance:
             for _ in range(rng.integers(fewest, most + 1)):
-                if real:
-                    canvas.paste(real[kind][rng.integers(len(real[kind]))])
-                else:
-                    _PAINTERS[kind](canvas)
+                canvas.lesion(kind, real)
 
 
 def _grades_to_paint(targets: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:

@@ -54,6 +54,13 @@ def retina_to_degrade(photograph: Photograph, crop_spec: CropSpec) -> np.ndarray
     return scale_to(image, min(max(image.shape), crop_spec.img_size * 5 // 4))
 
 
+def maybe_as_jpeg(image: np.ndarray, qualities: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
+    if rng.random() >= JPEG_CHANCE:
+        return image
+    encoded = cv2.imencode(".jpg", image[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, _log_uniform(qualities, rng)])
+    return np.ascontiguousarray(np.asarray(cv2.imdecode(encoded[1], cv2.IMREAD_COLOR))[..., ::-1])
+
+
 def degrade(retina: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """A uint8 copy with no more pixels and some of the faults above, most often saved as a JPEG."""
     image = scale_to(retina, min(_log_uniform(SIDES, rng), max(retina.shape))).astype(np.float32)
@@ -61,7 +68,4 @@ def degrade(retina: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if rng.random() < chance:
             image = fault(image, rng)
     image = (image + 0.5).clip(0, 255).astype(np.uint8)
-    if rng.random() < JPEG_CHANCE:
-        encoded = cv2.imencode(".jpg", image[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, _log_uniform(JPEG_QUALITIES, rng)])
-        image = np.ascontiguousarray(np.asarray(cv2.imdecode(encoded[1], cv2.IMREAD_COLOR))[..., ::-1])
-    return image
+    return maybe_as_jpeg(image, JPEG_QUALITIES, rng)

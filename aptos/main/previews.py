@@ -9,7 +9,7 @@ from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides
 from aptos.base.outputs import PLOT_FILE, check_outputs
 from aptos.data_loader.augmentation import augment
-from aptos.data_loader.lesions import read_lesions
+from aptos.data_loader.lesions import cut_lesions, read_outlined
 from aptos.data_loader.mixup import Mixup, blend
 from aptos.data_loader.painting import paint
 from aptos.data_loader.sources import refuse_data, scan_sources
@@ -65,8 +65,7 @@ def preview(
     }
     background = CROPS[settings.data.crop].background / 255
     fill = torch.tensor(chosen_normalization(settings).mean).view(1, 3, 1, 1)
-    outlines = settings.augmentation.lesions and settings.augmentation.outlines
-    lesions = read_lesions(outlines, settings.data.crop_spec) if outlines else None
+    lesions = cut_lesions(read_outlined(settings))
     mixup = (
         Mixup(rows["diagnosis"].to_numpy(), settings.data.scale.size, settings.training.mixup)
         if settings.training.mixup

@@ -13,7 +13,7 @@ from aptos.model.backbones import BACKBONES, TimmBackbone, build_backbone
 from aptos.model.description import ModelDescription
 from aptos.model.fuse_bn import fuse_batch_norms
 from aptos.model.heads import HEADS
-from aptos.model.pooling import POOLINGS, GeM
+from aptos.model.pooling import POOLINGS, GeM, Peak
 from aptos.utils.errors import AptosError, first_line
 
 logger = logging.getLogger(__name__)
@@ -67,6 +67,11 @@ class Grader(BaseModel):
     def features(self, images: Tensor) -> Tensor:
         """The backbone's last features, in its own layout; `backbone.as_map` makes them (B, C, H, W)."""
         return self.backbone((images - self.mean) / self.std)
+
+    def local_features(self, images: Tensor) -> Tensor:
+        """(B, C, H, W): the last that the network knows of each place, before it pools them."""
+        features = self.backbone.as_map(self.features(images))
+        return self.pool.found(features) if isinstance(self.pool, Peak) else features
 
     def outputs(self, features: Tensor) -> Tensor:
         pooled = self.pool(self._pool_input(features))

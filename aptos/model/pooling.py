@@ -60,8 +60,12 @@ class Peak(nn.Module):
         self.norm = nn.BatchNorm2d(self.DETECTORS)
         self.dropout = nn.Dropout(dropout)
 
+    def found(self, features: Tensor) -> Tensor:
+        """(B, DETECTORS, H, W)."""
+        return self.norm(self.detect(features)).relu()
+
     def forward(self, features: Tensor) -> Tensor:
-        found = self.norm(self.detect(features)).relu()
+        found = self.found(features)
         # A maximum is several times an average, and would otherwise take over the first steps of training.
         return self.dropout(torch.cat([found.mean(dim=(2, 3)), found.amax(dim=(2, 3)) / 4], dim=1))
 

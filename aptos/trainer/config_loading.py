@@ -4,6 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 from aptos.base.config import SINGLE_PARTS, Config
@@ -33,16 +34,17 @@ def _spell_out(tree: dict[str, Any]) -> None:
 
 def _without_unfit_paint(config: Config, where: object) -> Config:
     """The presets paint, and another crop or scale can still be set on top of one."""
-    settings, crop = config.augmentation, look_up(CROPS, config.data.crop, f"{where}: data.crop")
-    if settings.paints and not crop.local_contrast:
-        off = [name for name in ("artefacts", "dirt", "lesions") if getattr(settings, name)]
+    off: list[str] = []
+    if not look_up(CROPS, config.data.crop, f"{where}: data.crop").local_contrast:
+        off = ["augmentation.artefacts", "augmentation.dirt", "augmentation.lesions", "training.lesion_finding"]
         why = f"painting needs data.crop {' or '.join(name for name in CROPS if CROPS[name].local_contrast)}"
-    elif settings.lesions and config.data.scale.size != 5:
-        off, why = ["lesions"], "painted lesions need the five-grade scale"
-    else:
-        return config
-    logger.warning(f"Warning: {why}, so augmentation.{' and augmentation.'.join(off)} will be 0.")
-    return config.model_copy(update={"augmentation": settings.model_copy(update=dict.fromkeys(off, 0.0))})
+    elif config.data.scale.size != 5:
+        off, why = ["augmentation.lesions"], "painted lesions need the five-grade scale"
+    if off := [key for key in off if attrgetter(key)(config)]:
+        logger.warning(f"Warning: {why}, so {' and '.join(off)} will be 0.")
+    for section, name in (key.split(".") for key in off):
+        config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: 0.0})})
+    return config
 
 
 def _suits(loss: Any, head: Any) -> bool:

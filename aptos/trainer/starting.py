@@ -15,7 +15,7 @@ from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, absolute_paths
 from aptos.base.run import Run, RunRecord
 from aptos.data_loader.folds import FoldRows, fold_rows
-from aptos.data_loader.lesions import read_lesions
+from aptos.data_loader.lesions import read_outlined
 from aptos.data_loader.sources import prepare_rows
 from aptos.inference.run_folds import check_folds
 from aptos.trainer.config_loading import load_config, read_config
@@ -95,8 +95,7 @@ def new_job(config: Config, out: PathLike | None, fold: Folds, start: Path | Non
         start_digests={number: start_digest(config, start, number) for number in folds},
     )
 
-    if config.augmentation.lesions and config.augmentation.outlines:
-        read_lesions(config.augmentation.outlines, config.data.crop_spec)
+    read_outlined(config)
     starts = {folds[0]: load_initial_weights(config, folds[0], start)}
     rows = process_group.on_rank_zero(lambda: prepare_rows(saved.data))
     for number in folds:

@@ -12,6 +12,7 @@ from aptos.trainer.fine_tuning import load_initial_weights
 from aptos.utils.devices import DeviceConfig, training_kernels
 
 SCORING_COST = 0.35  # of a photograph's training step, for each view of it that is scored
+FINDING_COST = 4  # of the same, for a step of lesion finding
 
 
 def _seconds_per_photograph(config: Config, device_config: DeviceConfig) -> float:
@@ -42,6 +43,7 @@ def training_time_text(config: Config, photographs: int) -> str:
         seconds = _seconds_per_photograph(config, device_config)
     held_out = photographs / config.data.folds
     epochs = sum((image_size(config, epoch) / config.data.img_size) ** 2 for epoch in range(training.epochs))
+    epochs += FINDING_COST * training.lesion_finding * training.epochs / training.batch_size
     minutes = seconds * (epochs * (photographs - held_out) + SCORING_COST * (training.epochs + 4) * held_out) / 60
     length = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(2, round(minutes))} minutes"
     return (

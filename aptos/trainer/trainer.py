@@ -1,6 +1,7 @@
 """Training one fold of a grader."""
 
 import gc
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
@@ -27,12 +28,17 @@ from aptos.trainer.compiling import CompiledForward, wants_compiling
 from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.early_stages import EarlyStages
 from aptos.trainer.ema import MovingAverage
+from aptos.trainer.lesion_finding import LesionFinding
 from aptos.trainer.mixstyle import use_mixstyle
 from aptos.trainer.recipe import Recipe
 from aptos.trainer.running_metrics import RunningMetrics
 from aptos.utils.devices import DeviceConfig, Readback, send, training_kernels
-from aptos.utils.errors import AptosError
+from aptos.utils.errors import AptosError, pluralize
+from aptos.utils.progress import progress
 from aptos.utils.seeds import Stream, generator, seed_torch
+from aptos.utils.signals import stop_requests
+
+logger = logging.getLogger(__name__)
 
 CHECK_EVERY = 25  # steps between looks at the loss on a GPU
 
@@ -104,6 +110,7 @@ class Trainer(BaseTrainer):
         self._earlier_totals = Readback(self.metrics.totals)
         self.inputs, self.loss = torch.empty(0), torch.empty(0)  # of the last batch, for callbacks
         self.stream: Iterator[Batch] = iter(())
+        self.finding: LesionFinding | None = None  # until it is over
 
     @property
     def kept(self) -> Grader:
@@ -135,7 +142,21 @@ class Trainer(BaseTrainer):
                     f"Go on with `aptos train --continue {self.folder.path.parent} --set data.workers=0`."
                 ) from error
 
+    def _find_lesions(self, finding: LesionFinding) -> None:
+        """Every process takes the same steps, and DistributedDataParallel then starts from rank zero's result."""
+        logger.info(
+            f"Learning to find lesions before the first epoch: {pluralize(finding.steps - finding.step, 'step')}."
+        )
+        bar = progress(finding.losses(), "Finding lesions", finding.steps, "step", initial=finding.step)
+        with training_kernels(), stop_requests() as stop, bar:
+            for _ in bar:
+                self._save_if_due(stop)
+        self.finding = None
+        self.save()
+
     def fit(self) -> None:
+        if self.finding:
+            self._find_lesions(self.finding)
         with self.running():
             super().fit()
 
@@ -245,6 +266,7 @@ class Trainer(BaseTrainer):
             "optimizers": [optimizer.state_dict() for optimizer, _, _ in self.optimizers],
             "scaler": self.scaler.state_dict(),
             "tallies": totals,
+            "finding": self.finding.state_dict() if self.finding else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -259,6 +281,10 @@ class Trainer(BaseTrainer):
                 for key, value in (moments := optimizer.state.get(weight, {})).items():
                     if isinstance(value, Tensor) and value.ndim == 4 and value.shape == weight.shape:
                         moments[key] = torch.empty_like(weight).copy_(value)
+        if self.finding and state["finding"]:
+            self.finding.load_state_dict(state["finding"])
+        else:
+            self.finding = None
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         self.metrics.totals.copy_(state["tallies"][self.process_group.rank])

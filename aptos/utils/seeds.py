@@ -13,6 +13,8 @@ class Stream(IntEnum):
     STEP = 4
     PAINT = 5
     DEGRADE = 6
+    PATCHES = 7
+    FINDING = 8
 
 
 def generator(stream: Stream, *position: int) -> np.random.Generator:

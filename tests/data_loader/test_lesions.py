@@ -1,18 +1,26 @@
 """Real lesions are cut out along their outlines, and pasted onto other eyes."""
 
+import shutil
 from pathlib import Path
 
 import cv2
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from helpers import eye, save_image, source, tiny_config
 
 from aptos import AptosError, main
 from aptos.base.preprocessing import CropSpec
+from aptos.base.provenance import was_trained_on
+from aptos.data_loader import patches
 from aptos.data_loader.batches import TrainingBatches
-from aptos.data_loader.lesions import KINDS, read_lesions
+from aptos.data_loader.lesions import KINDS, cut_lesions, read_outlined
 from aptos.data_loader.painting import Canvas, paint_lesions
 from aptos.images.crops import crop_retina
+from aptos.images.photographs import Photograph
+from aptos.trainer.fine_tuning import load_initial_weights
+from aptos.trainer.starting import new_job
 from aptos.utils.distributed import ProcessGroup
 
 SPEC = CropSpec(crop="even", img_size=224)
@@ -32,15 +40,25 @@ def outlines():
     return Path("lesions")
 
 
-def test_each_outline_gives_its_lesion(outlines):
-    lesions = read_lesions(outlines, SPEC)
+def pasting(dataset, outlines, settings=()):
+    changes = {"augmentation.lesions": 1, "augmentation.outlines": str(outlines), "data.cache_dir": "cache"}
+    return main.load_config(
+        tiny_config(dataset, {"data.crop": "even", "data.img_size": 224, **changes, **dict(settings)})
+    )
+
+
+def test_each_outline_gives_its_lesion(dataset, outlines):
+    lesions = cut_lesions(read_outlined(pasting(dataset, outlines)))
     assert [len(lesions[kind]) for kind in KINDS] == [1, 1, 1, 1]
     sums = [lesions[kind][0].sum() for kind in KINDS]
     assert sums[1] < sums[0] < -3 and 3 < sums[2] < sums[3]
 
 
-def test_a_pasted_microaneurysm_darkens_a_few_pixels_of_the_retina(outlines):
-    lesions, crop = read_lesions(outlines, SPEC), crop_retina(eye(0, seed=1, height=300), SPEC)
+def test_a_pasted_microaneurysm_darkens_a_few_pixels_of_the_retina(dataset, outlines):
+    lesions, crop = (
+        cut_lesions(read_outlined(pasting(dataset, outlines))),
+        crop_retina(eye(0, seed=1, height=300), SPEC),
+    )
     for seed in range(5):
         canvas = Canvas(crop, np.random.default_rng(seed))
         paint_lesions(canvas, 1, lesions)
@@ -62,6 +80,36 @@ def test_training_and_the_preview_paste_them(outlines, dataset):
     with pytest.raises(AptosError, match=r"one\.png: must be a mask as large"):
         main.train(tiny_config(dataset, settings | {"augmentation.outlines": str(outlines)}), "run")
     assert not Path("run").exists()
+
+
+def test_masks_without_a_lesion_are_refused(dataset, outlines):
+    cv2.imwrite("lesions/masks/one.png", 0 * cv2.imread("lesions/masks/one.png", cv2.IMREAD_GRAYSCALE))
+    with pytest.raises(AptosError, match="no lesion is outlined"):
+        main.train(pasting(dataset, outlines), "run")
+
+
+def test_a_fold_learns_nothing_from_an_outlined_copy_of_what_it_holds_out(own_dataset, outlines):
+    shutil.copy(outlines / "images/one.png", "outlined.png")
+    copy = next((own_dataset / "train_images").iterdir())
+    cv2.imwrite(str(copy), cv2.resize(cv2.imread("outlined.png"), None, fx=0.7, fy=0.7, interpolation=cv2.INTER_AREA))
+    job = new_job(pasting(own_dataset, outlines), "run", "all", None, False, 1)
+    trainers = [job.trainer(fold, load_initial_weights(job.config, fold, None)) for fold in range(3)]
+    learns = [fold != job.rows.set_index("id_code")["fold"][copy.stem] for fold in range(3)]
+    assert [bool(trainer.batches.outlined) for trainer in trainers] == learns
+    assert [any(trainer.batches.crops.lesions.values()) for trainer in trainers] == learns
+    original = pd.DataFrame({"digest": [Photograph(Path("outlined.png")).digest]})
+    assert [was_trained_on([trainer.network.description], original)[0] for trainer in trainers] == learns
+
+
+@pytest.mark.parametrize("real", [False, True])
+def test_a_patchs_mask_lies_on_its_lesions(dataset, outlines, real, monkeypatch):
+    if real:
+        monkeypatch.setattr(patches, "OUTLINED_EYES", patches.EYES)
+    config = pasting(dataset, outlines)
+    batches = TrainingBatches(main.prepare(config), config, 0, ProcessGroup(), read_outlined(config) if real else ())
+    images, masks = map(torch.cat, zip(*map(patches.PatchBatches(batches).load, range(3)), strict=True))
+    retina, dot, blot, exudate, wool = (images[:, 1][masks == number].mean() for number in range(5))
+    assert max(dot, blot) < retina - 0.04 and min(exudate, wool) > retina + 0.04
 
 
 @pytest.mark.parametrize("alpha", [None, 0])

@@ -1,3 +1,5 @@
+from operator import attrgetter
+
 import cv2
 import numpy as np
 import pytest
@@ -110,9 +112,10 @@ def test_odd_crops_can_be_painted(crop):
     [
         ({"augmentation.artefacts": 0.5}, "needs data.crop flat or even"),
         ({"augmentation.dirt": 0.5}, "so augmentation.dirt will be 0"),
+        ({"training.lesion_finding": 1}, "so training.lesion_finding will be 0"),
         ({"augmentation.lesions": 0.5, "data.crop": "even", "data.grades": 3}, "five-grade scale"),
     ],
 )
 def test_a_config_that_cannot_be_painted_trains_without_and_says_so(dataset, overrides, complaint, caplog):
-    assert not main.load_config(tiny_config(dataset, overrides)).augmentation.paints
+    assert not attrgetter(next(iter(overrides)))(main.load_config(tiny_config(dataset, overrides)))
     assert complaint in caplog.text

@@ -51,6 +51,7 @@ CASES = {
         "optimizer.type": "adamw",
         "arch.args.head": "regression_logits",
         "loss": "mixed",
+        "training.lesion_finding": 0.5,
     },
 }
 

@@ -1,0 +1,95 @@
+"""Teaching a network where lesions are, before it learns to grade.
+
+A grade is one number for a quarter of a million pixels, of which a dozen may decide it. A mask tells the answer at
+every place, so the features of lesions are learnt from far fewer pixels.
+"""
+
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from aptos.data_loader.batches import TrainingBatches
+from aptos.data_loader.lesions import KINDS
+from aptos.data_loader.patches import PatchBatches, Patches, patch_side
+from aptos.model.network import Grader
+from aptos.model.schedules import FlatCosine, Position
+from aptos.utils.devices import DeviceConfig, send
+from aptos.utils.progress import in_threads
+from aptos.utils.seeds import Stream, generator, seed_torch
+
+logger = logging.getLogger(__name__)
+
+LEARNING_RATE, CLIP_NORM = 2e-3, 5
+START_LOGIT, LOSS_SCALE = -4.5, 20  # about one place in a hundred holds a lesion
+
+
+def finding_loss(logits: Tensor, masks: Tensor) -> Tensor:
+    """`logits` are (N, 5, H, W): one for each of the `KINDS`, and one for blood of either kind.
+
+    A place beside a lesion sees it too, so it counts neither way.
+    """
+    kinds = masks[:, None] == torch.arange(1, len(KINDS) + 1, device=masks.device).view(-1, 1, 1)
+    present = torch.cat([kinds, kinds[:, :2].any(dim=1, keepdim=True)], dim=1).float()
+    targets = F.adaptive_max_pool2d(present, logits.shape[2:])
+    counted = 1 + targets - F.max_pool2d(targets, 3, stride=1, padding=1)
+    return LOSS_SCALE * F.binary_cross_entropy_with_logits(logits, targets, counted)
+
+
+class LesionFinding:
+    """It trains the network in place, in float32, through a layer of its own that is dropped afterwards."""
+
+    def __init__(self, network: Grader, width: int, batches: TrainingBatches, device_config: DeviceConfig) -> None:
+        """`width` is the number of the network's local features."""
+        self.network, self.patches, self.device_config = network, PatchBatches(batches), device_config
+        settings, self.seed = batches.config.training, batches.seed
+        self.step, self.steps = 0, math.ceil(settings.lesion_finding * settings.epochs * batches.epoch_steps)
+        seed_torch(generator(Stream.FINDING, *self.seed))
+        self.layer = nn.Conv2d(width, len(KINDS) + 1, 1).to(device_config.device)
+        self.weights = [*network.parameters(), *self.layer.parameters()]
+        self.optimizer = torch.optim.AdamW(self.weights, LEARNING_RATE, foreach=True)
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, network: Grader, batches: TrainingBatches, device_config: DeviceConfig) -> Self | None:
+        """None for a network that takes only images of its own size."""
+        side = patch_side(batches.config.data.img_size)
+        try:
+            width = network.eval().local_features(torch.zeros(1, 3, side, side, device=device_config.device)).shape[1]
+        except (RuntimeError, AssertionError, ValueError):
+            name = network.description.backbone
+            logger.warning(f"Warning: {name} cannot take patches of {side} px, so training.lesion_finding is left out.")
+            return None
+        return cls(network, width, batches, device_config)
+
+    def _train_step(self, patches: Patches) -> Tensor:
+        images, masks = (send(tensor, self.device_config.device) for tensor in patches)
+        seed_torch(generator(Stream.FINDING, *self.seed, self.step + 1))
+        features = self.network.local_features(images.contiguous(memory_format=self.device_config.layout))
+        (loss := finding_loss(self.layer(features) + START_LOGIT, masks)).backward()
+        nn.utils.clip_grad_norm_(self.weights, CLIP_NORM)
+        self.optimizer.param_groups[0]["lr"] = FlatCosine().rate(LEARNING_RATE, Position(self.step, self.steps, 1))
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.step += 1
+        return loss.detach()
+
+    def losses(self) -> Iterator[Tensor]:
+        """Takes the remaining steps, one for each loss that is asked for."""
+        self.network.train()
+        steps = range(self.step, self.steps)
+        load = map if self.device_config.is_cpu else in_threads  # on a CPU, the network needs the cores
+        for patches in load(self.patches.load, steps):
+            yield self._train_step(patches)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "layer": self.layer.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        self.layer.load_state_dict(state["layer"])
+        self.optimizer.load_state_dict(state["optimizer"])
