@@ -46,6 +46,8 @@ def train_in_turn(
                     logger.info(f"{run} has already finished.")
                 else:
                     complete(run, settings, combination.folds)
+                    if not _is_finished(run, combination.folds):
+                        raise AptosError(f"{run} was stopped at training.max_hours, and is not finished.")
                 own[place] = Outcome.of(run, combination.folds)
             except KeyboardInterrupt:
                 raise Interrupted("Stopped. Run the same command again to go on.") from None

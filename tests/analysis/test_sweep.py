@@ -72,6 +72,11 @@ def test_a_sweep_survives_a_stop_and_a_failure_and_trains_only_what_is_missing(c
     assert "training.epochs was 1" in changed.stderr
 
 
+def test_a_sweep_says_that_a_run_was_stopped_at_max_hours(dataset):
+    table = main.sweep(tiny_config(dataset, {"training.max_hours": 1e-9}), "sweep")
+    assert "stopped at training.max_hours" in table["failed"].item()
+
+
 def test_with_folds_by_clinic_each_clinic_has_a_column(dataset, tmp_path):
     sources = [source(dataset, clinic="north"), source(make_dataset(tmp_path / "south", 20, seed=9), clinic="south")]
     settings = {"data.train": sources, "data.fold_by": "clinic", "data.cache_dir": "cache"}
