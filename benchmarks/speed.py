@@ -48,7 +48,7 @@ def load(plan: Plan) -> Iterator[Row]:
 
 def laptop(plan: Plan) -> Iterator[Row]:
     size, ours, in_memory = run(jobs.train_laptop, plan.changes)
-    title = f"Train the `laptop` preset at up to {size} px, augmentation included"
+    title = f"Train the `laptop` preset at {size} px, augmentation included"
     yield *rate_row(title, ours, None, None), against_rate("On tensors in memory", ours, in_memory)
 
 

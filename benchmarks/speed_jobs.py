@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 
 
 FULL = Plan(Case(), Case("mobile", 288), 300, 4000, [])
-TRIAL = Plan(Case("b0", 32, 2), Case("mobile", 32), 4, 200, ["data.img_size=64", "training.start_size=32"])
+TRIAL = Plan(Case("b0", 32, 2), Case("mobile", 32), 4, 200, ["data.img_size=64"])
 
 
 def _as_the_command_line(huge: bool = True) -> None:
@@ -244,14 +244,11 @@ def train_and_unloaded(case: Case, compile: bool) -> tuple[float, float]:
 
 
 def train_laptop(changes: list[str]) -> tuple[int, float, float]:
-    """The final image size, the preset's rate, and that of the same steps with nothing to load or to augment.
-
-    The images grow during a run, so steps are timed in the middle of each third of it.
-    """
+    """The image size, the rate of the preset's epochs, and that of the same steps with nothing to load or augment."""
     _as_the_command_line()
     from unittest.mock import patch
 
-    settings, seconds = preset("laptop", ["sampler.epoch_batches=200", *changes]), []
+    settings = preset("laptop", ["sampler.epoch_batches=200", *changes])
     with training(settings, cached_rows(settings)) as (trainer, step):
 
         def step_in_memory() -> None:
@@ -259,12 +256,8 @@ def train_laptop(changes: list[str]) -> tuple[int, float, float]:
             with patch.multiple(trainer, stream=repeat(None), _inputs=lambda *_: inputs):
                 trainer.train_step()
 
-        for sixths in (1, 3, 5):
-            trainer.step = settings.training.epochs * trainer.epoch_steps * sixths // 6
-            trainer.stream = trainer.batches.stream(trainer.step, trainer.device_config.device)
-            seconds.append(in_turns(step, step_in_memory, rounds=4))
-    rates = (len(seconds) * settings.training.batch_size / sum(side) for side in zip(*seconds, strict=True))
-    return settings.data.img_size, *rates
+        seconds = in_turns(step, step_in_memory, rounds=8)
+    return settings.data.img_size, *(settings.training.batch_size / one for one in seconds)
 
 
 def train_preset(settings: object) -> tuple[float, dict]:

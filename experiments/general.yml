@@ -24,15 +24,16 @@ augmentation:
   degrade: 0.05  # seldom, because it can erase an eye's only lesion
   artefacts: 0.5
   dirt: 0.25
-sampler: {alpha: 0.1, epoch_batches: 370}
+  outlines: data/raw/lesions  # with null, all lesions are drawn
+sampler: {alpha: 0.1, epoch_batches: 400}
 arch: {type: tf_efficientnet_b0.ns_jft_in1k, args: {stride: 16, pooling: peak}}
 loss: {type: smooth_l1, args: {beta: 0.5}}
-optimizer: {type: adamw, args: {lr: 0.0012}}
+optimizer: {type: adamw, args: {lr: 0.0008}}
 training:
-  epochs: 4
+  epochs: 3
   batch_size: 16
-  start_size: 384
+  lesion_finding: 1.5
   clip_norm: 5
   ema: 0.99
   freeze_stages: 3
-  freeze_stages_after: 0.5
+  freeze_stages_after: 0

@@ -7,7 +7,7 @@ data:
     - {labels: data/raw/train.csv, images: data/raw/train_images}
   folds: 5
   crop: even
-  img_size: 512  # for a reduced copy of the photographs, lower it and training.start_size, or let `aptos init` choose
+  img_size: 512  # for a reduced copy of the photographs, lower it, or let `aptos init` choose
 
 augmentation:
   zoom: [0.95, 1.1]
@@ -24,12 +24,12 @@ augmentation:
 sampler: {alpha: 0.1}
 arch: {type: tf_efficientnet_b0.ns_jft_in1k, args: {stride: 16, pooling: peak}}
 loss: {type: smooth_l1, args: {beta: 0.5}}
-optimizer: {type: adamw, args: {lr: 0.0012}}
+optimizer: {type: adamw, args: {lr: 0.0008}}
 training:
-  epochs: 9
+  epochs: 7
   batch_size: 16
-  start_size: 384
+  lesion_finding: 1.5
   clip_norm: 5
   ema: 0.99
   freeze_stages: 3
-  freeze_stages_after: 0.5
+  freeze_stages_after: 0

@@ -22,7 +22,7 @@ class Effort(NamedTuple):
     most_epochs: int
 
 
-EFFORTS = {"laptop": Effort(512, 25_000, 30), "gpu": Effort(640, 150_000, 40)}
+EFFORTS = {"laptop": Effort(512, 19_200, 30), "gpu": Effort(640, 150_000, 40)}
 PRESETS = (*EFFORTS, "competition")
 FEWEST_EPOCHS, SIZE_SAMPLE = 5, 24
 

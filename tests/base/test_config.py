@@ -112,8 +112,8 @@ def test_init_writes_a_config_for_awkward_paths(cli, own_dataset, preset):
 def test_the_laptop_preset_is_the_measured_recipe(own_dataset, name):
     main.init(own_dataset / "train.csv", own_dataset / "train_images", "laptop.yml")
     measured, written = main.load_config(ROOT / f"experiments/{name}.yml"), main.load_config("laptop.yml")
-    fitted = {"data": {"train", "img_size"}, "training": {"epochs", "start_size"}, "sampler": {"epoch_batches"}}
-    fitted |= {"name": True}
+    fitted = {"data": {"train", "img_size"}, "training": {"epochs"}, "sampler": {"epoch_batches"}}
+    fitted |= {"name": True, "augmentation": {"outlines"}}
     assert written.model_dump(exclude=fitted) == measured.model_dump(exclude=fitted)
 
 
@@ -127,8 +127,8 @@ def test_init_fits_the_image_size_to_the_retinas(width, preset, size):
 def test_init_says_how_long_training_will_take(cli, own_dataset, monkeypatch):
     monkeypatch.setattr("aptos.trainer.timing._seconds_per_photograph", lambda *_: 30)
     printed = cli("init", "--labels", own_dataset / "train.csv", "--images", own_dataset / "train_images").output
-    # 19 photographs are trained on 30 times, mostly at a smaller size, and 5 are scored 34 times.
-    assert 3 < float(re.search(r"30 epochs at 96 px will take roughly ([\d.]+) hours a fold", printed)[1]) < 5.3
+    # 19 photographs are trained on 30 times, finding lesions adds 3/8 to that, and 5 are scored 34 times.
+    assert 6.5 < float(re.search(r"30 epochs at 96 px will take roughly ([\d.]+) hours a fold", printed)[1]) < 7.5
 
 
 def test_the_competition_preset_replaces_none_of_its_files_unasked(cli, dataset):
