@@ -202,6 +202,7 @@ def training(settings, rows) -> Iterator:
     from aptos.base.run import FoldFolder
     from aptos.data_loader.batches import TrainingBatches
     from aptos.trainer.fine_tuning import load_initial_weights
+    from aptos.trainer.lesion_finding import finds_lesions
     from aptos.trainer.trainer import Trainer
     from aptos.utils.devices import DeviceConfig
     from aptos.utils.distributed import ProcessGroup
@@ -209,7 +210,9 @@ def training(settings, rows) -> Iterator:
     network = load_initial_weights(settings, 0, None).network
     batches = TrainingBatches(rows, settings, 0, ProcessGroup())
     device_config = DeviceConfig.pick(settings.device, settings.training.precision)
-    trainer = Trainer(network, batches, rows[:0], settings, device_config, FoldFolder(Path("fold")))
+    trainer = Trainer(
+        network, batches, rows[:0], settings, device_config, FoldFolder(Path("fold")), finds_lesions(settings, None)
+    )
 
     def step() -> None:
         trainer.train_step()

@@ -4,7 +4,7 @@ seed: 1
 
 data:
   train:  # the weights favour the clinics whose disease is faint, and whose photographs are sharp enough to show it
-    - {clinic: APTOS, labels: data/raw/train.csv, images: data/raw/train_images, weight: 0.25}
+    - {clinic: APTOS, labels: data/raw/train.csv, images: data/raw/train_images, weight: 0.35}
     - {clinic: DeepDRiD, labels: data/raw/deepdrid/labels.csv, images: data/raw/deepdrid/images}
     - {clinic: IDRiD, labels: data/raw/idrid/labels.csv, images: data/raw/idrid/images}
     - {clinic: ODIR, labels: data/raw/odir/labels.csv, images: data/raw/odir/images, weight: 1.3}
@@ -32,8 +32,8 @@ optimizer: {type: adamw, args: {lr: 0.0008}}
 training:
   epochs: 3
   batch_size: 16
-  lesion_finding: 1.5
+  lesion_finding: 2.5
   clip_norm: 5
   ema: 0.99
   freeze_stages: 3
-  freeze_stages_after: 0
+  freeze_stages_after: 0.5

@@ -28,8 +28,8 @@ optimizer: {type: adamw, args: {lr: 0.0008}}
 training:
   epochs: 7
   batch_size: 16
-  lesion_finding: 1.5
+  lesion_finding: 2.5
   clip_norm: 5
   ema: 0.99
   freeze_stages: 3
-  freeze_stages_after: 0
+  freeze_stages_after: 0.5

@@ -148,6 +148,10 @@ class BaseTrainer(ABC):
             callback.on_epoch(self, dict(self.history[-1]))
         self.save()
 
+    def _started_callbacks(self) -> list[tuple[int, Callback]]:
+        """What is saved before the first step is saved before their `on_start`, so they have no state yet."""
+        return list(self.callbacks.items()) if self.step else []
+
     def save(self) -> None:
         now = time.monotonic()
         self._seconds, self._saved_at = self._seconds + now - self._saved_at, now
@@ -156,7 +160,7 @@ class BaseTrainer(ABC):
             "step": self.step,
             "history": self.history,
             "seconds": self._seconds,
-            "callbacks": {place: callback.state_dict() for place, callback in self.callbacks.items()},
+            "callbacks": {place: callback.state_dict() for place, callback in self._started_callbacks()},
             "fingerprint": self.folder.record.fingerprint,
         }
         state = own | self.state_dict()
@@ -174,6 +178,7 @@ class BaseTrainer(ABC):
             raise AptosError(
                 f"{self.folder.last}: does not belong to this run. Delete it to train the fold anew."
             ) from error
-        for place, callback in self.callbacks.items():
+        for place, callback in self._started_callbacks():
             callback.load_state_dict(state.get("callbacks", {}).get(place, {}))
-        logger.info(f"Continuing from step {self.step} of {self.settings.epochs * self.epoch_steps}.")
+        if self.step:
+            logger.info(f"Continuing from step {self.step} of {self.settings.epochs * self.epoch_steps}.")

@@ -234,13 +234,13 @@ class Training(StrictModel):
     ema: Decay | None = None
     """Validate and save a moving average of the weights, with this decay per step."""
     lesion_finding: Annotated[float, Field(ge=0, le=100)] = 0
-    """First learn to find painted lesions in patches, for this many times the epochs' steps. `-r` skips it."""
+    """First learn to find lesions, in this many small patches for each photograph that the epochs will draw."""
     freeze_epochs: CountOrZero = 0
     """Train only the head for this many epochs."""
     freeze_stages: CountOrZero = 0
     """Stop training this many of the backbone's first stages, counting the stem, which makes a step much quicker."""
     freeze_stages_after: NonNegative = 1
-    """Epochs, after any `freeze_epochs`, for which those stages do train and fit their batch-norm statistics."""
+    """Epochs, after any `freeze_epochs`, for which those stages do train. After `lesion_finding` they need none."""
     start_size: ImageSize | None = None
     """Start at this image size, and grow to `data.img_size` by the last third of the epochs."""
     monitor: MonitorName | None = None

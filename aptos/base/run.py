@@ -46,6 +46,8 @@ class RunRecord(StrictModel):
     """When fine-tuning, what `-r` named."""
     start_digests: dict[int, str] = {}
     """By fold, the digest of the file of starting weights, if there is one."""
+    outlines: str = ""
+    """The digest of the outlined photographs and their masks, if it learns from any."""
     fingerprint: str = ""
     """Of the settings and the data. Runs that share it can be gathered into one, wherever they were trained."""
     plugins: dict[str, str] = {}

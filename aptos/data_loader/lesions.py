@@ -1,6 +1,9 @@
 """Photographs whose lesions graders have outlined, and those lesions cut out, to be pasted onto other eyes."""
 
+import hashlib
+import logging
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,12 +12,15 @@ import numpy as np
 import pandas as pd
 
 from aptos.base.config import Config, Data
-from aptos.data_loader.cache import Cache, Facts
-from aptos.images.crops import GREY, contrast_window
+from aptos.data_loader.cache import Cache
+from aptos.data_loader.folds import FoldRows
+from aptos.images.crops import GREY, contrast_window, crop_photograph
 from aptos.images.duplicates import connected_groups
 from aptos.images.photographs import ImageFolder, Photograph
-from aptos.images.retina import locate
+from aptos.images.retina import locate, pixel_hash
 from aptos.utils.errors import AptosError
+
+logger = logging.getLogger(__name__)
 
 KINDS = ("microaneurysm", "haemorrhage", "hard exudate", "soft exudate")  # a mask holds 1 to 4, and 0 elsewhere
 LARGEST = 1 / 7  # of the crop's side. Longer patches are confluent lesions, which no mild eye has
@@ -24,7 +30,8 @@ Lesions = dict[str, list[np.ndarray]]  # by kind: (H, W) float32 differences fro
 
 class Outlined(NamedTuple):
     path: Path
-    facts: Facts
+    digest: str
+    pixels: str  # its `pixel_hash`
     crop: np.ndarray  # (S, S, 3) uint8 RGB
     mask: np.ndarray  # (S, S) uint8, as for `KINDS`
 
@@ -59,34 +66,51 @@ def _cut_out(crop: np.ndarray, outline: np.ndarray, gap: int) -> list[np.ndarray
     return patches
 
 
-def read_outlined(config: Config) -> list[Outlined]:
-    """The photographs of `augmentation.outlines`, if the config has a use for them."""
+def read_outlined(config: Config, finding: bool) -> list[Outlined]:
+    """The photographs of `augmentation.outlines`, if lesions are pasted or there is any `finding` of lesions."""
     folder, crop_spec = config.augmentation.outlines, config.data.crop_spec
-    if not (folder and (config.augmentation.lesions or config.training.lesion_finding)):
+    if not (folder and (config.augmentation.lesions or finding)):
         return []
-    images, cache, outlined = ImageFolder(folder / "images"), Cache(config.data.cache_dir, crop_spec), []
+    if not (folder / "images").is_dir():
+        raise AptosError(
+            f"augmentation.outlines: there is no folder {folder / 'images'}. Put the outlined photographs there, "
+            "or add --set augmentation.outlines=null to do with drawn lesions."
+        )
+    images, outlined = ImageFolder(folder / "images"), []
     for id_code in images.ids:
         photograph = Photograph(path := images.find(id_code))
-        facts, (image, box) = cache.prepare(path, cropped=False), locate(photograph, crop_spec.img_size)
-        crop = cache.crop(path, False, facts.digest)
+        crop, (image, box) = crop_photograph(photograph, crop_spec), locate(photograph, crop_spec.img_size)
         whole, mask = _read_mask(folder / "masks" / f"{id_code}.png", photograph), np.zeros(crop.shape[:2], np.uint8)
         for number in range(1, len(KINDS) + 1):
             kind = cv2.resize(255 * (whole == number).view(np.uint8), image.shape[1::-1], interpolation=cv2.INTER_AREA)
             mask[contrast_window(kind[box], crop_spec) > 90] = number
-        outlined.append(Outlined(path, facts, crop, mask))
+        outlined.append(Outlined(path, photograph.digest, pixel_hash(photograph), crop, mask))
     if not any(one.mask.any() for one in outlined):
         raise AptosError(f"{folder}: no lesion is outlined that shows at {crop_spec.img_size} px. Add some.")
     return outlined
 
 
-def without_copies(outlined: Sequence[Outlined], rows: pd.DataFrame, data: Data) -> list[Outlined]:
-    """Those that are not among the prepared `rows`, under any name and at any size."""
+def outlines_digest(outlined: Sequence[Outlined]) -> str:
+    content = b"".join(one.digest.encode() + one.mask.tobytes() for one in outlined)
+    return hashlib.sha256(content).hexdigest()[:32] if outlined else ""
+
+
+def fold_outlines(outlined: Sequence[Outlined], rows: pd.DataFrame, parts: FoldRows, data: Data) -> list[Outlined]:
+    """Those that a fold may learn from: no copy, at any size, of one of the `rows` that it does not train on.
+
+    One copy from a clinic that is held out whole shows that they are that clinic's, and then none is left.
+    """
     if not outlined:
         return []
-    paths, digests = [one.path for one in outlined], [one.facts.digest for one in outlined]
-    pairs = Cache(data.cache_dir, data.crop_spec).duplicates([*paths, *rows["path"]], [*digests, *rows["digest"]])
-    groups = connected_groups(len(paths) + len(rows), pairs.tolist())
-    return [one for one, group in zip(outlined, groups, strict=False) if group not in groups[len(paths) :]]
+    number, unseen = len(outlined), rows.drop(index=parts.training.index)
+    paths, digests = [one.path for one in outlined], [one.digest for one in outlined]
+    pairs = Cache(data.cache_dir, data.crop_spec).duplicates([*paths, *unseen["path"]], [*digests, *unseen["digest"]])
+    own, others = np.split(connected_groups(number + len(unseen), pairs.tolist()), [number])
+    allowed = ~np.isin(own, others)
+    if data.fold_by == "clinic" and np.isin(own, others[unseen.index.isin(parts.held_out.index)]).any():
+        allowed[:] = False
+    logger.info(f"{allowed.sum():,} of the {number:,} outlined photographs give away nothing that is held out.")
+    return list(compress(outlined, allowed))
 
 
 def cut_lesions(outlined: Sequence[Outlined]) -> Lesions:

@@ -21,6 +21,7 @@ from aptos.images.degrading import maybe_as_jpeg
 from aptos.utils.seeds import Stream, generator
 
 EYES, OUTLINED_EYES, PATCHES_PER_EYE = 8, 2, 4  # in one step
+PATCHES = EYES * PATCHES_PER_EYE
 MOST_LESIONS, KIND_SHARES = 50, (0.45, 0.3, 0.15, 0.1)  # painted on one eye
 PASTED = 0.7  # the share of real lesions, where there are any
 ZOOM = (0.8, 1.2)
@@ -28,8 +29,8 @@ JPEG_QUALITIES = (35, 95)  # without the blocks of a JPEG, painted lesions would
 
 
 def patch_side(img_size: int) -> int:
-    """A quarter of the crop's, in the multiples of 32 that every stride divides."""
-    return max(64, img_size // 128 * 32)
+    """About a quarter of the crop's, in the multiples of 32 that every stride divides."""
+    return 32 * max(1, round(img_size / 128))
 
 
 class Patches(NamedTuple):
@@ -58,7 +59,7 @@ class PatchBatches:
     def __init__(self, batches: TrainingBatches) -> None:
         self.batches, self.settings = batches, batches.config.augmentation.model_copy(update={"field": 0})
         self.side = patch_side(batches.config.data.img_size)
-        chances = (batches.grades == batches.grades.min()) * (1.0 if batches.weights is None else batches.weights)
+        chances = (batches.grades == 0) * (1.0 if batches.weights is None else batches.weights)
         self.chances = chances / chances.sum()
 
     def _healthy(self, rng: np.random.Generator) -> Canvas:

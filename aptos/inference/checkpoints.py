@@ -11,12 +11,13 @@ from aptos.model.model_file import build_model, parse_description, read_model_fi
 from aptos.model.network import Grader
 from aptos.model.onnx_file import is_exported, needs_weights
 from aptos.model.pretrained import resize_weights
+from aptos.utils.errors import AptosError
 from aptos.utils.files import PathLike
 from aptos.utils.tensor_files import Weights, is_safetensors, read_torch
 
 
 def read_model(
-    path: PathLike, crop: CropName | None = None, img_size: int | None = None
+    path: PathLike, crop: CropName | None = None, img_size: int | None = None, to_continue: bool = False
 ) -> tuple[ModelDescription, Weights]:
     """From a model file, a `last.pt` or a 2019 checkpoint. Only the last takes a `crop`; the others record theirs.
 
@@ -31,6 +32,8 @@ def read_model(
         return translate_checkpoint(stored, path, crop, img_size)
     else:
         description = parse_description(stored.get("description"), path)
+        if stored.get("step") == 0 and not to_continue:
+            raise AptosError(f"{path}: has not begun to learn grades. Go on with `aptos train --continue` first.")
         weights = stored.get("ema") or stored.get("network", {})
     if img_size and img_size != description.crop_spec.img_size:
         crop_spec = validate(CropSpec, {**dict(description.crop_spec), "img_size": img_size}, path)

@@ -65,7 +65,7 @@ def preview(
     }
     background = CROPS[settings.data.crop].background / 255
     fill = torch.tensor(chosen_normalization(settings).mean).view(1, 3, 1, 1)
-    lesions = cut_lesions(read_outlined(settings))
+    lesions = cut_lesions(read_outlined(settings, finding=False))
     mixup = (
         Mixup(rows["diagnosis"].to_numpy(), settings.data.scale.size, settings.training.mixup)
         if settings.training.mixup

@@ -27,6 +27,15 @@ def _as_timm_model(network: Grader) -> nn.Module:
     return model
 
 
+def restore_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Another device may lay weights out otherwise, and a fused step pairs elements by their place in memory."""
+    optimizer.load_state_dict(saved)
+    for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+        for key, value in (moments := optimizer.state.get(weight, {})).items():
+            if isinstance(value, torch.Tensor) and value.ndim == 4 and value.shape == weight.shape:
+                moments[key] = torch.empty_like(weight).copy_(value)
+
+
 class Optimizer(StrictModel):
     """An optimiser. `make` is its torch class, which gets the fields as arguments, but for the two that group."""
 

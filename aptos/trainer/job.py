@@ -18,14 +18,14 @@ from aptos.base.plugin_files import load_plugins
 from aptos.base.run import Run, RunRecord
 from aptos.data_loader.batches import TrainingBatches
 from aptos.data_loader.folds import FoldRows, fold_rows
-from aptos.data_loader.lesions import read_outlined, without_copies
+from aptos.data_loader.lesions import fold_outlines, read_outlined
 from aptos.inference.checkpoints import read_model
 from aptos.inference.run_folds import check_fold_file
 from aptos.model.network import Grader
 from aptos.model.schedules import RateTable
 from aptos.trainer.fine_tuning import InitialWeights, load_initial_weights, seen_before
 from aptos.trainer.fold_scoring import finish_fold
-from aptos.trainer.lesion_finding import LesionFinding
+from aptos.trainer.lesion_finding import finds_lesions
 from aptos.trainer.own_code import check_same_plugins, files_to_import
 from aptos.trainer.recipe import Recipe
 from aptos.trainer.results import finish_run
@@ -93,16 +93,19 @@ class Job:
     def trainer(self, fold: int, start: InitialWeights | None) -> Trainer:
         """Without a `start`, for a fold that has a checkpoint."""
         training, validation, held_out = parts = fold_rows(self.rows, fold, self.config.data)
-        outlined = without_copies(read_outlined(self.config), self.rows.drop(index=training.index), self.config.data)
+        finding = finds_lesions(self.config, self.record.start)
+        outlined = fold_outlines(read_outlined(self.config, finding), self.rows, parts, self.config.data)
         batches, folder = (
             TrainingBatches(training, self.config, fold, self.process_group, outlined),
             self.run.fold(fold),
         )
         network = (
-            start.for_training(self.rows, training, batches.grade_mix) if start else Grader(read_model(folder.last)[0])
+            start.for_training(self.rows, training, batches.grade_mix)
+            if start
+            else Grader(read_model(folder.last, to_continue=True)[0])
         )
         if start:
-            network.description = network.description.fitted_on(pd.DataFrame([one.facts for one in outlined]))
+            network.description = network.description.fitted_on(pd.DataFrame(outlined))
         check_fold_file(self.run, fold, folder.last, network.description.model_dump())
         if self.config.data.fold_by == "clinic":
             logger.info(
@@ -117,10 +120,7 @@ class Job:
                 f"fold {fold} holds out, so its score will flatter. Start from a run with the same folds."
             )
         with memory_advice(self.advice):
-            trainer = Trainer(network, batches, validation, self.config, self.device_config, folder)
-            if self.config.training.lesion_finding and not self.record.start:  # it would undo what a grader has learnt
-                trainer.finding = LesionFinding.of(trainer.network, batches, self.device_config)
-            return trainer
+            return Trainer(network, batches, validation, self.config, self.device_config, folder, finding)
 
     def train_fold(self, fold: int, start: InitialWeights | None) -> None:
         fresh = self.process_group.on_rank_zero(lambda: not self.run.fold(fold).last.exists())

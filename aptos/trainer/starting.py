@@ -15,12 +15,13 @@ from aptos.base.config import Config
 from aptos.base.config_files import ConfigLike, Overrides, absolute_paths
 from aptos.base.run import Run, RunRecord
 from aptos.data_loader.folds import FoldRows, fold_rows
-from aptos.data_loader.lesions import read_outlined
+from aptos.data_loader.lesions import outlines_digest, read_outlined
 from aptos.data_loader.sources import prepare_rows
 from aptos.inference.run_folds import check_folds
 from aptos.trainer.config_loading import load_config, read_config
 from aptos.trainer.fine_tuning import load_initial_weights, start_digest
 from aptos.trainer.job import Job
+from aptos.trainer.lesion_finding import finds_lesions
 from aptos.trainer.moved_runs import check_data_in_place, follow_move, with_moved_paths
 from aptos.trainer.own_code import check_same_plugins, files_to_import, plugin_hashes
 from aptos.trainer.run_setup import (
@@ -78,6 +79,10 @@ def _deadline(config: Config, process_group: ProcessGroup) -> float:
     return process_group.on_rank_zero(time.time) + 3600 * (config.training.max_hours or math.inf)
 
 
+def _outlines_digest(config: Config, start: Path | None) -> str:
+    return outlines_digest(read_outlined(config, finds_lesions(config, start)))
+
+
 def new_job(config: Config, out: PathLike | None, fold: Folds, start: Path | None, overwrite: bool, jobs: int) -> Job:
     """Everything is checked before the run folder is made."""
     folds, saved = chosen_folds(fold, config), absolute_paths(config)
@@ -93,9 +98,9 @@ def new_job(config: Config, out: PathLike | None, fold: Folds, start: Path | Non
         start=start,
         plugins=plugin_hashes(config),
         start_digests={number: start_digest(config, start, number) for number in folds},
+        outlines=_outlines_digest(config, start),
     )
 
-    read_outlined(config)
     starts = {folds[0]: load_initial_weights(config, folds[0], start)}
     rows = process_group.on_rank_zero(lambda: prepare_rows(saved.data))
     for number in folds:
@@ -151,6 +156,10 @@ def continued_job(
     if process_group.size != record.processes:
         raise AptosError(f"{run} was started with {record.processes} processes, not {process_group.size}. Use as many.")
 
+    if _outlines_digest(settings, start) != record.outlines:
+        raise AptosError(
+            f"{settings.augmentation.outlines} has changed since {run} was started. Put it back, or start a new run."
+        )
     digests = dict(record.start_digests)
     for number in folds:
         if not run.fold(number).last.exists() and not run.fold(number).model.exists():

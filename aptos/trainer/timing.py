@@ -6,13 +6,14 @@ import torch
 
 from aptos.base.config import Config
 from aptos.data_loader.batches import image_size
+from aptos.data_loader.patches import patch_side
 from aptos.trainer.cpu_layers import tune_layers
 from aptos.trainer.early_stages import EarlyStages
 from aptos.trainer.fine_tuning import load_initial_weights
 from aptos.utils.devices import DeviceConfig, training_kernels
 
 SCORING_COST = 0.35  # of a photograph's training step, for each view of it that is scored
-FINDING_COST = 4  # of the same, for a step of lesion finding
+PATCH_COST = 2  # of a pixel of a photograph, for one of a patch, which has to be painted and trains every stage
 
 
 def _seconds_per_photograph(config: Config, device_config: DeviceConfig) -> float:
@@ -43,7 +44,12 @@ def training_time_text(config: Config, photographs: int) -> str:
         seconds = _seconds_per_photograph(config, device_config)
     held_out = photographs / config.data.folds
     epochs = sum((image_size(config, epoch) / config.data.img_size) ** 2 for epoch in range(training.epochs))
-    epochs += FINDING_COST * training.lesion_finding * training.epochs / training.batch_size
+    epochs += (
+        PATCH_COST
+        * training.lesion_finding
+        * training.epochs
+        * (patch_side(config.data.img_size) / config.data.img_size) ** 2
+    )
     minutes = seconds * (epochs * (photographs - held_out) + SCORING_COST * (training.epochs + 4) * held_out) / 60
     length = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(2, round(minutes))} minutes"
     return (

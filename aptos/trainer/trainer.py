@@ -23,6 +23,7 @@ from aptos.images.crops import CROPS
 from aptos.model.description import ModelDescription
 from aptos.model.model_file import write_model
 from aptos.model.network import Grader
+from aptos.model.optimizers import restore_optimizer
 from aptos.model.schedules import Position
 from aptos.trainer.compiling import CompiledForward, wants_compiling
 from aptos.trainer.cpu_layers import tune_layers
@@ -72,6 +73,7 @@ class Trainer(BaseTrainer):
         config: Config,
         device_config: DeviceConfig,
         folder: FoldFolder,
+        finding: bool = False,
     ) -> None:
         settings, process_group = config.training, batches.process_group
         monitor = settings.monitor or ("val_qwk" if len(validation) else "loss")
@@ -110,12 +112,21 @@ class Trainer(BaseTrainer):
         self._earlier_totals = Readback(self.metrics.totals)
         self.inputs, self.loss = torch.empty(0), torch.empty(0)  # of the last batch, for callbacks
         self.stream: Iterator[Batch] = iter(())
-        self.finding: LesionFinding | None = None  # until it is over
+        self.finding = LesionFinding.of(self.network, batches, device_config) if finding else None  # until it is over
+        # Early stages that have learnt to find lesions need no more time before they are frozen.
+        self._freeze_after = settings.freeze_epochs + (0 if self.finding else settings.freeze_stages_after)
 
     @property
     def kept(self) -> Grader:
         """The network that is validated and saved."""
         return self.ema.network if self.ema else self.network
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """A card is made the current one, or pinning memory and compiling would open the first card too."""
+        device = self.device_config.device
+        with training_kernels(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -125,11 +136,8 @@ class Trainer(BaseTrainer):
             freezes = self.settings.freeze_epochs > 0 or self.early is not None
             unused = freezes or self.network.description.pooling != "avg" or self.process_group.size > 2
             self.objective = DistributedDataParallel(self.objective, find_unused_parameters=unused)
-        with training_kernels(), ExitStack() as stack:
-            if (
-                self.device_config.device.type == "cuda"
-            ):  # or pinning memory and compiling would open the first card too
-                stack.enter_context(torch.cuda.device(self.device_config.device))
+        with self._on_device(), ExitStack() as stack:
+            if self.device_config.device.type == "cuda":
                 gc.collect()  # an earlier fold's CUDA objects must not be freed in a loader worker
             self.stream = stack.enter_context(closing(self.batches.stream(self.step, self.device_config.device)))
             try:
@@ -148,9 +156,16 @@ class Trainer(BaseTrainer):
             f"Learning to find lesions before the first epoch: {pluralize(finding.steps - finding.step, 'step')}."
         )
         bar = progress(finding.losses(), "Finding lesions", finding.steps, "step", initial=finding.step)
-        with training_kernels(), stop_requests() as stop, bar:
-            for _ in bar:
+        losses = []
+        with self._on_device(), stop_requests() as stop, bar:
+            for loss in bar:
+                self._check_finite(self.process_group.all_reduce(loss))
+                losses.append(float(loss))
                 self._save_if_due(stop)
+        if losses:
+            logger.info(
+                f"Finding lesions: the loss went from {np.mean(losses[:25]):.2f} to {np.mean(losses[-25:]):.2f}."
+            )
         self.finding = None
         self.save()
 
@@ -164,7 +179,7 @@ class Trainer(BaseTrainer):
         frozen = at.epoch < self.settings.freeze_epochs
         if changed := not self.network.training or frozen != self.network.frozen:
             self.network.train().freeze_backbone(frozen)
-        due = at.step >= (self.settings.freeze_epochs + self.settings.freeze_stages_after) * at.epoch_steps
+        due = at.step >= self._freeze_after * at.epoch_steps
         if self.early and due and (changed or not self.early.frozen):
             self.process_group.broadcast_buffers(self.network)  # or each process would fold statistics of its own
             self.early.freeze()
@@ -275,12 +290,7 @@ class Trainer(BaseTrainer):
             self.kept.load_state_dict(state["ema"])
         self.criterion.load_state_dict(state["loss"])
         for (optimizer, _, _), saved in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
-            # Another device may lay weights out otherwise, and a fused step pairs elements by their place in memory.
-            for weight in self.network.parameters():
-                for key, value in (moments := optimizer.state.get(weight, {})).items():
-                    if isinstance(value, Tensor) and value.ndim == 4 and value.shape == weight.shape:
-                        moments[key] = torch.empty_like(weight).copy_(value)
+            restore_optimizer(optimizer, saved)
         if self.finding and state["finding"]:
             self.finding.load_state_dict(state["finding"])
         else:

@@ -127,8 +127,8 @@ def test_init_fits_the_image_size_to_the_retinas(width, preset, size):
 def test_init_says_how_long_training_will_take(cli, own_dataset, monkeypatch):
     monkeypatch.setattr("aptos.trainer.timing._seconds_per_photograph", lambda *_: 30)
     printed = cli("init", "--labels", own_dataset / "train.csv", "--images", own_dataset / "train_images").output
-    # 19 photographs are trained on 30 times, finding lesions adds 3/8 to that, and 5 are scored 34 times.
-    assert 6.5 < float(re.search(r"30 epochs at 96 px will take roughly ([\d.]+) hours a fold", printed)[1]) < 7.5
+    # 19 photographs are trained on 30 times, finding lesions adds 5/9 to that, and 5 are scored 34 times.
+    assert 7.5 < float(re.search(r"30 epochs at 96 px will take roughly ([\d.]+) hours a fold", printed)[1]) < 8.2
 
 
 def test_the_competition_preset_replaces_none_of_its_files_unasked(cli, dataset):

@@ -8,14 +8,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import eye, save_image, source, tiny_config
+from helpers import eye, make_dataset, save_image, source, tiny_config
 
 from aptos import AptosError, main
 from aptos.base.preprocessing import CropSpec
 from aptos.base.provenance import was_trained_on
 from aptos.data_loader import patches
 from aptos.data_loader.batches import TrainingBatches
-from aptos.data_loader.lesions import KINDS, cut_lesions, read_outlined
+from aptos.data_loader.folds import fold_rows
+from aptos.data_loader.lesions import KINDS, cut_lesions, fold_outlines, read_outlined
 from aptos.data_loader.painting import Canvas, paint_lesions
 from aptos.images.crops import crop_retina
 from aptos.images.photographs import Photograph
@@ -48,7 +49,7 @@ def pasting(dataset, outlines, settings=()):
 
 
 def test_each_outline_gives_its_lesion(dataset, outlines):
-    lesions = cut_lesions(read_outlined(pasting(dataset, outlines)))
+    lesions = cut_lesions(read_outlined(pasting(dataset, outlines), finding=False))
     assert [len(lesions[kind]) for kind in KINDS] == [1, 1, 1, 1]
     sums = [lesions[kind][0].sum() for kind in KINDS]
     assert sums[1] < sums[0] < -3 and 3 < sums[2] < sums[3]
@@ -56,7 +57,7 @@ def test_each_outline_gives_its_lesion(dataset, outlines):
 
 def test_a_pasted_microaneurysm_darkens_a_few_pixels_of_the_retina(dataset, outlines):
     lesions, crop = (
-        cut_lesions(read_outlined(pasting(dataset, outlines))),
+        cut_lesions(read_outlined(pasting(dataset, outlines), finding=False)),
         crop_retina(eye(0, seed=1, height=300), SPEC),
     )
     for seed in range(5):
@@ -88,6 +89,29 @@ def test_masks_without_a_lesion_are_refused(dataset, outlines):
         main.train(pasting(dataset, outlines), "run")
 
 
+def test_a_run_does_not_continue_with_other_outlines(dataset, outlines):
+    run = main.train(pasting(dataset, outlines, {"data.img_size": 96, "training.max_hours": 1e-9}), "run")
+    cv2.imwrite("lesions/masks/one.png", cv2.imread("lesions/masks/one.png", cv2.IMREAD_GRAYSCALE).clip(0, 2))
+    with pytest.raises(AptosError, match="lesions has changed since"):
+        main.continue_run(run)
+
+
+def test_a_clinic_that_is_held_out_takes_all_of_its_outlines_with_it(dataset, own_dataset, outlines):
+    shutil.copy(outlines / "images/one.png", next((own_dataset / "train_images").iterdir()))
+    save_image(outlines / "images/two.png", eye(0, seed=77, height=300))
+    cv2.imwrite("lesions/masks/two.png", np.zeros(eye(0, seed=77, height=300).shape[:2], np.uint8))
+    clinics = [source(own_dataset, clinic="outlined"), source(make_dataset(Path("other"), 10, seed=9), clinic="other")]
+    settings = {
+        "data.train": clinics,
+        "data.fold_by": "clinic",
+        "data.validation_share": 0,
+        "data.group_duplicates": False,
+    }
+    config = pasting(dataset, outlines, settings)
+    rows, outlined = main.prepare(config), read_outlined(config, finding=False)
+    assert [len(fold_outlines(outlined, rows, fold_rows(rows, k, config.data), config.data)) for k in (0, 1)] == [0, 2]
+
+
 def test_a_fold_learns_nothing_from_an_outlined_copy_of_what_it_holds_out(own_dataset, outlines):
     shutil.copy(outlines / "images/one.png", "outlined.png")
     copy = next((own_dataset / "train_images").iterdir())
@@ -106,7 +130,9 @@ def test_a_patchs_mask_lies_on_its_lesions(dataset, outlines, real, monkeypatch)
     if real:
         monkeypatch.setattr(patches, "OUTLINED_EYES", patches.EYES)
     config = pasting(dataset, outlines)
-    batches = TrainingBatches(main.prepare(config), config, 0, ProcessGroup(), read_outlined(config) if real else ())
+    batches = TrainingBatches(
+        main.prepare(config), config, 0, ProcessGroup(), read_outlined(config, True) if real else ()
+    )
     images, masks = map(torch.cat, zip(*map(patches.PatchBatches(batches).load, range(3)), strict=True))
     retina, dot, blot, exudate, wool = (images[:, 1][masks == number].mean() for number in range(5))
     assert max(dot, blot) < retina - 0.04 and min(exudate, wool) > retina + 0.04

@@ -266,7 +266,7 @@ def test_two_processes_under_torchrun(dataset, forks):
         "sampler.epoch_batches": 12,
         "training.epochs": 6,
         "training.save_minutes": 0,
-        "training.lesion_finding": 0.1,
+        "training.lesion_finding": 0.15,
         "training.tensorboard": True,
     }
     config = write_yaml(tiny_config(dataset, RECIPE | settings))
