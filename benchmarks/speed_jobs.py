@@ -209,7 +209,7 @@ def training(settings, rows) -> Iterator:
 
     network = load_initial_weights(settings, 0, None).network
     batches = TrainingBatches(rows, settings, 0, ProcessGroup())
-    device_config = DeviceConfig.pick(settings.device, settings.training.precision)
+    device_config = DeviceConfig.for_training(settings.device, settings.training.precision, settings.data.img_size)
     trainer = Trainer(
         network, batches, rows[:0], settings, device_config, FoldFolder(Path("fold")), finds_lesions(settings, None)
     )

@@ -256,7 +256,7 @@ class Training(StrictModel):
     cut_points: Literal["fit", "round"] = "fit"
     """`fit`: use cut points fitted on the held-out scores, if they beat rounding on others."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto`: bf16 on a CUDA card that has it, fp16 on an older one, fp32 elsewhere."""
+    """`auto`: bf16 on a CUDA card that has it, and from 160 px on such a CPU; fp16 on an older card; else fp32."""
     compile: bool | Literal["auto"] = False
     """`true` uses `torch.compile`, which takes minutes to start. `auto` does so on CUDA from 10,000 batches."""
     max_hours: Positive | None = None

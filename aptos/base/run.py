@@ -42,6 +42,8 @@ class RunRecord(StrictModel):
     """The config that the run started with, against which config.yml is checked."""
     processes: int
     """Under torchrun, their number; it decides which batches make a step."""
+    cpu_bf16: bool = False
+    """Whether it began in bf16 on a CPU. If not, `training.precision: auto` stays fp32 on every CPU."""
     start: Path | None = None
     """When fine-tuning, what `-r` named."""
     start_digests: dict[int, str] = {}

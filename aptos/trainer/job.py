@@ -168,7 +168,9 @@ class Job:
         """In a new process, which has yet to import the user's code and to set its device up."""
         load_plugins(plugins)
         check_same_plugins(self.run, self.config)
-        device_config = DeviceConfig.pick(device, self.config.training.precision)
+        device_config = DeviceConfig.for_training(
+            device, self.config.training.precision, self.config.data.img_size, self.record.cpu_bf16
+        )
         if device_config.device.type == "cuda":
             torch.cuda.set_device(device_config.device)
         replace(

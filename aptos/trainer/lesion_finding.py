@@ -7,6 +7,7 @@ every place, so the features of lesions are learnt from far fewer pixels.
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,7 +54,7 @@ def finding_loss(logits: Tensor, masks: Tensor) -> Tensor:
 
 
 class LesionFinding:
-    """It trains the network in place, in float32, through a layer of its own that is dropped afterwards."""
+    """It trains the network in place, through a layer of its own that is dropped afterwards."""
 
     def __init__(self, network: Grader, width: int, batches: TrainingBatches, device_config: DeviceConfig) -> None:
         """`width` is the number of the network's local features."""
@@ -88,8 +89,10 @@ class LesionFinding:
     def _train_step(self, patches: Patches) -> Tensor:
         images, masks = (send(tensor, self.device_config.device) for tensor in patches)
         seed_torch(generator(Stream.FINDING, *self.seed, self.step + 1))
-        features = self.network.local_features(images.contiguous(memory_format=self.device_config.layout))
-        (loss := finding_loss(self.layer(features) + START_LOGIT, masks)).backward()
+        # fp16 would need its loss scaled, so float32 takes its place.
+        with self.device_config.autocast() if self.device_config.is_bf16 else nullcontext():
+            features = self.network.local_features(images.contiguous(memory_format=self.device_config.layout))
+        (loss := finding_loss(self.layer(features.float()) + START_LOGIT, masks)).backward()
         nn.utils.clip_grad_norm_([*self.network.parameters(), *self.layer.parameters()], CLIP_NORM)
         for group, rate in zip(self._groups(), self.rates, strict=True):
             group["lr"] = FlatCosine().rate(rate, Position(self.step, self.steps, 1))

@@ -86,7 +86,7 @@ def _outlines_digest(config: Config, start: Path | None) -> str:
 def new_job(config: Config, out: PathLike | None, fold: Folds, start: Path | None, overwrite: bool, jobs: int) -> Job:
     """Everything is checked before the run folder is made."""
     folds, saved = chosen_folds(fold, config), absolute_paths(config)
-    device_config = DeviceConfig.pick(config.device, config.training.precision)
+    device_config = DeviceConfig.for_training(config.device, config.training.precision, config.data.img_size)
     process_group = init_process_group(device_config.device)
     _check_jobs(jobs, process_group, config)
     deadline = _deadline(config, process_group)
@@ -95,6 +95,7 @@ def new_job(config: Config, out: PathLike | None, fold: Folds, start: Path | Non
         folds=folds,
         config=saved.model_dump(mode="json"),
         processes=process_group.size,
+        cpu_bf16=device_config.is_cpu and device_config.is_bf16,
         start=start,
         plugins=plugin_hashes(config),
         start_digests={number: start_digest(config, start, number) for number in folds},
@@ -143,7 +144,9 @@ def continued_job(
     check_same_plugins(run, settings)
     settings = with_moved_paths(before, settings)
     start = record.start and follow_move(record.start, before, settings)
-    device_config = DeviceConfig.pick(settings.device, settings.training.precision)
+    device_config = DeviceConfig.for_training(
+        settings.device, settings.training.precision, settings.data.img_size, record.cpu_bf16
+    )
     process_group = init_process_group(device_config.device)
     _check_jobs(jobs, process_group, settings)
     deadline = _deadline(settings, process_group)

@@ -39,7 +39,8 @@ def _seconds_per_photograph(config: Config, device_config: DeviceConfig) -> floa
 
 
 def training_time_text(config: Config, photographs: int) -> str:
-    device_config, training = DeviceConfig.pick(config.device, config.training.precision), config.training
+    training = config.training
+    device_config = DeviceConfig.for_training(config.device, training.precision, config.data.img_size)
     with torch.random.fork_rng(devices=[]), training_kernels():
         seconds = _seconds_per_photograph(config, device_config)
     held_out = photographs / config.data.folds

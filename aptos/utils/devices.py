@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 Module = TypeVar("Module", bound=nn.Module)
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+BF16_FROM_SIZE = 160  # px; on smaller images, casting the weights costs a CPU as much as bf16 saves
 
 
 def _gpu_fault(device: str) -> str:
@@ -92,6 +93,11 @@ class Readback:
         return self._copy
 
 
+def _cpu_has_bf16() -> bool:
+    """In hardware. Other processors emulate it, which is slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 @contextmanager
 def training_kernels() -> Iterator[None]:
     """A CPU reuses its memory. cuDNN keeps to algorithms whose sums have a fixed order, so a run can be repeated."""
@@ -122,12 +128,24 @@ class DeviceConfig:
             precision = "bf16" if torch.cuda.get_device_capability(chosen)[0] >= 8 else "fp16"
         return cls(chosen, _DTYPES.get(precision, torch.float32))
 
+    @classmethod
+    def for_training(cls, device: str, precision: str, img_size: int, cpu_bf16: bool = True) -> "DeviceConfig":
+        """With `cpu_bf16`, `auto` also takes bf16 on a CPU where that is quicker."""
+        picked = cls.pick(device, precision)
+        if cpu_bf16 and precision == "auto" and picked.is_cpu and img_size >= BF16_FROM_SIZE and _cpu_has_bf16():
+            return cls(picked.device, torch.bfloat16)
+        return picked
+
     def __str__(self) -> str:
         return f"{self.device} in {str(self.dtype).removeprefix('torch.')}"
 
     @property
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
+
+    @property
+    def is_bf16(self) -> bool:
+        return self.dtype == torch.bfloat16
 
     @property
     def layout(self) -> torch.memory_format:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
@@ -108,6 +109,24 @@ def test_max_hours_stops_cleanly_and_a_copy_ends_as_the_unbroken_run(dataset, un
     cli("train", "--continue", "run", "-o", "copy", "--set", "training.max_hours=1", "--set", "training.compile=auto")
     assert_same_run(Run("copy"), unbroken)
     assert torch.load(Run("run").fold(0).last)["step"] == 2 and not Run("run").is_finished
+
+
+@pytest.mark.parametrize(
+    ("began", "goes_on", "names"),
+    [
+        (False, True, ["float32", "float32"]),
+        (True, True, ["bfloat16", "bfloat16"]),
+        (True, False, ["bfloat16", "float32"]),
+    ],
+)
+def test_a_run_goes_on_in_bf16_only_if_it_began_so_and_the_cpu_has_it(dataset, monkeypatch, began, goes_on, names):
+    monkeypatch.setattr("aptos.utils.devices.BF16_FROM_SIZE", 0)
+    monkeypatch.setattr("aptos.utils.devices._cpu_has_bf16", lambda: began)
+    config = tiny_config(dataset, {"device": "cpu", "training.epochs": 1, "training.lesion_finding": 1})
+    run = interrupted(config, monkeypatch)
+    monkeypatch.setattr("aptos.utils.devices._cpu_has_bf16", lambda: goes_on)
+    main.continue_run(run)
+    assert re.findall(r"on cpu in (\w+)", (run.path / "train.log").read_text()) == names
 
 
 def test_a_table_of_fractions_and_an_optimiser_of_timm_continue_exactly(dataset, monkeypatch):

@@ -79,6 +79,23 @@ def test_training_goes_on_if_the_backward_pass_cannot_be_compiled(monkeypatch, c
     assert "going on without torch.compile" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("has_bf16", "precision", "img_size", "dtype"),
+    [
+        (True, "auto", 224, torch.bfloat16),
+        (True, "auto", 96, torch.float32),
+        (True, "fp32", 224, torch.float32),
+        (False, "auto", 224, torch.float32),
+    ],
+)
+def test_a_cpu_trains_in_bf16_where_that_is_quicker_and_grades_in_float32(
+    monkeypatch, has_bf16, precision, img_size, dtype
+):
+    monkeypatch.setattr("aptos.utils.devices._cpu_has_bf16", lambda: has_bf16)
+    assert DeviceConfig.for_training("cpu", precision, img_size).dtype == dtype
+    assert DeviceConfig.pick("cpu", precision).dtype == torch.float32
+
+
 def test_fp16_with_its_loss_scaling_moves_the_weights(dataset):
     settings = {**RECIPE, "training.precision": "fp16", "training.epochs": 1, "sampler.epoch_batches": 12}
     run = aptos.train(tiny_config(dataset, {**settings, "data.img_size": 32, "training.batch_size": 2}), "run")
