@@ -152,9 +152,9 @@ class Trainer(BaseTrainer):
 
     def _find_lesions(self, finding: LesionFinding) -> None:
         """Every process takes the same steps, and DistributedDataParallel then starts from rank zero's result."""
-        logger.info(
-            f"Learning to find lesions before the first epoch: {pluralize(finding.steps - finding.step, 'step')}."
-        )
+        logger.info(f"Learning to find lesions before the first epoch: {pluralize(finding.steps, 'step')}.")
+        if finding.step:
+            logger.info(f"Continuing from step {finding.step} of {finding.steps}.")
         bar = progress(finding.losses(), "Finding lesions", finding.steps, "step", initial=finding.step)
         losses = []
         with self._on_device(), stop_requests() as stop, bar:
