@@ -1,4 +1,4 @@
-"""This package's speed on a CPU, as one Markdown table. It takes about eight minutes on two cores.
+"""This package's speed on a CPU, as one Markdown table. It takes five to eight minutes on two cores.
 
 Every side runs in a process of its own, with all cores, and each row is printed as soon as it is known.
 """
